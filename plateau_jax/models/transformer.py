@@ -24,6 +24,8 @@ class Transformer(Settings, Model):
         mlp_ratio: The MLP's hidden size over the width. Zero leaves the MLP out.
         qk_rank: The size of each head's queries and keys, which bounds the rank of their
             product. None is the head's full size.
+        learned_positions: How many positions have a learned embedding, which takes the place of
+            rotary positions. None keeps those.
     """
 
     layers: int = setting(4, at_least=1, at_most=256)
@@ -33,6 +35,7 @@ class Transformer(Settings, Model):
     qk_rank: int | None = setting(None, at_least=2)
     rotary_base: float = setting(10_000.0, above=1)
     init_std: float = setting(0.02, above=0)
+    learned_positions: int | None = setting(None, at_least=1, at_most=1_000_000)
 
     def validate(self) -> None:
         if self.width % (2 * self.heads):
@@ -75,8 +78,10 @@ class _Network(nn.Module):
         tokens: jax.Array | None = tokens_BxL
         # What the first layer makes of a token does not depend on its place, so with a small
         # vocabulary that is computed once for each token, and then looked up.
-        if config.layers == 1 or 2 * self.vocab_size > tokens_BxL.size:
+        if config.learned_positions or config.layers == 1 or 2 * self.vocab_size > tokens_BxL.size:
             x, tokens = look_up(x, tokens_BxL), None
+        if config.learned_positions:
+            x += _positions(config, config.learned_positions, tokens_BxL.shape[1])
         for layer in range(config.layers):
             # Nothing reads the last layer except where logits are wanted.
             at = at_BxQ if layer == config.layers - 1 else None
@@ -118,6 +123,8 @@ class _Block(nn.Module):
             asking = _normalise(x_BxQxD)
 
         angle_LxK = np.outer(np.arange(length), config.rotary_base ** -np.arange(0, 1, 2 / rank))
+        if config.learned_positions:
+            angle_LxK[:] = 0
         turn_LxK = jnp.asarray(np.hstack([np.cos(angle_LxK), np.sin(angle_LxK)]), jnp.float32)
         q_BxQxHxK = for_each_head("query", asking, rank) * (_gain("query_norm", rank) * rank**-0.5)
         k_BxLxHxK = for_each_head("key", h, rank) * _gain("key_norm", rank)
@@ -157,6 +164,15 @@ class _Weight(nn.Module):
 
 def _kernel(config: Transformer, name: str, inputs: int, outputs: int) -> jax.Array:
     return _Weight("kernel", (inputs, outputs), config.init_std, name=name)()
+
+
+def _positions(config: Transformer, size: int, length: int) -> jax.Array:
+    if length > size:
+        raise UsageError(
+            f"Rows have {length} tokens, but the model has {size} learned positions. Use "
+            f"--set=model.learned_positions={length}."
+        )
+    return _Weight("embedding", (size, config.width), config.init_std, name="positions")()[:length]
 
 
 def _gain(name: str, size: int) -> jax.Array:
