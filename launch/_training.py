@@ -35,6 +35,9 @@ OUT = flags.DEFINE_string(
 TIME_LIMIT = flags.DEFINE_string(
     "time_limit", None, "Save and stop in this time, as in 9m, with exit status 75."
 )
+TENSORBOARD = flags.DEFINE_bool(
+    "tensorboard", False, "Also write the curves for TensorBoard, under the run's tensorboard/."
+)
 DRY_RUN = flags.DEFINE_bool(
     "dry_run", False, "Print the settings, the plan, and its time and memory. Train nothing."
 )

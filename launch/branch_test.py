@@ -59,7 +59,10 @@ def main() -> None:
     )
     if plan.checkpoint is None:
         _training.suggest_paper_size(plan.experiment.preset)
-    print(preview_test(plan) if _training.DRY_RUN.value else run_test(plan, stopper))
+    if _training.DRY_RUN.value:
+        print(preview_test(plan))
+    else:
+        print(run_test(plan, stopper, tensorboard=_training.TENSORBOARD.value))
 
 
 if __name__ == "__main__":

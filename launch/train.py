@@ -43,7 +43,10 @@ def main() -> None:
         experiment, out=_training.OUT.value, arms=_training.ARM.value, early_check=check
     )
     _training.suggest_paper_size(experiment.preset)
-    print(training.preview() if _training.DRY_RUN.value else training.run(stopper))
+    if _training.DRY_RUN.value:
+        print(training.preview())
+    else:
+        print(training.run(stopper, tensorboard=_training.TENSORBOARD.value))
 
 
 if __name__ == "__main__":

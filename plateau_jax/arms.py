@@ -14,7 +14,7 @@ from plateau_jax.config import parse_value
 from plateau_jax.curves.curve import CONTROL
 from plateau_jax.errors import UsageError, unknown, users_code
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.base import HOOKS, Lever
+from plateau_jax.levers.base import HOOKS, OPTIMIZER, Lever
 from plateau_jax.protocol import MOST_BRANCHES
 
 LEVERS: dict[str, type[Lever]] = {
@@ -40,6 +40,10 @@ def known_levers(experiment: Experiment | None) -> dict[str, type[Lever]]:
 
 def is_ours(lever: Lever) -> bool:
     return LEVERS.get(lever.name) is type(lever)
+
+
+def changes_optimizer(arms: Sequence[Arm]) -> bool:
+    return any(OPTIMIZER in lever.sets for arm in arms for lever in arm.levers)
 
 
 def read_arms(

@@ -5,27 +5,34 @@ import pathlib
 import shlex
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import plateau_jax
 
 
-def provenance() -> dict[str, Any]:
+def provenance(command: str, words: Sequence[str] | None) -> dict[str, Any]:
+    """The command is the one typed, or for a call from Python, `words` if flags can say it."""
+    if getattr(sys.modules["__main__"].__spec__, "name", "") == f"launch.{command}":
+        words = sys.argv[1:]
     return {
         "plateau_jax": plateau_jax.__version__,
-        "command": _command(),
+        "command": None if words is None else spell(command, words),
         "git_commit": _git_commit(),
     }
 
 
-def _command() -> str | None:
-    """The command line, if a launcher started this job."""
-    module = getattr(sys.modules["__main__"].__spec__, "name", "")
-    return (
-        shlex.join(["python", "-m", module, *sys.argv[1:]])
-        if module.startswith("launch.")
-        else None
-    )
+def spell(command: str, words: Sequence[str]) -> str:
+    return shlex.join(["python", "-m", f"launch.{command}", *words])
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """A flag for each value that is given."""
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]
+
+
+def as_settings(changes: Mapping[str, Any]) -> list[str]:
+    return [f"--set={path}={str(value).replace(' ', '')}" for path, value in changes.items()]
 
 
 @functools.cache

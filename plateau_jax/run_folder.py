@@ -133,9 +133,12 @@ def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> str:
 
 
 def default_folder(name: str, job: Mapping[str, Any]) -> pathlib.Path:
-    """Under `runs/`, with a name that is safe in any file system and shell."""
-    safe = re.sub(r"[^\w.]+", "-", name)[:60]
-    return pathlib.Path("runs", f"{safe}-{fingerprint(job)}")
+    return pathlib.Path("runs", f"{safe_name(name)}-{fingerprint(job)}")
+
+
+def safe_name(name: str) -> str:
+    """For any file system and shell."""
+    return re.sub(r"[^\w.]+", "-", name)[:60]
 
 
 def fingerprint(job: Mapping[str, Any]) -> str:

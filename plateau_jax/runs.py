@@ -6,7 +6,7 @@ import functools
 import pathlib
 from typing import TYPE_CHECKING, Any
 
-from plateau_jax.curves.curve import Curve, Record, split_curves
+from plateau_jax.curves.curve import Record, split_curves
 from plateau_jax.errors import UsageError, unknown
 from plateau_jax.report import figure, page, read_figures
 from plateau_jax.report.diagnosis import summarise_diagnosis
@@ -122,11 +122,9 @@ class Pooled(Judgement):
         """The curves of one test, counted from 1."""
         if not 1 <= test <= len(tests := self._finished()["tests"]):
             raise unknown("test", str(test), (str(n + 1) for n in range(len(tests))))
-        lines: dict[tuple[str, str, int], list[Record]] = {}
-        for record in (record for record in self._records if record["test"] == test):
-            lines.setdefault((record["run"], record["arm"], record["order"]), []).append(record)
+        records = (record for record in self._records if record["test"] == test)
         shown = tests[test - 1] | {"job": {"kind": "branch_test"}}
-        return figure.draw(shown, [Curve(tuple(each)) for each in lines.values()], shown)
+        return figure.draw(shown, list(split_curves(records, "run").values()), shown)
 
     def _listed(self, name: str) -> list[dict[str, Any]]:
         entries = (entry for test in self._finished()["tests"] for entry in test[name])
@@ -136,8 +134,8 @@ class Pooled(Judgement):
         return summarise_pool(self.config, self._finished())
 
     def _figures(self) -> dict[str, Figure]:
-        numbers = range(1, len(self._finished()["tests"]) + 1)
-        return {"curves" if n == 1 else f"curves_{n}": self.plot(n) for n in numbers}
+        sections = enumerate(self._summary().sections, 1)
+        return {section.figures[0]: self.plot(number) for number, section in sections}
 
 
 class TrainRun(Run):
@@ -213,3 +211,11 @@ def load(path: PathLike) -> Any:
     """Opens a run folder, finished or not, with or without its checkpoints."""
     kinds = {"train": TrainRun, "branch_test": BranchTest, "judge": Judgement, "report": Pooled}
     return kinds.get(RunFolder(path).require_config()["job"]["kind"], Diagnosis)(path)
+
+
+def finish(folder: RunFolder, result: dict[str, Any]) -> None:
+    """Writes the figures and the page, and `result.json` last: it marks the run as finished."""
+    run = load(folder.path)
+    run.result = result
+    run._publish()
+    folder.write_json("result.json", result)

@@ -91,12 +91,14 @@ class TwoFactors(Settings):
             ),
             f"rate x {faster_rate:g}": dataclasses.replace(self, tau=self.tau / faster_rate),
         }
-        figure = canvas.new_figure(7.5, 3.5, "Two factors: a larger start against a faster rate")
+        figure = canvas.new_figure(
+            canvas.WIDTH, 3.5, "Two factors: a larger start against a faster rate"
+        )
         axes = figure.subplots()
         times = np.linspace(0, max(model.wait(0.999) for model in models.values()), 300)
         for (name, model), colour in zip(models.items(), canvas.COLOURS, strict=False):
             label = f"{name}: waits {model.wait():.3g}"
             axes.plot(times, model.simulate(times).prod(axis=0), color=colour, label=label)
-        axes.set(xlabel="Time", ylabel="Product ab")
+        axes.set(xlabel="Time (in the units of tau)", ylabel="Product ab")
         canvas.add_legend(figure)
         return figure

@@ -8,7 +8,6 @@ from helpers import STUCK, launch, tiny
 import plateau_jax as pj
 from plateau_jax import checkpoints
 from plateau_jax.engine.program import Program
-from plateau_jax.workflows.commands import command_for
 from plateau_jax.workflows.planning import plan_test
 
 ARMS = ["swap_half:half=all,at=450", "matched_adamw", "muon", "nudge:size=1e-6/1e-3"]
@@ -92,10 +91,12 @@ def test_the_confirming_command_repeats_all_but_the_other_arms_and_the_orders(
     settings = {"test.cap": 77, "test.stop": "decided", "evaluation.hold": 4}
     arms = ["muon", "repeats:sightings=3+sharpen"]
     plan = plan_test(**start, arms=arms, settings=settings, orders=4, first_order=2, out=None)
-    python, _, module, *words = shlex.split(command_for(plan, plan.arms[1]))
+    python, _, module, *words = shlex.split(plan.retest.alone(plan.arms[1]))
 
     plans = []
-    monkeypatch.setattr("plateau_jax.workflows.branching.run_test", lambda p, _: plans.append(p))
+    monkeypatch.setattr(
+        "plateau_jax.workflows.branching.run_test", lambda p, *_, **__: plans.append(p)
+    )
     launch(monkeypatch, module.removeprefix("launch."), words)
     assert python == "python" and plan.job["test.fresh_optimizer"] is True
     assert plans[0].job == plan.job | {"arms": arms[1:], "orders": [1, 2, 3]}

@@ -54,12 +54,12 @@ class Curve:
         return Curve(tuple(record for record in self.records if record["update"] <= update))
 
 
-def split_curves(records: Iterable[Record]) -> dict[tuple[str, int], Curve]:
-    """Curves by arm and by order or seed."""
-    branches: dict[tuple[str, int], list[Record]] = {}
+def split_curves(records: Iterable[Record], *also_by: str) -> dict[tuple[Any, ...], Curve]:
+    """Curves by arm, by order or seed, and by any other fields."""
+    branches: dict[tuple[Any, ...], list[Record]] = {}
     for record in records:
-        number = record["order"] if "order" in record else record["seed"]
-        branches.setdefault((record["arm"], number), []).append(record)
+        fields = ("arm", "order" if "order" in record else "seed", *also_by)
+        branches.setdefault(tuple(map(record.__getitem__, fields)), []).append(record)
     return {branch: Curve(tuple(lines)) for branch, lines in branches.items()}
 
 

@@ -19,6 +19,7 @@ from plateau_jax.engine.tiles import Tiles
 from plateau_jax.experiment import Experiment
 from plateau_jax.keys import wrap
 from plateau_jax.levers.base import Lever, code_key, traced_doses
+from plateau_jax.levers.seen import Measure
 from plateau_jax.tasks.base import Task
 
 Placed = tuple[State, ...]  # each group's state, tiled and on its devices
@@ -38,6 +39,7 @@ class Program:
     Args:
         stops: Update counts that calls must be able to stop at the multiples and sums of.
         hardware: The devices to compile for. Default: all that JAX sees.
+        measures: What every branch measures at each update. Default: what the levers ask for.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Program:
         branches: Sequence[Branch],
         stops: Sequence[int],
         hardware: Sequence[Any] = (),
+        measures: Iterable[Measure] | None = None,
     ) -> None:
         self.experiment, self.branches = experiment, branches
         hardware = hardware or jax.local_devices()
@@ -57,6 +60,10 @@ class Program:
         self._levers = {
             self._slots[code_key(lever)]: lever for branch in branches for lever in branch.levers
         }
+
+        # Every branch takes every measure, so that a control can stand beside any arm.
+        asked = (measure for lever in self._levers.values() for measure in lever.measures)
+        self._measures = tuple(dict.fromkeys(asked if measures is None else measures))
 
         # Arms with the same levers sit together, so that a tile can skip the others'.
         by_levers = sorted(enumerate(branches), key=lambda pair: sorted(self._by_slot(pair[1])))
@@ -184,13 +191,12 @@ class Program:
         return {self._slots[code_key(lever)]: lever for lever in branch.levers}
 
     def _group(self, task: Task, slots: Iterable[str]) -> Group:
-        # Every branch takes every measure, so that a control can stand beside any arm.
         every = self._levers.values()
         return Group(
             self.experiment,
             task,
             {slot: self._levers[slot] for slot in slots},
-            tuple(dict.fromkeys(m for lever in every for m in lever.measures)),
+            self._measures,
             tuple(dict.fromkeys(m for lever in every for m in lever.start_measures)),
         )
 

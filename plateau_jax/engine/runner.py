@@ -36,6 +36,7 @@ class Job:
         names: The fields that identify each branch in `metrics.jsonl`.
         next_legs: From all curves so far, what each branch does next; None once it has ended.
         after_evaluation: Called with the clock and a function that fetches the state.
+        after_save: Called with every record so far.
         updates_after: Branch updates that follow this job, for the estimate alone.
     """
 
@@ -45,6 +46,7 @@ class Job:
     next_legs: Callable[[Sequence[Curve]], Sequence[Leg | None]]
     first_update: int = 0
     after_evaluation: Callable[[int, Callable[[], State]], None] = lambda *_: None
+    after_save: Callable[[Sequence[Record]], None] = lambda _: None
     updates_after: int = 0
 
 
@@ -82,7 +84,9 @@ def run(job: Job, start: State, folder: RunFolder, stopper: Stopper) -> tuple[St
 
     def save(state: State) -> None:
         saves.save(log.clock, state, vars(log))
-        folder.write_records(record for records in log.records for record in records)
+        records = [record for branch in log.records for record in branch]
+        folder.write_records(records)
+        job.after_save(records)
 
     with stopper.catching_signals():
         if any(job.next_legs(log.curves)):
@@ -102,17 +106,8 @@ def prepare(job: Job, state: State, log: Log) -> tuple[float, str]:
     say(f"{job.title}: compiling.")
     log.compile_seconds += program.compile(state, job.first_update)
     live = np.array([leg is not None for leg in legs])
-    placed = program.place(state)
-    # The first call warms the runtime up, so it only counts if it is long anyway.
-    for growth in itertools.count():
-        updates, started = program.block * 4**growth, time.monotonic()
-        placed, _ = program.advance(
-            placed, 0, updates, is_live=live, is_treated=live, is_due=np.zeros_like(live)
-        )
-        seconds = time.monotonic() - started
-        if seconds > _SECONDS_A_CALL * (0.3 if growth else 5):
-            break
-    rate, left = live.sum() * updates / seconds, _updates_left(legs, log.clock)
+    pace = time_update(program, state, live, 0.3 * _SECONDS_A_CALL)
+    rate, left = live.sum() / pace, _updates_left(legs, log.clock)
     evaluations = live.sum() * (1 if log.clock else 2) + left // program.experiment.evaluation.every
     total = (left + evaluations * evaluation_cost(program.experiment)) / rate
     after = f", and up to {duration(job.updates_after / rate)} more for the test"
@@ -121,7 +116,22 @@ def prepare(job: Job, state: State, log: Log) -> tuple[float, str]:
         f"up to {duration(total)}{after if job.updates_after else ''}"
     )
     say(f"{job.title}: {estimate}.")
-    return seconds / updates, estimate
+    return pace, estimate
+
+
+def time_update(program: Program, state: State, live: np.ndarray, least_seconds: float) -> float:
+    """The seconds that one update of every live branch takes, on a copy of `state`."""
+    placed = program.place(state)
+    # The first call warms the runtime up, so it only counts if it is long anyway.
+    for growth in itertools.count():
+        updates, started = program.block * 4**growth, time.monotonic()
+        placed, _ = program.advance(
+            placed, 0, updates, is_live=live, is_treated=live, is_due=np.zeros_like(live)
+        )
+        seconds = time.monotonic() - started
+        if seconds > (least_seconds if growth else 5 * _SECONDS_A_CALL):
+            break
+    return seconds / updates
 
 
 def try_out(program: Program, start: State, names: Sequence[Record], updates: int) -> list[Curve]:

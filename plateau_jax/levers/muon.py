@@ -12,12 +12,8 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.levers.evidence import Check, Evidence
 from plateau_jax.levers.optimizer import OptimizerLever
 from plateau_jax.levers.seen import Observation
-from plateau_jax.levers.weights import movement, rms, take
+from plateau_jax.levers.weights import movement, take, weight_rms
 from plateau_jax.optimizers import muon
-
-
-def weight_rms(seen: Observation) -> jax.Array:
-    return rms(take(seen.params, seen.experiment, "hidden"))
 
 
 def step_evenness(seen: Observation) -> jax.Array:

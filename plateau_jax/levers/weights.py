@@ -78,3 +78,8 @@ def normal_like(key: jax.Array, tree: Any) -> Any:
 def movement(seen: Observation) -> jax.Array:
     """The RMS of the optimizer's step in the hidden matrices, or with none, in all weights."""
     return rms(hidden_or_all(seen.updates.replaced, seen.experiment))
+
+
+def weight_rms(seen: Observation) -> jax.Array:
+    """The size of those weights."""
+    return rms(hidden_or_all(seen.params, seen.experiment))

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import io
 import itertools
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from plateau_jax.curves.curve import CONTROL
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 GREY = "#777777"
+WIDTH = 6.5  # inches: a paper's text width, and still legible on a phone
+MARKS = {
+    "took_off": ("o", "takeoff"),
+    "censored": (">", "no takeoff by then"),
+    "diverged": ("X", "diverged"),
+}
 
 
 def new_figure(width: float, height: float, title: str) -> Figure:
@@ -35,19 +43,54 @@ def colours_of(labels: Iterable[str], control: str = CONTROL) -> dict[str, str]:
     return {control: GREY} | dict(zip(treated, itertools.cycle(COLOURS)))
 
 
-def add_legend(figure: Figure) -> None:
-    """One legend beside all panels, with each label once, and no frame around the panels."""
+def mark(axes: Axes, x: float, y: float, status: str, colour: str) -> None:
+    """How a branch ended. Only a takeoff is filled, and a censored branch points onward."""
+    fill = colour if status == "took_off" else "white"
+    marker, name = MARKS[status]
+    axes.plot(x, y, marker, color=colour, markerfacecolor=fill, markersize=5.5, clip_on=False)
+    if name not in axes.get_legend_handles_labels()[1]:
+        axes.plot(
+            [], [], marker, color="black", mfc="black" if fill == colour else fill, label=name
+        )
+
+
+def add_legend(figure: Figure, xlabel: str | None = None) -> None:
+    """One legend under all panels, with each label once, and no frame around the panels.
+
+    `xlabel` is for an axis that the panels share.
+    """
     handles: dict[str, Any] = {}
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         drawn, labels = axes.get_legend_handles_labels()
         handles |= dict(zip(labels, drawn, strict=True))
-    legend = figure.legend(handles.values(), [*handles], loc="outside right center", frameon=False)
+    inches_each = 0.5 + 0.07 * max(map(len, handles), default=0)
+    columns = max(1, int(figure.get_figwidth() / inches_each))
+    legend = figure.legend(
+        handles.values(),
+        [*handles],
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        fontsize=9,
+        columnspacing=1,
+        title=xlabel,  # a figure's own label would be laid over the legend
+    )
+    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(handles) / columns))
     for text in legend.get_texts():
-        text.set(parse_math=False, fontsize=9)
+        text.set(parse_math=False)
 
 
 def to_png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=120)
+    figure.savefig(buffer, format="png", dpi=130)
+    return buffer.getvalue()
+
+
+def to_pdf(figure: Figure) -> bytes:
+    import matplotlib
+
+    buffer = io.BytesIO()
+    with matplotlib.rc_context({"pdf.fonttype": 42}):  # many journals refuse the default, Type 3
+        figure.savefig(buffer, format="pdf", metadata={"CreationDate": None})
     return buffer.getvalue()

@@ -20,12 +20,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_ARMS_A_PANEL = 3
-_MARKS = {
-    "took_off": ("o", "takeoff"),
-    "censored": (">", "no takeoff"),
-    "diverged": ("X", "diverged"),
-}
-
 _ENDINGS = ("branches", "runs", "diagnoses")
 
 _Line = tuple[str, Curve, Json | None]  # a label, a curve and how it ended
@@ -47,7 +41,7 @@ def draw(config: Json, curves: Sequence[Curve], result: Json | None) -> Figure:
         for first in curve.records[:1]
     ]
     accuracy = f"{config['takeoff_kind'] or ''} accuracy".strip().capitalize()
-    figure = canvas.new_figure(8, 5.2, config["title"])
+    figure = canvas.new_figure(canvas.WIDTH, 5, config["title"])
     if len(arms) > _MOST_ARMS_A_PANEL:
         panels = _draw_screen(figure, lines, arms)
         figure.supylabel(accuracy, fontsize=10)
@@ -67,13 +61,8 @@ def draw(config: Json, curves: Sequence[Curve], result: Json | None) -> Figure:
     top = panels[0]
     if any(curve.records[-1]["phase"] == RETENTION for curve in curves):
         top.plot([], [], ":", color="black", label="retention")
-    for status, (marker, name) in _MARKS.items():
-        if any(ending and ending["status"] == status for ending in endings):
-            top.plot([], [], marker, color="black", markerfacecolor="white", label=name)
-
     top.set(ylim=(0, 1.03))
-    figure.supxlabel(f"Updates{' from the branch point' if is_test else ''}", fontsize=10)
-    canvas.add_legend(figure)
+    canvas.add_legend(figure, f"Updates{' from the branch point' if is_test else ''}")
     return figure
 
 
@@ -89,21 +78,19 @@ def _draw_together(figure: Figure, lines: Sequence[_Line], control: str) -> list
         _mark_ending(top, curve, ending, colours[label])
         for bottom in below:
             _draw_line(bottom, curve, "loss", colours[label], None)
-            bottom.set(ylabel="Loss")
+            bottom.set(ylabel="Loss (nats)")
     return [top]
 
 
 def _draw_takeoffs(config: Json, branches: Sequence[Json]) -> Figure:
     """With no curves, a row of marks for each arm."""
     arms = list(dict.fromkeys(branch["arm"] for branch in branches))
-    figure = canvas.new_figure(8, 1.6 + 0.4 * len(arms), config["title"])
+    figure = canvas.new_figure(canvas.WIDTH, 1.6 + 0.4 * len(arms), config["title"])
     axes, colours = figure.subplots(), canvas.colours_of(arms, arms[0])
     for row, arm in enumerate(arms):
         own = [branch for branch in branches if branch["arm"] == arm]
         for branch, height in zip(own, np.linspace(row - 0.2, row + 0.2, len(own)), strict=True):
-            axes.plot(branch["waited"], height, _MARKS[branch["status"]][0], color=colours[arm])
-    for status in dict.fromkeys(branch["status"] for branch in branches):
-        axes.plot([], [], _MARKS[status][0], color="black", label=_MARKS[status][1])
+            canvas.mark(axes, branch["waited"], height, branch["status"], colours[arm])
     axes.set_yticks(range(len(arms)), arms, parse_math=False)
     axes.set(xlabel="Updates from the branch point", xlim=(0, None), ylim=(len(arms) - 0.5, -0.5))
     canvas.add_legend(figure)
@@ -113,7 +100,7 @@ def _draw_takeoffs(config: Json, branches: Sequence[Json]) -> Figure:
 def _draw_screen(figure: Figure, lines: Sequence[_Line], arms: Sequence[str]) -> list[Axes]:
     columns = math.ceil(math.sqrt(len(arms)))
     rows = math.ceil(len(arms) / columns)
-    figure.set_size_inches(2.2 + 2.8 * columns, 0.8 + 1.9 * rows)
+    figure.set_size_inches(0.5 + 2.6 * columns, 0.9 + 1.9 * rows)
     panels: list[Axes] = []
     longest = max((curve.records[-1]["update"] for _, curve, _ in lines), default=0)
     for index, arm in enumerate(arms, 1):
@@ -144,5 +131,5 @@ def _mark_ending(axes: Axes, curve: Curve, ending: Json | None, colour: str) -> 
         return
     treated = (r["update"] for r in reversed(curve.records) if r["phase"] != RETENTION)
     at = ending["takeoff"] if ending["status"] == "took_off" else next(treated, 0)
-    height = np.interp(at, curve.updates, curve["accuracy"])
-    axes.plot(at, height, _MARKS[ending["status"]][0], color=colour, markerfacecolor="white")
+    height = float(np.interp(at, curve.updates, curve["accuracy"]))
+    canvas.mark(axes, at, height, ending["status"], colour)

@@ -24,7 +24,7 @@ def draw_reads(config: Json, records: Sequence[Record], result: Json) -> Figure:
     """Accuracy, the match and the forced lead on one time axis."""
     diagnoses, curves = result["diagnoses"], split_curves(records).values()
     panels = 3 if any(d["reads"] for d in diagnoses) else 1
-    figure = canvas.new_figure(8.5, 2.5 + 1.5 * panels, config["title"])
+    figure = canvas.new_figure(canvas.WIDTH, 2.5 + 1.5 * panels, config["title"])
     top, *lower = figure.subplots(panels, sharex=True, squeeze=False).flat
     has_arms = len({d["arm"] for d in diagnoses}) > 1
     labels = [d["arm"] if has_arms else name_of(d, diagnoses) for d in diagnoses]

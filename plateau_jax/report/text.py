@@ -5,6 +5,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from plateau_jax.curves.phases import TREATMENT
+
 Json = Mapping[str, Any]
 _WIDTH = 100
 
@@ -14,11 +16,19 @@ class Table:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    is_prose: bool = False  # its cells are sentences, so where room is short they are stacked
 
     def to_text(self) -> str:
+        if self.is_prose:
+            return "\n".join(map(self._stacked, self.rows))
         lines = [self.header, *self.rows]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+    def _stacked(self, row: Sequence[str]) -> str:
+        named = (f"    {name}: {cell}" for name, cell in zip(self.header[2:], row[2:], strict=True))
+        lines = (f"{row[0].upper()}: {row[1]}", *named)
+        return "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent=" " * 6) for line in lines)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Summary:
     notes: Sequence[str] = ()
     commands: Sequence[tuple[str, str]] = ()  # what each is for, and the command
     sections: Sequence["Summary"] = ()
+    figures: Sequence[str] = ()  # a section's, by name; the page's other figures come first
 
     def __repr__(self) -> str:
         return self.to_text()
@@ -40,7 +51,7 @@ class Summary:
             fill = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False).fill
             return "\n".join(map(fill, paragraphs))
 
-        tables = [f"{table.title}\n{table.to_text()}" for table in self.tables]
+        tables = [f"{table.title}\n{table.to_text()}".lstrip("\n") for table in self.tables]
         commands = [f"{purpose}\n  {command}" for purpose, command in self.commands]
         blocks = [wrap([self.title, *self.context]), *tables, wrap(self.findings), *commands]
         blocks += [wrap(self.notes), *(section.to_text() for section in self.sections)]
@@ -53,6 +64,38 @@ def count(updates: int | None) -> str:
 
 def fixed(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:z.{digits}f}"
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
+
+
+def status(branch: Json) -> str:
+    """How a branch or a seed ended."""
+    fall = f", fell back at {branch['fell_at']:,}" if branch.get("fell_at") is not None else ""
+    if branch.get("stopped_in") == TREATMENT:
+        return f"stopped early, with no takeoff by {branch['waited']:,}"
+    if branch.get("stopped_at") is not None:
+        return f"missed the early check at {branch['stopped_at']:,}"
+    early = ", stopped early" if branch.get("stopped_in") else ""
+    doubt = f"; the log {branch['doubt']}" if branch.get("doubt") else ""
+    return f"{branch['status'].replace('_', ' ')}{fall}{early}{doubt}"
+
+
+def checks_table(result: Json) -> Table:
+    rows = [
+        [
+            check["arm"],
+            check["measure"],
+            number(check["treated"]),
+            number(check["control"]),
+            {True: "yes", False: "NO", None: ""}[check["delivered"]],
+            check["wanted"] or "",
+        ]
+        for check in result["checks"]
+    ]
+    header = ["arm", "measure", "treated", "control", "delivered", "wanted"]
+    return Table("Manipulation checks", header, rows)
 
 
 def level_name(result: Json) -> str:

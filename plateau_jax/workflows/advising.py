@@ -13,6 +13,7 @@ from plateau_jax.curves.stages import SECOND_LEVEL
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import FROM_CHECKPOINT, FROM_SCRATCH
+from plateau_jax.provenance import spell
 from plateau_jax.reads.questions import ALL
 from plateau_jax.run_folder import RunFolder
 from plateau_jax.stats.halves import COPY, MATCH, UNCLEAR
@@ -132,7 +133,7 @@ def _tests(
         arms = {arm: why for arm, why in feeds.items() if _fits(arm, experiment)}
         if arms and (start := next(filter(None, starts), None)):
             if flags := commands.checkpoint_flags(start, experiment):
-                command = commands.spell(FROM_CHECKPOINT, [*flags, *(f"--arm={a}" for a in arms)])
+                command = spell(FROM_CHECKPOINT, [*flags, *(f"--arm={a}" for a in arms)])
             else:
                 command = f"pj.branch_test({str(start)!r}, {list(arms)}, experiment=experiment)"
             reasons = "; ".join(f"{arm} {why}" for arm, why in arms.items())
@@ -159,17 +160,15 @@ def _more_training(
     reached = max(record["update"] for record in records)
     if any(d["update"] == reached and not d["was_stopped"] for d in early):
         cap = max(experiment.baseline.branch_at, 2 * reached)
-        same = [*flags, *(f"--arm={arm}" for arm in job["arms"])]
-        if check := job.get("early_check"):
-            same.append(f"--early_check={','.join(map(str, check))}")
-        command = commands.spell(FROM_SCRATCH, [*same, f"--cap={cap}", f"--out={run.path}"])
+        same = commands.training_flags(experiment, job["arms"], job.get("early_check")) or []
+        command = spell(FROM_SCRATCH, [*same, f"--cap={cap}", f"--out={run.path}"])
         yield "To train on, toward the plateau:", command
     ends = {(d["arm"], d["seed"], d["update"]) for d in early if d["update"] > task.ordinary_from}
     plateau = Plateau.from_json(run.require_config()["plateau"])
     if any(plateau.unmet(r) for r in records if (r["arm"], r["seed"], r["update"]) in ends):
         yield (
             "The post's runs did best if they finished verbatim first. To try that:",
-            commands.spell(FROM_SCRATCH, [*flags, "--arm=mastery_gate", f"--cap={2 * reached}"]),
+            spell(FROM_SCRATCH, [*flags, "--arm=mastery_gate", f"--cap={2 * reached}"]),
         )
 
 
@@ -179,4 +178,4 @@ def _diagnose_baseline(test: RunFolder) -> Iterator[_Command]:
         name = f"{origin['run']}:seed={origin['seed']}"
         file = test.require_config()["source"]["file"]
         words = [name, *([f"--experiment={file}"] if file else [])]
-        yield "For the reads of the run that it came from:", commands.spell("diagnose", words)
+        yield "For the reads of the run that it came from:", spell("diagnose", words)

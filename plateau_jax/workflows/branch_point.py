@@ -25,10 +25,10 @@ from plateau_jax.report.progress import say
 from plateau_jax.run_folder import PathLike, RunFolder, fingerprint
 from plateau_jax.runs import TrainRun
 from plateau_jax.workflows import recording
+from plateau_jax.workflows.commands import Start
 from plateau_jax.workflows.training import Training
 
 CheckpointLike = Checkpoint | TrainRun | PathLike
-Start = Checkpoint | ForeignCheckpoint
 
 
 def is_foreign(given: CheckpointLike | None) -> bool:

@@ -13,10 +13,11 @@ from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import Lever
+from plateau_jax.report.board import Watcher, watcher
 from plateau_jax.report.progress import say
 from plateau_jax.report.summary import name_origin
 from plateau_jax.run_folder import PathLike
-from plateau_jax.runs import BranchTest
+from plateau_jax.runs import BranchTest, finish
 from plateau_jax.workflows import recording
 from plateau_jax.workflows.branch_point import (
     CheckpointLike,
@@ -45,6 +46,7 @@ def branch_test(
     stop: str | None = None,
     out: PathLike | None = None,
     time_limit: float | str | None = None,
+    tensorboard: bool = False,
 ) -> BranchTest:
     """Tests arms against the control. The same call resumes the test, or returns its result.
 
@@ -65,6 +67,7 @@ def branch_test(
         stop: `"decided"` ends an arm once nothing can change its outcome. Default: `"finished"`.
         out: The run folder. Default: one under `runs/`, named by the arms and the settings.
         time_limit: Seconds, or text such as `"9m"`.
+        tensorboard: Whether to write the curves under `tensorboard/` in the run folder too.
 
     Raises:
         UsageError: On bad input, before any training.
@@ -84,14 +87,17 @@ def branch_test(
         first_order=first_order,
         out=out,
     )
-    return run_test(plan, stopper)
+    return run_test(plan, stopper, tensorboard=tensorboard)
 
 
-def run_test(plan: Plan, stopper: Stopper) -> BranchTest:
+def run_test(plan: Plan, stopper: Stopper, *, tensorboard: bool = False) -> BranchTest:
+    watch = watcher(plan.folder, tensorboard)
     recording.announce(plan.experiment)
     with plan.folder.claim(plan.job):
         if plan.folder.result() is None:
-            _run(plan, stopper)
+            _run(plan, stopper, watch)
+        elif tensorboard:
+            watch(plan.folder.records())
         for spent in (plan.folder.saves, plan.folder.pilots):  # the final weights are kept apart
             shutil.rmtree(spent, ignore_errors=True)
         return BranchTest(plan.folder.path, plan.experiment)
@@ -110,9 +116,9 @@ def preview_test(plan: Plan) -> str:
     return f"{recording.preview(_job(plan, program, 0), start, plan.folder)}\nCheckpoint: {source}"
 
 
-def _run(plan: Plan, stopper: Stopper) -> None:
+def _run(plan: Plan, stopper: Stopper, watch: Watcher) -> None:
     experiment, folder = plan.experiment, plan.folder
-    recording.begin(folder, plan.job, _program(plan))
+    recording.begin(folder, plan.job, _program(plan), plan.flags)
     arrays, origin = _branch_point(plan, stopper)
     say(f"Branching from {name_origin(origin)}: {origin['reason']}.")
     weights = experiment.shapes[0]
@@ -124,13 +130,13 @@ def _run(plan: Plan, stopper: Stopper) -> None:
     checkpoints.Store(folder.branch_point).save(origin["update"], arrays, origin)
     pilots = Pilots(experiment, (params, optimizer), origin["update"], folder, stopper)
     plan = dataclasses.replace(plan, arms=pilots.calibrate(plan.arms))
-    job = _job(plan, _program(plan), origin["update"])
+    job = dataclasses.replace(_job(plan, _program(plan), origin["update"]), after_save=watch)
     start = job.program.shared_state(params, optimizer, shared["later"])
     state, log = runner.run(job, start, folder, stopper)
     final = checkpoints.Store(folder.final_weights)
     final.save(log.clock, {"params": state.params}, {"branches": list(job.names)})
     result = conclude(plan, log.curves, recording.plateau_of(experiment).levels, origin)
-    recording.finish(folder, result | {"timing": log.timing})
+    finish(folder, result | {"timing": log.timing})
 
 
 def _optimizer(

@@ -1,31 +1,37 @@
 """Commands for the user to paste: settings spelled back into flags."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plateau_jax import config, presets
-from plateau_jax.arms import Arm, known_levers
+from plateau_jax.arms import Arm, changes_optimizer, known_levers
+from plateau_jax.catalogue import Checkpoint
 from plateau_jax.experiment import Experiment
+from plateau_jax.foreign_checkpoint import ForeignCheckpoint
 from plateau_jax.levers.base import FROM_CHECKPOINT
+from plateau_jax.provenance import as_settings, spell
 from plateau_jax.workflows import origins
-from plateau_jax.workflows.branch_point import Start
-from plateau_jax.workflows.planning import Plan, changes_optimizer
 
+Start = Checkpoint | ForeignCheckpoint
 _FLAGS = {f"test.{name}": name for name in ("cap", "retention", "retention_floor", "stop")}
 
 
-def spell(command: str, words: Sequence[str]) -> str:
-    return shlex.join(["python", "-m", f"launch.{command}", *words])
-
-
-def training_flags(experiment: Experiment) -> list[str] | None:
+def training_flags(
+    experiment: Experiment, arms: Sequence[str] = (), early_check: Sequence[Any] | None = None
+) -> list[str] | None:
     """The flags of `launch.train` that give it, but for its length. None if none can."""
     if not (source := _source_of(experiment)):
         return None
     unused, changes = ("test.", "baseline.updates"), origins.changes_from(source[0], experiment)
     kept = {p: v for p, v in changes.items() if p == "test.usual_wait" or not p.startswith(unused)}
-    return source[1] + _as_flags(kept)
+    check = [f"--early_check={','.join(map(str, early_check))}"] if early_check else []
+    return [*source[1], *_as_flags(kept), *(f"--arm={arm}" for arm in arms), *check]
+
+
+def can_name(arms: Sequence[Arm], experiment: Experiment) -> bool:
+    """Whether `--arm` knows their levers. One that was defined in Python has no flag."""
+    known = known_levers(experiment)
+    return all(known.get(lever.name) is type(lever) for arm in arms for lever in arm.levers)
 
 
 def checkpoint_flags(start: Start, experiment: Experiment) -> list[str] | None:
@@ -37,31 +43,37 @@ def checkpoint_flags(start: Start, experiment: Experiment) -> list[str] | None:
     return [f"--checkpoint={start}", *(source[1] if start.seed is None else ())]
 
 
-def command_for(plan: Plan, arm: Arm) -> str:
-    """Tests one arm again, alone. It does not name the data orders.
+class Retest:
+    """Spells commands that test arms again, from the same start and with the same settings."""
 
-    Every other setting stays, even a restart of the optimizer that another arm caused.
-    """
-    experiment, start = plan.experiment, plan.checkpoint
-    fresh = {"test.fresh_optimizer": experiment.test.fresh_optimizer}
-    known = known_levers(experiment)
-    usual, flags = _source_of(experiment) or ({}, None)
-    if start and flags:
-        flags = checkpoint_flags(start, experiment)
-        if start.seed is not None:
-            usual = origins.settings_of(start.run, experiment)
-    if not (flags and usual and all(known.get(v.name) is type(v) for v in arm.levers)):
+    def __init__(self, experiment: Experiment, start: Start | None) -> None:
+        self._experiment, self._unused = experiment, ("baseline.", "plateau.") if start else ()
+        self._flags: list[str] | None
+        self._usual, self._flags = _source_of(experiment) or ({}, None)
+        if start and self._flags:
+            self._flags = checkpoint_flags(start, experiment)
+            if start.seed is not None:
+                self._usual = origins.settings_of(start.run, experiment)
+
+    def flags(self, arms: Sequence[Arm]) -> list[str] | None:
+        """They keep a restart of the optimizer that another arm caused, and name no orders."""
+        if not (self._flags and self._usual and can_name(arms, self._experiment)):
+            return None
+        usual = dict(self._usual)
+        if usual["test.fresh_optimizer"] is None:
+            usual["test.fresh_optimizer"] = changes_optimizer(arms)
+        changes = origins.changes_from(usual, self._experiment)
+        kept = {path: v for path, v in changes.items() if not path.startswith(self._unused)}
+        return [*(f"--arm={arm.label}" for arm in arms), *self._flags, *_as_flags(kept)]
+
+    def alone(self, arm: Arm) -> str:
+        if flags := self.flags([arm]):
+            return spell(FROM_CHECKPOINT, flags)
+        fresh = {"test.fresh_optimizer": self._experiment.test.fresh_optimizer}
         return (
             f"the same pj.branch_test call, with only the arm {arm.label}, "
             f"settings that include {fresh} and another out"
         )
-    if usual["test.fresh_optimizer"] is None:
-        usual["test.fresh_optimizer"] = changes_optimizer([arm])
-    unused = ("baseline.", "plateau.") if start else ()
-    changes = {
-        p: v for p, v in origins.changes_from(usual, experiment).items() if not p.startswith(unused)
-    }
-    return spell(FROM_CHECKPOINT, [f"--arm={arm.label}", *flags, *_as_flags(changes)])
 
 
 def _source_of(experiment: Experiment) -> tuple[dict[str, Any], list[str]] | None:
@@ -79,7 +91,8 @@ def _as_flags(changes: Mapping[str, Any]) -> list[str]:
     for path, value in changes.items():
         if path == "baseline.seeds":
             flags.append(f"--seeds={','.join(map(str, value))}")
+        elif path in _FLAGS:
+            flags.append(f"--{_FLAGS[path]}={value}")
         else:
-            name = f"--{_FLAGS[path]}" if path in _FLAGS else f"--set={path}"
-            flags.append(f"{name}={str(value).replace(' ', '')}")
+            flags += as_settings({path: value})
     return flags

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from plateau_jax.arms import Arm
+from plateau_jax.arms import Arm, changes_optimizer
 from plateau_jax.curves.curve import CONTROL, midway_threshold
 from plateau_jax.curves.phases import Phases
 from plateau_jax.curves.plateau import BEFORE, MEMORISING, ON, RISING, Levels
@@ -16,8 +16,7 @@ from plateau_jax.stats.referee import Curves, Referee, shortfall, while_treated
 from plateau_jax.stats.verdict import confirming, family_note
 from plateau_jax.workflows import recording
 from plateau_jax.workflows.checking import check_arm, describe_doses, idle_notes
-from plateau_jax.workflows.commands import command_for
-from plateau_jax.workflows.planning import Plan, changes_optimizer
+from plateau_jax.workflows.planning import Plan
 
 _OFF_PLATEAU_NOTES = {
     BEFORE: "Smoke test: the checkpoint had not reached the plateau, so this is no test of a fix.",
@@ -53,7 +52,7 @@ def conclude(
         treated, control = while_treated(referee.curves[arm.label], referee.curves[CONTROL])
         checks += check_arm(arm, treated, control, experiment)
         notes = [*_borrowing(arm, branch_point), *idle_notes(arm, treated, control)]
-        command, is_rerun = command_for(plan, arm), arm.label in referee.reruns
+        command, is_rerun = plan.retest.alone(arm), arm.label in referee.reruns
         arms[arm.label] = {"command": command, "is_rerun": is_rerun, "notes": notes}
         verdict = confirming(
             referee.verdict(arm.label), command, len(plan.orders), plan.orders.stop

@@ -75,7 +75,7 @@ def diagnose_logs(
     has_both = all(np.isfinite(curve[TRAIN_LOSS]).any() for curve in curves)
     result = plateau.to_result() | {"shortcut_level": None, "guess_share": None, "metric": metric}
     folder, described = log_folder.describe(
-        "diagnose", sources, typed, out, arm=arm, **config.flatten(rules)
+        "diagnose", sources, typed, out, settings, arm=arm, **config.flatten(rules)
     )
     result |= {
         "read": log_folder.account(logs, remarks),

@@ -17,15 +17,14 @@ from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.experiment_file import open_experiment
 from plateau_jax.protocol import DiagnosisRules
-from plateau_jax.provenance import provenance
+from plateau_jax.provenance import as_flags, as_settings, provenance
 from plateau_jax.reads.probe import attention_maps
 from plateau_jax.reads.questions import ALL, Quiz, draw_quiz
 from plateau_jax.reads.reader import read_each
-from plateau_jax.report import page, read_figures
-from plateau_jax.report.diagnosis import name_of, summarise_diagnosis
+from plateau_jax.report.diagnosis import name_of
 from plateau_jax.report.progress import Progress, say
 from plateau_jax.run_folder import PathLike, RunFolder, default_folder, fingerprint
-from plateau_jax.runs import Diagnosis, Run
+from plateau_jax.runs import Diagnosis, Run, finish
 from plateau_jax.stats.halves import Reading
 from plateau_jax.workflows import origins, recording
 from plateau_jax.workflows.advising import advise
@@ -86,9 +85,11 @@ def diagnose_run(
             **advise(source, experiment, diagnoses, guess_share),
         }
         described = {name: stored[name] for name in ("title", "experiment", "takeoff_kind")}
-        described |= (
-            provenance() | recording.platform() | {"job": job, "plateau": plateau.to_json()}
-        )
+        within = ",".join(f"{key}={number}" for key, number in named.items())
+        flags = {"arm": arm, "experiment": experiment and experiment.file and experiment.file.path}
+        words = [f"{source.path}:{within}".rstrip(":"), *as_flags(flags), *as_settings(settings)]
+        described |= provenance("diagnose", words) | recording.platform()
+        described |= {"job": job, "plateau": plateau.to_json()}
         _write(folder, described, subjects, result, shown)
     return Diagnosis(folder.path)
 
@@ -166,17 +167,13 @@ def _write(
     folder: RunFolder,
     described: Mapping[str, Any],
     subjects: Sequence[Subject],
-    result: Mapping[str, Any],
+    result: dict[str, Any],
     shown: Mapping[str, Any] | None,
 ) -> None:
-    records = [record for subject in subjects for record in subject.curve.records]
-    for outdated in ("result.json", "attention.json", "figures/attention.png"):
+    for outdated in ("result.json", "attention.json"):
         (folder.path / outdated).unlink(missing_ok=True)
     folder.write_json("config.json", described)
-    folder.write_records(records)
-    figures = {"reads": read_figures.draw_reads(described, records, result)}
+    folder.write_records(record for subject in subjects for record in subject.curve.records)
     if shown:
         folder.write_json("attention.json", shown)
-        figures["attention"] = read_figures.draw_attention(shown)
-    page.publish(folder, summarise_diagnosis(described, result), figures)
-    folder.write_json("result.json", result)
+    finish(folder, result)

@@ -10,12 +10,17 @@ import pandas as pd
 from plateau_jax.curves.curve import Curve
 from plateau_jax.logs.options import LogOptions
 from plateau_jax.logs.reader import Logs, Source
-from plateau_jax.provenance import provenance
+from plateau_jax.provenance import as_flags, as_settings, provenance
 from plateau_jax.run_folder import PathLike, RunFolder, default_folder
 
 
 def describe(
-    kind: str, sources: Sequence[Source], options: LogOptions, out: PathLike | None, **more: Any
+    kind: str,
+    sources: Sequence[Source],
+    options: LogOptions,
+    out: PathLike | None,
+    settings: Mapping[str, Any] | None = None,
+    **more: Any,
 ) -> tuple[RunFolder, dict[str, Any]]:
     """The folder, and its `config.json`."""
     paths = [pathlib.Path("DataFrame" if isinstance(s, pd.DataFrame) else s) for s in sources]
@@ -25,7 +30,14 @@ def describe(
         f"{'diagnosis' if kind == 'diagnose' else 'verdict'}-{paths[0].resolve().stem}", job
     )
     title = f"{paths[0]}{f' and {len(paths) - 1} more' if paths[1:] else ''}"
-    config = provenance() | {"title": title, "job": job, "takeoff_kind": None}
+    given = {name: value for name, value in more.items() if "." not in name}
+    words = [*map(str, paths), *as_flags(vars(options) | given), *as_settings(settings or {})]
+    has_files = not any(isinstance(source, pd.DataFrame) for source in sources)
+    config = provenance(kind, words if has_files else None) | {
+        "title": title,
+        "job": job,
+        "takeoff_kind": None,
+    }
     return RunFolder(default if out is None else out), config
 
 

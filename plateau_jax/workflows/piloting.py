@@ -1,9 +1,11 @@
-"""Pilot runs, for the doses that only training can find."""
+"""Short runs beside a job: for the doses that only training can find, and to time a recipe."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from plateau_jax import keys
 from plateau_jax.arms import Arm, blaming
@@ -14,7 +16,11 @@ from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import Lever
+from plateau_jax.report.progress import say
 from plateau_jax.run_folder import RunFolder, fingerprint
+
+_TIMES = "pilots/times.json"
+_SECONDS_TIMED = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +40,21 @@ class Pilots:
                 return lever.calibrate(self._run, self.experiment)
 
         return [Arm(arm.label, tuple(map(calibrated, arm.levers))) for arm in arms]
+
+    def time_alone(self, arms: Sequence[Arm]) -> dict[str, float]:
+        """Each arm's seconds an update. Beside others, it would pay for their levers too."""
+        times = dict((self.folder.read_json(_TIMES) or {}).get("seconds", {}))
+        (key,), every = keys.raw_roots("pilot", [0]), self.experiment.evaluation.every
+        for arm in (arm for arm in arms if arm.label not in times):
+            say(f"Timing {arm.label} alone.")
+            program = Program(self.experiment, [Branch(key, arm.levers)], [every], measures=())
+            state = program.shared_state(*self.start)
+            seconds = program.compile(state, self.first_update)
+            times[arm.label] = runner.time_update(program, state, np.ones(1, bool), _SECONDS_TIMED)
+            self.folder.write_json(_TIMES, {"seconds": times})
+            if len(times) < len(arms) and self.stopper.should_stop(seconds):
+                self.stopper.stop(f"while timing the recipes, in {self.folder.path}")
+        return times
 
     def _run(self, levers: Sequence[Lever], updates: int) -> Sequence[Curve]:
         # Rows of its own, so that a dose is not fitted to the rows that test it.

@@ -1,21 +1,31 @@
 """From names and flags to the branches of a test. Bad input is refused here, before training."""
 
 import dataclasses
+import functools
 import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plateau_jax import checkpoints, presets
-from plateau_jax.arms import Arm, ArmLike, default_task, known_levers, read_arms, resolve_arms
+from plateau_jax.arms import (
+    Arm,
+    ArmLike,
+    changes_optimizer,
+    default_task,
+    known_levers,
+    read_arms,
+    resolve_arms,
+)
 from plateau_jax.config import Settings, setting
 from plateau_jax.curves.curve import CONTROL
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.experiment_file import open_experiment
-from plateau_jax.levers.base import FROM_CHECKPOINT, OPTIMIZER, Lever
+from plateau_jax.levers.base import FROM_CHECKPOINT, Lever
 from plateau_jax.protocol import MOST_BRANCHES, MOST_ORDERS
 from plateau_jax.run_folder import PathLike, RunFolder, default_folder
 from plateau_jax.workflows import branch_point, origins, vetting
+from plateau_jax.workflows.commands import Retest, Start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +45,7 @@ class Plan:
     """
 
     experiment: Experiment
-    checkpoint: branch_point.Start | None
+    checkpoint: Start | None
     arms: Sequence[Arm]
     orders: range
     job: Mapping[str, Any]
@@ -45,14 +55,20 @@ class Plan:
     def branches(self) -> list[tuple[Arm, int]]:
         return [(arm, order) for arm in (Arm(CONTROL), *self.arms) for order in self.orders]
 
+    @functools.cached_property
+    def retest(self) -> Retest:
+        return Retest(self.experiment, self.checkpoint)
+
+    @property
+    def flags(self) -> list[str] | None:
+        """Those of `launch.branch_test` that give this test."""
+        flags = self.retest.flags(self.arms)
+        return flags and [*flags, f"--orders={len(self.orders)}", f"--first_order={self.orders[0]}"]
+
     @property
     def borrowed(self) -> list[int]:
         """The updates of the later checkpoints that arms take weights from."""
         return sorted({v.borrows for arm in self.arms for v in arm.levers if v.borrows})
-
-
-def changes_optimizer(arms: Sequence[Arm]) -> bool:
-    return any(OPTIMIZER in lever.sets for arm in arms for lever in arm.levers)
 
 
 def plan_test(

@@ -11,7 +11,7 @@ from plateau_jax.errors import UsageError
 from plateau_jax.protocol import MOST_ORDERS
 from plateau_jax.provenance import provenance
 from plateau_jax.run_folder import PathLike, RunFolder, default_folder, differences
-from plateau_jax.runs import BranchTest, Pooled, Run, load
+from plateau_jax.runs import BranchTest, Pooled, Run, finish, load
 from plateau_jax.stats.pooling import Part, Pool
 from plateau_jax.stats.verdict import confirming, family_note
 
@@ -52,9 +52,11 @@ def pool(runs: Sequence[Run | PathLike], *, out: PathLike | None = None) -> Pool
     folder = RunFolder(default_folder("report", {"runs": names}) if out is None else out)
     title = f"{len(opened)} run{'s' if opened[1:] else ''}"
     with folder.claim(job):
-        for outdated in (folder.path / "result.json", *folder.path.glob("figures/curves*.png")):
-            outdated.unlink(missing_ok=True)
-        folder.write_json("config.json", provenance() | {"title": title, "job": job})
+        (folder.path / "result.json").unlink(missing_ok=True)
+        folder.write_json(
+            "config.json",
+            provenance("report", [str(run.path) for run in opened]) | {"title": title, "job": job},
+        )
         folder.write_records(
             record | {"test": number, "run": ending["run"]}
             for number, each in enumerate(pools, 1)
@@ -62,10 +64,7 @@ def pool(runs: Sequence[Run | PathLike], *, out: PathLike | None = None) -> Pool
             for record in curve.records
         )
         result = (tests[0] if len(tests) == 1 else {}) | {"tests": tests, "inputs": lines + unread}
-        report = Pooled(folder.path)
-        report.result = result
-        report._publish()
-        folder.write_json("result.json", result)
+        finish(folder, result)
     return Pooled(folder.path)
 
 

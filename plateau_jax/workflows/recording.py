@@ -2,12 +2,11 @@
 
 import importlib.metadata
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import plateau_jax
 from plateau_jax import devices
-from plateau_jax.curves.curve import split_curves
 from plateau_jax.curves.plateau import Plateau
 from plateau_jax.engine.program import Program
 from plateau_jax.engine.runner import Job, Log, prepare
@@ -16,9 +15,7 @@ from plateau_jax.engine.step import State
 from plateau_jax.experiment import Experiment
 from plateau_jax.presets import POSTS_TASKS, changes_from_preset
 from plateau_jax.provenance import provenance
-from plateau_jax.report import figure, page
 from plateau_jax.report.progress import say
-from plateau_jax.report.summary import summarise
 from plateau_jax.run_folder import RunFolder, differences
 from plateau_jax.tasks.levels import measure_levels
 from plateau_jax.workflows.origins import source_of
@@ -75,13 +72,15 @@ def platform() -> dict[str, Any]:
     }
 
 
-def begin(folder: RunFolder, job: Mapping[str, Any], program: Program) -> None:
+def begin(
+    folder: RunFolder, job: Mapping[str, Any], program: Program, flags: Sequence[str] | None
+) -> None:
     """Writes `config.json`. A run that goes on keeps the record of where it began."""
     experiment = program.experiment
     machine = platform() | {"tile_widths": program.tiles.widths}
-    origin = provenance() | machine
+    origin = provenance(job["kind"], flags) | machine
     if folder.has_work() and (stored := folder.config()):
-        origin = {name: stored[name] for name in origin}
+        origin |= {name: stored[name] for name in (*machine, "git_commit")}
         if changes := differences({name: stored[name] for name in machine}, machine):
             say(
                 f"Warning: this run began elsewhere ({changes}), so it will not replay bit for bit."
@@ -97,15 +96,6 @@ def begin(folder: RunFolder, job: Mapping[str, Any], program: Program) -> None:
     folder.write_json("config.json", origin | described)
     if experiment.file:
         folder.write("experiment.py", experiment.file.source)
-
-
-def finish(folder: RunFolder, result: Mapping[str, Any], *, with_report: bool = True) -> None:
-    """Writes the figure and the page, and `result.json` last: it marks the run as finished."""
-    if with_report:
-        config, records = folder.config() or {}, folder.records()
-        drawn = figure.draw(config, list(split_curves(records).values()), result)
-        page.publish(folder, summarise(config, records, result), {"curves": drawn})
-    folder.write_json("result.json", result)
 
 
 def preview(job: Job, state: State, folder: RunFolder) -> str:

@@ -1,7 +1,7 @@
 """Seeds from scratch, side by side, with checkpoints to branch from."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,11 +20,14 @@ from plateau_jax.errors import UsageError, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.experiment_file import open_experiment
 from plateau_jax.levers.base import FROM_SCRATCH, Lever
+from plateau_jax.levers.weights import movement, weight_rms
 from plateau_jax.protocol import MOST_BRANCHES, EarlyCheck
+from plateau_jax.report.board import Watcher, watcher
 from plateau_jax.run_folder import PathLike, RunFolder, default_folder
-from plateau_jax.runs import TrainRun
+from plateau_jax.runs import TrainRun, finish
+from plateau_jax.stats import recipes
 from plateau_jax.stats.referee import while_treated
-from plateau_jax.workflows import recording, vetting
+from plateau_jax.workflows import commands, recording, vetting
 from plateau_jax.workflows.checking import check_arm, describe_doses, idle_notes
 from plateau_jax.workflows.piloting import Pilots
 
@@ -38,6 +41,7 @@ def train(
     early_check: tuple[str, float, int] | None = None,
     out: PathLike | None = None,
     time_limit: float | str | None = None,
+    tensorboard: bool = False,
 ) -> TrainRun:
     """Trains several seeds in one program. The same call resumes it, or returns its result.
 
@@ -51,13 +55,15 @@ def train(
             A seed that has not reached the floor by that update stops there.
         out: The run folder. Default: one under `runs/`, named by the settings.
         time_limit: Seconds, or text such as `"9m"`.
+        tensorboard: Whether to write the curves under `tensorboard/` in the run folder too.
 
     Raises:
         UsageError: On bad input, before any training.
         Stopped: After saving, at the time limit or on SIGTERM.
     """
     stopper = Stopper(time_limit)
-    return Training(open_experiment(experiment), seeds, cap, out, arms, early_check).run(stopper)
+    training = Training(open_experiment(experiment), seeds, cap, out, arms, early_check)
+    return training.run(stopper, tensorboard=tensorboard)
 
 
 class Training:
@@ -85,7 +91,7 @@ class Training:
         unused = ("test.", "baseline.updates", "baseline.branch_at")
         settings = self.experiment.describe()
         doses = {arm.label: [lever.doses for lever in arm.levers] for arm in self._arms}
-        self.job = {"kind": "train", "arms": doses} | {
+        self.job: dict[str, Any] = {"kind": "train", "arms": doses} | {
             k: v for k, v in settings.items() if not k.startswith(unused)
         }
         if self._check:
@@ -94,9 +100,12 @@ class Training:
         default = default_folder(experiment.task.name, self.job)
         self.folder = RunFolder(default if out is None else out)
 
-    def run(self, stopper: Stopper, *, test_updates: int = 0) -> TrainRun:
+    def run(
+        self, stopper: Stopper, *, test_updates: int = 0, tensorboard: bool = False
+    ) -> TrainRun:
         """Trains to the length asked for. A test's baseline gives the updates that follow it."""
         length, is_baseline = self._baseline.updates, test_updates > 0
+        watch = watcher(self.folder, tensorboard)
         if not is_baseline:
             recording.announce(self.experiment)
         with self.folder.claim(self.job, wait=is_baseline):
@@ -108,7 +117,9 @@ class Training:
                     "Raise --cap, or pass another --out."
                 )
             if reached <= length and (result is None or result["updates"] < length):
-                self._train(stopper, test_updates, reached)
+                self._train(stopper, test_updates, reached, watch)
+            else:
+                watch(records)
             return TrainRun(self.folder.path, self.experiment)
 
     def preview(self) -> str:
@@ -117,23 +128,38 @@ class Training:
         job = self._job(self._arms, 0, 0)
         return recording.preview(job, self._start(job.program, self._fresh()), self.folder)
 
-    def _train(self, stopper: Stopper, test_updates: int, reached: int) -> None:
-        recording.begin(self.folder, self.job, self._job(self._arms, 0, reached).program)
+    def _train(self, stopper: Stopper, test_updates: int, reached: int, watch: Watcher) -> None:
+        program = self._job(self._arms, 0, reached).program
+        recording.begin(self.folder, self.job, program, self._flags)
         (self.folder.path / "result.json").unlink(missing_ok=True)  # an extended run is unfinished
         fresh = self._fresh()
         pilots = Pilots(self.experiment, checkpoints.select(fresh, 0), 0, self.folder, stopper)
         arms = pilots.calibrate(self._arms)
-        job = self._job(arms, test_updates, reached)
+        job = dataclasses.replace(self._job(arms, test_updates, reached), after_save=watch)
         _, log = runner.run(job, self._start(job.program, fresh), self.folder, stopper)
-        result = self._conclude(arms, log.curves) | {"timing": log.timing}
-        recording.finish(self.folder, result, with_report=not test_updates)
+        times = pilots.time_alone([Arm(CONTROL), *arms]) if arms else {}
+        result = self._conclude(arms, log.curves, times) | {"timing": log.timing}
+        if test_updates:  # nobody waits for a cached baseline's report
+            self.folder.write_json("result.json", result)
+        else:
+            finish(self.folder, result)
 
-    def _conclude(self, arms: Sequence[Arm], curves: Sequence[Curve]) -> dict[str, Any]:
+    @property
+    def _flags(self) -> list[str] | None:
+        labels, check = [arm.label for arm in self._arms], self.job.get("early_check")
+        flags = commands.training_flags(self.experiment, labels, check)
+        is_named = flags and commands.can_name(self._arms, self.experiment)
+        return [*(flags or ()), f"--cap={self._baseline.updates}"] if is_named else None
+
+    def _conclude(
+        self, arms: Sequence[Arm], curves: Sequence[Curve], times: Mapping[str, float]
+    ) -> dict[str, Any]:
         baseline = self._baseline
         plateau = recording.plateau_of(self.experiment).fitted_to(curves[: len(baseline.seeds)])
         runs = [n | plateau.summarise(c) for n, c in zip(self._names, curves, strict=True)]
         for run, curve in zip(runs, curves, strict=True):
             run["stopped_at"] = int(curve.updates[-1]) if has_missed(curve, self._check) else None
+            run |= recipes.learning(curve, plateau)
         notes, checks, count = recording.setting_notes(self.experiment), [], len(baseline.seeds)
         if baseline.updates < baseline.branch_at and not any(run["takeoff"] for run in runs):
             usual = baseline.branch_at
@@ -153,6 +179,11 @@ class Training:
             **plateau.to_result(),
             "updates": baseline.updates,
             "runs": runs,
+            "learned_level": plateau.rule.solved,
+            "recipes": [
+                recipes.compare(runs[i : i + count], curves[i : i + count], times[runs[i]["arm"]])
+                for i in range(0, len(runs) if arms else 0, count)
+            ],
             "doses": describe_doses(arms, self.experiment),
             "checks": checks,
             "notes": notes,
@@ -179,9 +210,11 @@ class Training:
 
         seed_keys = keys.raw_roots("seed", self._baseline.seeds)
         branches = [Branch(key, arm.levers) for arm in (Arm(CONTROL), *arms) for key in seed_keys]
+        asked = [measure for arm in arms for lever in arm.levers for measure in lever.measures]
+        measures = [*asked, movement, weight_rms] if arms else []
         return runner.Job(
             title="Baseline" if test_updates else "Training",
-            program=Program(experiment, branches, stops=(every, length, reached)),
+            program=Program(experiment, branches, (every, length, reached), measures=measures),
             names=self._names,
             next_legs=lambda curves: [training_leg(c, every, length, check) for c in curves],
             after_evaluation=keep_checkpoint,

@@ -1,0 +1,52 @@
+"""A job's curves as TensorBoard event files. They are a copy of `metrics.jsonl`, made anew."""
+
+import importlib.util
+import shutil
+import time
+from collections.abc import Callable, Sequence
+
+from plateau_jax.curves.curve import Record, split_curves
+from plateau_jax.errors import UsageError
+from plateau_jax.run_folder import RunFolder, safe_name
+
+Watcher = Callable[[Sequence[Record]], None]
+_NOT_PLOTTED = ("arm", "order", "seed", "update", "phase")
+
+
+def watcher(folder: RunFolder, is_wanted: bool) -> Watcher:
+    """A function to call with every record so far, whenever there are more."""
+    return _Board(folder).show if is_wanted else lambda _: None
+
+
+class _Board:
+    """Writes a folder of events for each branch, under the run's `tensorboard/`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        if not importlib.util.find_spec("tensorboard"):
+            raise UsageError("--tensorboard needs TensorBoard. Run: pip install tensorboard")
+        self._path = folder.path / "tensorboard"
+        self._began = time.time_ns()  # a running TensorBoard moves on to a file with a later name
+        self._written: dict[tuple[str, int], int] = {}
+
+    def show(self, records: Sequence[Record]) -> None:
+        """Adds those of `records`, which are all so far, that this object has not written."""
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        if not self._written:  # an earlier attempt may have been killed past its last save
+            shutil.rmtree(self._path, ignore_errors=True)
+        curves = split_curves(records)
+        names = {arm: safe_name(arm) for arm, _ in curves}
+        if len(set(names.values())) < len(names):
+            names = {arm: f"arm{index}.{name}" for index, (arm, name) in enumerate(names.items())}
+        for (arm, number), curve in curves.items():
+            path = self._path / f"{names[arm]}_{number}" / f"events.out.tfevents.{self._began}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                for record in curve.records[self._written.get((arm, number), 0) :]:
+                    event = Event(wall_time=time.time(), step=record["update"])
+                    for name, value in record.items():
+                        if name not in _NOT_PLOTTED and value is not None:
+                            event.summary.value.add(tag=name, simple_value=value)
+                    RecordWriter(file).write(event.SerializeToString())
+            self._written[arm, number] = len(curve)
