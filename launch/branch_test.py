@@ -6,7 +6,7 @@ python -m launch.branch_test --checkpoint=runs/mqar --arm=repeats --arm=muon:lr=
 
 from absl import flags
 
-from launch import _command, _training
+from launch import _command, _job, _training
 
 CHECKPOINT = flags.DEFINE_string(
     "checkpoint",
@@ -38,9 +38,9 @@ def main() -> None:
     from plateau_jax.workflows.planning import plan_test
 
     pj.setup()
-    stopper = Stopper(_training.TIME_LIMIT.value, started=_command.STARTED)
+    stopper = Stopper(_job.TIME_LIMIT.value, started=_command.STARTED)
     shorthands = {
-        "baseline.seeds": _training.SEEDS,
+        "baseline.seeds": _job.SEEDS,
         "test.cap": CAP,
         "test.retention": RETENTION,
         "test.retention_floor": RETENTION_FLOOR,
@@ -51,15 +51,15 @@ def main() -> None:
         _training.ARM.value,
         experiment=_training.EXPERIMENT.value,
         task=_training.TASK.value,
-        preset=_training.PRESET.value,
-        settings=_command.settings(_training.SET, shorthands),
+        preset=_job.PRESET.value,
+        settings=_command.settings(_job.SET, shorthands),
         orders=_command.number(ORDERS),
         first_order=_command.number(FIRST_ORDER),
-        out=_training.OUT.value,
+        out=_job.OUT.value,
     )
-    if plan.checkpoint is None:
-        _training.suggest_paper_size(plan.experiment.preset)
-    if _training.DRY_RUN.value:
+    if plan.checkpoint is None and not plan.experiment.file:
+        _job.suggest_paper_size()
+    if _job.DRY_RUN.value:
         print(preview_test(plan))
     else:
         print(run_test(plan, stopper, tensorboard=_training.TENSORBOARD.value))

@@ -6,7 +6,7 @@ python -m launch.train --arm=mastery_gate --arm=muon
 
 from absl import flags
 
-from launch import _command, _training
+from launch import _command, _job, _training
 from plateau_jax.config import parse_value
 
 CAP = flags.DEFINE_string(
@@ -29,21 +29,18 @@ def main() -> None:
     from plateau_jax.workflows.training import Training
 
     pj.setup()
-    stopper = Stopper(_training.TIME_LIMIT.value, started=_command.STARTED)
-    settings = _command.settings(
-        _training.SET, {"baseline.seeds": _training.SEEDS, "baseline.updates": CAP}
-    )
+    stopper = Stopper(_job.TIME_LIMIT.value, started=_command.STARTED)
+    settings = _command.settings(_job.SET, {"baseline.seeds": _job.SEEDS, "baseline.updates": CAP})
     if _training.EXPERIMENT.value is not None:
         experiment = open_experiment(_training.EXPERIMENT.value).override(settings)
     else:
         task = _training.TASK.value or default_task(read_arms(_training.ARM.value, FROM_SCRATCH))
-        experiment = pj.preset(task, _training.PRESET.value or "small", settings)
+        experiment = pj.preset(task, _job.PRESET.value or "small", settings)
     check = None if EARLY_CHECK.value is None else [*map(parse_value, EARLY_CHECK.value.split(","))]
-    training = Training(
-        experiment, out=_training.OUT.value, arms=_training.ARM.value, early_check=check
-    )
-    _training.suggest_paper_size(experiment.preset)
-    if _training.DRY_RUN.value:
+    training = Training(experiment, out=_job.OUT.value, arms=_training.ARM.value, early_check=check)
+    if not experiment.file:
+        _job.suggest_paper_size()
+    if _job.DRY_RUN.value:
         print(training.preview())
     else:
         print(training.run(stopper, tensorboard=_training.TENSORBOARD.value))

@@ -26,6 +26,7 @@ _HOMES = {
     "muon": "optimizers",
     "pool": "workflows.pooling",
     "preset": "presets",
+    "reproduce": "workflows.reproducing",
     "setup": "devices",
     "tap": "models.tap",
     "tapped_attention": "models.tap",
@@ -50,6 +51,7 @@ __all__ = [
     "muon",
     "pool",
     "preset",
+    "reproduce",
     "setup",
     "tap",
     "tapped_attention",
@@ -77,6 +79,7 @@ if TYPE_CHECKING:
     from plateau_jax.workflows.inspecting import check
     from plateau_jax.workflows.judging import judge
     from plateau_jax.workflows.pooling import pool
+    from plateau_jax.workflows.reproducing import reproduce
     from plateau_jax.workflows.training import train
 else:
 

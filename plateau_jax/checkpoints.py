@@ -114,7 +114,7 @@ def fit(arrays: Arrays, template: Any) -> Any:
     return jax.tree.map_with_path(take, template)
 
 
-def select(tree: Any, index: int) -> Any:
+def select(tree: Any, index: int | slice) -> Any:
     """One seed or branch of a stacked tree."""
     return jax.tree.map(lambda stacked: stacked[index], tree)
 

@@ -84,7 +84,7 @@ class RunFolder:
     @contextlib.contextmanager
     def claim(self, job: Mapping[str, Any], *, wait: bool = False) -> Iterator[None]:
         """Holds the folder for `job`. Refuses one that is not ours, is busy or has another job."""
-        self._check(job)
+        self.check(job)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=-1 if wait else 0)
@@ -93,14 +93,15 @@ class RunFolder:
                 f"Another job is running in {self.path}. Wait for it, or pass another --out."
             ) from None
         with lock:
-            self._check(job)  # it may have been claimed while we waited
+            self.check(job)  # it may have been claimed while we waited
             yield
 
     def has_work(self) -> bool:
         """Whether anything would be lost if another job took the folder."""
         return any(p.name not in _BEFORE_WORK for p in self.path.iterdir())
 
-    def _check(self, job: Mapping[str, Any]) -> None:
+    def check(self, job: Mapping[str, Any]) -> None:
+        """Refuses a folder that is not ours, or that has another job."""
         if not self.path.exists():
             return
         config = self.config() if self.path.is_dir() else None

@@ -15,6 +15,8 @@ from plateau_jax.report.text import Summary
 from plateau_jax.run_folder import PathLike, RunFolder
 from plateau_jax.stats.endings import BranchResult
 from plateau_jax.stats.verdict import Verdict
+from plateau_jax.studies import evidence, figures, post
+from plateau_jax.studies.summary import summarise_campaign
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -207,9 +209,42 @@ class Diagnosis(Run):
         return {name: self.plot()} | ({"attention": self.plot_attention()} if has_maps else {})
 
 
+class Reproduction(Run):
+    """What `reproduce` returns."""
+
+    @property
+    def claims(self) -> list[dict[str, Any]]:
+        """For each: its `study`, `claim`, the `published` figure, `ours`, and the `outcome`."""
+        stored = self._folder.read_json("claims.json")
+        return list(stored["claims"]) if stored else post.decide({}, self.config["job"]["preset"])
+
+    def to_frame(self) -> pd.DataFrame:
+        """The claims, a row each."""
+        import pandas as pd
+
+        return pd.DataFrame(self.claims)
+
+    def plot(self, name: str = "lottery") -> Figure:
+        """Our version of one of the post's figures."""
+        if name not in (available := figures.available(self._digests)):
+            raise unknown("figure for the jobs that have run,", name, available)
+        return figures.draw(name, self._digests)
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, evidence.Digest]:
+        return evidence.stored(self._folder, post.JOBS)
+
+    def _summary(self) -> Summary:
+        return summarise_campaign(self.config, self.claims, figures.available(self._digests))
+
+    def _figures(self) -> dict[str, Figure]:
+        return {name: self.plot(name) for name in figures.available(self._digests)}
+
+
 def load(path: PathLike) -> Any:
     """Opens a run folder, finished or not, with or without its checkpoints."""
     kinds = {"train": TrainRun, "branch_test": BranchTest, "judge": Judgement, "report": Pooled}
+    kinds["reproduce"] = Reproduction
     return kinds.get(RunFolder(path).require_config()["job"]["kind"], Diagnosis)(path)
 
 

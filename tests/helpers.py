@@ -53,7 +53,7 @@ def launch(monkeypatch, command, words):
     for name in ("DEFINE_string", "DEFINE_multi_string", "DEFINE_bool"):
         define = getattr(flags, name)
         monkeypatch.setattr(flags, name, lambda *a, d=define: d(*a, flag_values=flags.FLAGS))
-    for module in ("launch", "launch._command", "launch._logs", "launch._training"):
+    for module in ("launch", "launch._command", "launch._job", "launch._logs", "launch._training"):
         monkeypatch.delitem(sys.modules, module, raising=False)
     runpy.run_module(f"launch.{command}", run_name="__main__", alter_sys=True)
 

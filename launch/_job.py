@@ -1,0 +1,31 @@
+"""The flags of every command that trains. It imports no JAX."""
+
+import shlex
+import sys
+
+from absl import flags
+
+PRESET = flags.DEFINE_string("preset", None, "small (the default) or paper, the post's size.")
+SEEDS = flags.DEFINE_string("seeds", None, "The seeds to train from scratch, as in 1,2,3.")
+SET = flags.DEFINE_multi_string(
+    "set", [], "PATH=VALUE for any setting, as in model.width=64. Repeatable."
+)
+OUT = flags.DEFINE_string(
+    "out", None, "The run folder, which the same command resumes. Default: one under runs/."
+)
+TIME_LIMIT = flags.DEFINE_string(
+    "time_limit", None, "Save and stop in this time, as in 9m, with exit status 75."
+)
+DRY_RUN = flags.DEFINE_bool(
+    "dry_run", False, "Print the plan and what it costs, from a few timed updates. Keep nothing."
+)
+
+
+def suggest_paper_size() -> None:
+    """On a GPU the default preset is far below what the machine can do."""
+    from plateau_jax import devices
+
+    if not PRESET.value and not devices.is_cpu():
+        module = getattr(sys.modules["__main__"].__spec__, "name", "launch")
+        command = shlex.join(["python", "-m", module, *sys.argv[1:], "--preset=paper"])
+        print(f"For the post's size, run: {command}", file=sys.stderr)

@@ -1,0 +1,148 @@
+"""The jobs of the post's studies, sized to a preset and run one by one.
+
+The campaign's folder has three parts. `evidence/` marks a job as done, and `starts/` has the
+checkpoints that tests branch from. `work/` has each job's run folder, and is made again if needed.
+"""
+
+import dataclasses
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from plateau_jax import checkpoints, config, presets
+from plateau_jax.catalogue import Catalogue, Checkpoint
+from plateau_jax.engine.stopping import Stopper
+from plateau_jax.errors import unknown
+from plateau_jax.experiment import Experiment
+from plateau_jax.levers import LengthRamp, SwapHalf
+from plateau_jax.run_folder import RunFolder
+from plateau_jax.runs import Run
+from plateau_jax.studies import evidence
+from plateau_jax.studies.jobs import Job, Reads, Scale, Seeds, Start, Test, origin_of, scaled
+from plateau_jax.studies.post import JOBS
+from plateau_jax.workflows.branching import run_test
+from plateau_jax.workflows.diagnosing_runs import diagnose_run
+from plateau_jax.workflows.planning import Plan, plan_test
+from plateau_jax.workflows.training import Training
+
+ORDERS = 3
+_STARTS = list(dict.fromkeys(job.start for job in JOBS if isinstance(job, Test)))
+
+
+def sized(preset: str, settings: Mapping[str, Any]) -> dict[str, Experiment]:
+    """Each task's experiment. A setting changes both, or the one that has it."""
+    bases = {task: presets.preset(task, preset) for task in presets.POSTS_TASKS}
+    paths = {task: config.flatten(base) for task, base in bases.items()}
+    for path in settings.keys() - (known := paths["mqar"] | paths["graded"]):
+        raise unknown("setting", path, known)
+    return {
+        task: base.override({p: value for p, value in settings.items() if p in paths[task]})
+        for task, base in bases.items()
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Campaign:
+    """`bases` are from `sized`. With `seeds`, every job has those in place of its own."""
+
+    bases: Mapping[str, Experiment]
+    seeds: Sequence[int] | None
+    folder: RunFolder
+
+    def scale(self, job: Job) -> Scale:
+        base = self.bases[origin_of(job).task]
+        own = config.flatten(base)
+        scale = Scale(
+            rate=own["optimizer.learning_rate"],
+            width=own["model.width"],
+            head=own["model.width"] // own["model.heads"],
+            wait=base.test.usual_wait,
+            cap=base.test.cap,
+            branch_at=base.baseline.branch_at,
+            updates=base.baseline.updates,
+        )
+        if base.task.name == "mqar":
+            return scale | Scale(ramp=LengthRamp().resolve(base).every or 1)
+        words, properties = own["task.words_per_property"], own["task.properties"]
+        return scale | Scale(verbatim=base.task.ordinary_from, properties=properties, words=words)
+
+    def experiment(self, job: Job) -> Experiment:
+        seeds, scale = origin_of(job), self.scale(job)
+        numbers = self.seeds or range(1, seeds.count + 1)
+        changes = {"baseline.seeds": numbers} | seeds.settings_at(scale)
+        return self.bases[seeds.task].override(
+            changes | (job.settings_at(scale) if isinstance(job, Test) else {})
+        )
+
+    def plan(self, test: Test, checkpoint: Checkpoint | None) -> Plan:
+        return plan_test(
+            checkpoint,
+            test.arms_at(self.scale(test)),
+            experiment=self.experiment(test),
+            settings={},
+            orders=ORDERS,
+            first_order=1,
+            out=self._work(test),
+        )
+
+    def training(self, seeds: Seeds) -> Training:
+        arms = seeds.arms_at(self.scale(seeds))
+        return Training(self.experiment(seeds), out=self._work(seeds), arms=arms)
+
+    def run(self, job: Job, stopper: Stopper) -> None:
+        """Runs the job, or what is left of it, and keeps its evidence."""
+        run: Run
+        if isinstance(job, Seeds):
+            run = self._train(job, stopper)
+        elif isinstance(job, Reads):
+            run = diagnose_run(self._train(job.baseline, stopper), None, None, {}, self._work(job))
+        else:
+            kept = self._kept(job.start)
+            if not kept.is_run:
+                self._train(job.baseline, stopper)
+            if not kept.is_run:
+                return self._give_up(job, f"no seed of {job.baseline.name} was on the plateau")
+            catalogue = Catalogue(kept.path)
+            checkpoint = catalogue.pick(update=checkpoints.Store(kept.checkpoints).updates()[0])
+            run = run_test(self.plan(job, checkpoint), stopper)
+        records = RunFolder(run.path).records()
+        fields = evidence.condense(job, run.config, records, run.result or {})
+        return evidence.store(self.folder, job, fields | {"scale": self.scale(job)})
+
+    def _give_up(self, job: Job, problem: str) -> None:
+        advice = f"see work/{origin_of(job).name}, and try other --seeds"
+        evidence.store(self.folder, job, {"problem": f"{problem}; {advice}"})
+
+    def _train(self, seeds: Seeds, stopper: Stopper) -> Run:
+        run = self.training(seeds).run(stopper)
+        for start in (s for s in _STARTS if s.baseline is seeds and not self._kept(s).is_run):
+            self._keep(start, RunFolder(run.path))
+        return run
+
+    def _keep(self, start: Start, baseline: RunFolder) -> None:
+        """Copies one seed's curve and checkpoint, as a run of its own that is small to carry."""
+        experiment = self.experiment(start.baseline)
+        at = experiment.next_checkpoint(int(scaled(start.at, self.scale(start.baseline))))
+        if not (chosen := Catalogue(baseline.path, until=at, preferred=at).on_plateau()):
+            return
+        updates, kept = [chosen.update], self._kept(start)
+        if start.lends:
+            borrower = SwapHalf().resolve(experiment.override({"baseline.branch_at": updates[0]}))
+            updates.append(borrower.at or 0)
+        shutil.rmtree(kept.path, ignore_errors=True)  # a copy that was cut short
+        source = checkpoints.Store(baseline.checkpoints)
+        for update in (update for update in updates if update in source.updates()):
+            arrays, info = source.restore(update)
+            index = [branch["seed"] for branch in info["branches"]].index(chosen.seed)
+            own = slice(index, index + 1)
+            checkpoints.Store(kept.checkpoints).save(
+                update, checkpoints.select(arrays, own), {"branches": info["branches"][own]}
+            )
+        kept.write_records(r for r in baseline.records() if r["seed"] == chosen.seed)
+        kept.write_json("config.json", baseline.require_config())
+
+    def _kept(self, start: Start) -> RunFolder:
+        return RunFolder(self.folder.path / "starts" / start.name)
+
+    def _work(self, job: Job) -> str:
+        return str(self.folder.path / "work" / job.name)
