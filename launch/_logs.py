@@ -15,7 +15,7 @@ NAME_PATTERN = flags.DEFINE_string(
     "like muon-seed2 or control_3.",
 )
 PERCENT = flags.DEFINE_bool(
-    "percent", None, "Logged accuracies are in percent. Default: if any in the file is above 1."
+    "percent", None, "Logged accuracies are in percent. Default: inferred from their values."
 )
 COPY_LEVEL = flags.DEFINE_string(
     "copy_level", None, "The stuck accuracy of logs, as a fraction. Takeoff is midway to 1."

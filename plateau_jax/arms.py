@@ -1,6 +1,5 @@
 """Arms: from `muon:lr=1e-3+repeats` to levers whose doses fit an experiment, and back."""
 
-import contextlib
 import dataclasses
 import inspect
 import itertools
@@ -12,9 +11,9 @@ from typing import Any, cast
 from plateau_jax import levers, presets
 from plateau_jax.config import parse_value
 from plateau_jax.curves.curve import CONTROL
-from plateau_jax.errors import UsageError, unknown, users_code
+from plateau_jax.errors import UsageError, blaming, unknown, users_code
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.base import HOOKS, OPTIMIZER, Lever
+from plateau_jax.levers.base import HOOKS, OPTIMIZER, Lever, fills
 from plateau_jax.protocol import MOST_BRANCHES
 
 LEVERS: dict[str, type[Lever]] = {
@@ -97,7 +96,7 @@ def _parse_sweep(text: str, known: Mapping[str, type[Lever]]) -> list[Arm]:
     if name not in known:
         raise unknown("arm", name, known)
     kind, lists = known[name], {}
-    with blaming(name):
+    with blaming(f"Arm {name}"):
         for item in typed.split(",") if typed else ():
             key, equals, values = (part.strip() for part in item.partition("="))
             if not equals or key in lists:
@@ -119,14 +118,15 @@ def _combinations(lists: Sequence[Sequence[Any]], text: str) -> Iterator[tuple[A
 
 def _alone(lever: Lever, typed: Collection[str] = ()) -> Arm:
     """The label names the doses that were typed or are not the default."""
-    _require_sound(type(lever))
+    _require_sound(lever)
     defaults = {field.name: field.default for field in dataclasses.fields(lever)}
     doses = {k: v for k, v in lever.doses.items() if k in typed or v != defaults.get(k)}
     return Arm(f"{lever.name}:{spell(doses)}" if doses else lever.name, (lever,))
 
 
-def _require_sound(kind: type[Lever]) -> None:
+def _require_sound(lever: Lever) -> None:
     """Catches the slips in a user's lever that would otherwise leave it doing nothing."""
+    kind = type(lever)
     if not isinstance(getattr(kind, "name", None), str) or kind.name == CONTROL:
         raise UsageError(f'The lever {kind.__name__} needs a name, as in name = "my_fix".')
     fields = {field.name for field in dataclasses.fields(kind)}
@@ -139,7 +139,7 @@ def _require_sound(kind: type[Lever]) -> None:
         raise UsageError(
             f'In {kind.__name__}, write name = "{kind.name}" with no type: it is no dose.'
         )
-    if not any(getattr(kind, hook) is not getattr(Lever, hook) for hook in HOOKS):
+    if not any(fills(lever, hook) for hook in HOOKS):
         raise UsageError(f"The lever {kind.name} fills no hook. Choices: {', '.join(HOOKS)}.")
 
 
@@ -172,16 +172,7 @@ def _resolve(lever: Lever, experiment: Experiment) -> Lever:
             f"The arm {lever.name} needs the task {' or '.join(lever.tasks)}, and this test is on "
             f"{task}. Arms that fit {task}: {choices}."
         )
-    with blaming(lever.name), users_code("resolving its doses"):
+    with blaming(f"Arm {lever.name}"), users_code("resolving its doses"):
         resolved = lever.resolve(experiment)
         resolved.reshape(experiment.task)  # the reshaped task checks itself
         return resolved
-
-
-@contextlib.contextmanager
-def blaming(name: str) -> Iterator[None]:
-    """Names the lever in the errors that it raises."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"Arm {name}: {error}") from None

@@ -76,9 +76,14 @@ def flatten(settings: Settings) -> dict[str, Any]:
     return flat
 
 
+def settable(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `flatten`'s settings that `override` takes."""
+    return {path: value for path, value in flat.items() if value != OPAQUE}
+
+
 def override(settings: _S, changes: Mapping[str, Any]) -> _S:
     """A copy with the fields at these dotted paths replaced, and checked together."""
-    paths = [path for path, value in flatten(settings).items() if value != OPAQUE]
+    paths = settable(flatten(settings))
     for path in changes:
         if path not in paths:
             raise unknown("setting", path, paths)

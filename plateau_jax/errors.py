@@ -14,6 +14,10 @@ class UsageError(ValueError):
     """Bad input. The message names the cause and the fix."""
 
 
+class Damaged(UsageError):
+    """A stored file is not what was written."""
+
+
 class Stopped(RuntimeError):
     """The job saved and stopped early. The same call goes on from there."""
 
@@ -24,6 +28,15 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
     nearest = difflib.get_close_matches(name, names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return UsageError(f"Unknown {kind} {name!r}.{hint} Choices: {', '.join(names) or 'none'}.")
+
+
+@contextlib.contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Names a file or an arm in the errors that it causes."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{culprit}: {error}") from None
 
 
 def is_library(filename: str) -> bool:

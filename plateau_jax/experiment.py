@@ -15,7 +15,7 @@ from plateau_jax import config, keys
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, users_code
 from plateau_jax.models import probing
-from plateau_jax.models.base import Matrices, Model, Params, Scores, attend, path_name
+from plateau_jax.models.base import Matrices, Model, Params, Scores, attend, shapes_by_path
 from plateau_jax.models.transformer import Transformer
 from plateau_jax.optimizers import AdamW
 from plateau_jax.protocol import Baseline, Branching, Evaluation, PlateauRule
@@ -101,10 +101,7 @@ class Experiment(Settings):
         kinds = {part: type(getattr(self, part)).__name__ for part in _PARTS}
         own = {f"task.{name}": value for name, value in self.task.identity().items()}
         if not isinstance(self.model, Transformer):
-            shapes = {
-                path_name(p): leaf.shape for p, leaf in jax.tree.leaves_with_path(self.shapes[0])
-            }
-            own["model.shapes"] = fingerprint(shapes)
+            own["model.shapes"] = fingerprint(shapes_by_path(self.shapes[0]))
         return config.flatten(self) | kinds | {"task": self.task.name} | own
 
     @functools.cached_property

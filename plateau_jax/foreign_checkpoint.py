@@ -12,7 +12,7 @@ import numpy as np
 from plateau_jax import checkpoints, devices, optimizers
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
-from plateau_jax.models.base import path_name
+from plateau_jax.models.base import path_name, shapes_by_path
 from plateau_jax.protocol import MOST_UPDATES
 
 UNKNOWN = "unknown"
@@ -70,7 +70,7 @@ def read_foreign(
 
 def _take_params(stored: _Stored, template: Any, path: pathlib.Path) -> Any:
     stored = {name: array for name, array in stored.items() if not _OPTIMIZERS.search(name)}
-    wanted = _shapes(template)
+    wanted = shapes_by_path(template)
     prefixes = _best_prefixes(stored, wanted)
     prefixes = [prefix for prefix in prefixes if not _AVERAGES.search(prefix)] or prefixes
     problem = _misfit(stored, wanted, prefixes[0]) or _surplus(stored, wanted, prefixes[0])
@@ -85,7 +85,7 @@ def _take_params(stored: _Stored, template: Any, path: pathlib.Path) -> Any:
 
 def _take_optimizer(stored: _Stored, template: Any, path: pathlib.Path, *, is_wanted: bool) -> Any:
     """None if it has no optimizer state, or one that does not fit and is not wanted."""
-    if not (wanted := _shapes(template)):
+    if not (wanted := shapes_by_path(template)):
         return template
     prefix = _best_prefixes(stored, wanted)[0]
     if not (problem := _misfit(stored, wanted, prefix)):
@@ -96,10 +96,6 @@ def _take_optimizer(stored: _Stored, template: Any, path: pathlib.Path, *, is_wa
             "that saved it, or start afresh with --set=test.fresh_optimizer=true."
         )
     return None
-
-
-def _shapes(template: Any) -> dict[str, tuple[int, ...]]:
-    return {path_name(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(template)}
 
 
 def _find(stored: _Stored, name: str) -> np.ndarray | None:

@@ -119,7 +119,7 @@ def task_flag(experiment: Experiment) -> str | None:
 def rebuild(flag: str, description: Mapping[str, Any]) -> Experiment:
     """The experiment that `task_flag` and `describe` gave these for."""
     base = preset(flag, description["preset"] or "small")
-    paths = [path for path, value in config.flatten(base).items() if value != config.OPAQUE]
+    paths = config.settable(config.flatten(base))
     return base.override({path: description[path] for path in paths if path in description})
 
 

@@ -1,6 +1,5 @@
 """From files to named branches, with an account of how each file was read."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -8,13 +7,13 @@ import os
 import pathlib
 import re
 import unicodedata
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
 from plateau_jax.curves.curve import CONTROL
-from plateau_jax.errors import UsageError
+from plateau_jax.errors import UsageError, blaming
 from plateau_jax.logs import files, layouts, names
 from plateau_jax.run_folder import PathLike, RunFolder
 
@@ -85,15 +84,6 @@ def read_logs(sources: Sequence[Source], step: str | None, name_pattern: str | N
     (only, *others) = found.values() or [None]
     is_ours = only and not others and only.name == "metrics.jsonl" and RunFolder(only.parent).is_run
     return Logs(_number(runs), accounts, RunFolder(only.parent) if only and is_ours else None)
-
-
-@contextlib.contextmanager
-def blaming(file: str) -> Iterator[None]:
-    """Names the file in the errors that it causes."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{file}: {error}") from None
 
 
 class _Identity(NamedTuple):

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from plateau_jax.curves.curve import TRAIN_TOKENS
-from plateau_jax.errors import UsageError
+from plateau_jax.errors import UsageError, blaming
 from plateau_jax.logs import cells, columns
-from plateau_jax.logs.reader import Logs, Piece, blaming
+from plateau_jax.logs.reader import Logs, Piece
 
 _ALSO_READ = (TRAIN_TOKENS, "forced_lead", "preference")
 _CLOSE = 0.05  # two values of one step that are this near tell the same story

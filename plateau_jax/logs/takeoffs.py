@@ -4,9 +4,9 @@ import re
 
 import pandas as pd
 
-from plateau_jax.errors import UsageError
+from plateau_jax.errors import UsageError, blaming
 from plateau_jax.logs import cells, columns
-from plateau_jax.logs.reader import Logs, blaming
+from plateau_jax.logs.reader import Logs
 from plateau_jax.stats.endings import BranchResult
 
 _NEVER = ("never", "censored", "no", "no takeoff", "inf", "\u221e", "nan", "diverged")

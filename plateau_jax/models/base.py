@@ -48,6 +48,10 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
+def shapes_by_path(tree: Params) -> dict[str, tuple[int, ...]]:
+    return {path_name(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
 def as_matrices(params: Params) -> Matrices:
     """Every leaf that can be seen as a matrix."""
     matrices = {}

@@ -12,7 +12,7 @@ import numpy as np
 
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError
-from plateau_jax.models.base import Matrices, Model, Params, Scores, Tap, attend, path_name
+from plateau_jax.models.base import Matrices, Model, Params, Scores, Tap, attend, shapes_by_path
 from plateau_jax.models.products import look_up, project
 
 
@@ -60,7 +60,7 @@ class Transformer(Settings, Model):
         )
 
     def hidden_matrices(self, params: Params, vocab_size: int, output_size: int) -> Matrices:
-        shapes = {path_name(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(params)}
+        shapes = shapes_by_path(params)
         return {
             k: shape for k, shape in shapes.items() if k.startswith("block") and len(shape) == 2
         }

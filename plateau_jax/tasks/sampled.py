@@ -66,7 +66,8 @@ class Sampled(Task):
 
     def vet(self, knobs: Knobs) -> None:
         turned = {name: value for name, value in knobs.items() if value != self._knobs[name]}
-        if self._vetted(turned).tokens.shape != self._probe.tokens.shape:
+        shape = self._probe.tokens.shape
+        if turned and self._vetted(turned).tokens.shape != shape:
             raise UsageError(f"The sampler's rows have another length at {turned}. {_TRACEABLE}")
 
     @functools.cached_property

@@ -41,14 +41,10 @@ def settings_of(run: PathLike, experiment: Experiment) -> dict[str, Any]:
     if experiment.file:
         return config.flatten(
             experiment.override(
-                {**_settable(experiment.file.settings), **(source["changes"] or {})}
+                {**config.settable(experiment.file.settings), **(source["changes"] or {})}
             )
         )
     return config.flatten(rebuild(run)) if source["task"] else {}
-
-
-def _settable(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {path: value for path, value in settings.items() if value != config.OPAQUE}
 
 
 def how_to_supply(run: PathLike) -> str:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from plateau_jax import keys
-from plateau_jax.arms import Arm, blaming
+from plateau_jax.arms import Arm
 from plateau_jax.curves.curve import Curve
 from plateau_jax.curves.phases import training_leg
 from plateau_jax.engine import runner
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.stopping import Stopper
+from plateau_jax.errors import blaming
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import Lever
 from plateau_jax.report.progress import say
@@ -36,7 +37,7 @@ class Pilots:
     def calibrate(self, arms: Sequence[Arm]) -> list[Arm]:
         @functools.cache
         def calibrated(lever: Lever) -> Lever:
-            with blaming(lever.name):
+            with blaming(f"Arm {lever.name}"):
                 return lever.calibrate(self._run, self.experiment)
 
         return [Arm(arm.label, tuple(map(calibrated, arm.levers))) for arm in arms]

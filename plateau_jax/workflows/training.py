@@ -16,7 +16,7 @@ from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.scoring import evaluate, evaluation_rows
 from plateau_jax.engine.step import State
 from plateau_jax.engine.stopping import Stopper
-from plateau_jax.errors import UsageError, unknown
+from plateau_jax.errors import UsageError, blaming, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.experiment_file import open_experiment
 from plateau_jax.levers.base import FROM_SCRATCH, Lever
@@ -242,10 +242,8 @@ def _read_check(given: Sequence[Any], experiment: Experiment) -> EarlyCheck:
             "early_check takes a metric, a floor and an update, as in "
             f"--early_check=verbatim_accuracy,0.9,10000, not {given!r}."
         )
-    try:
+    with blaming("early_check"):
         check = EarlyCheck(*given)
-    except UsageError as error:
-        raise UsageError(f"early_check: {error}") from None
     rows, every = evaluation_rows(experiment), experiment.evaluation.every
     metrics = jax.eval_shape(lambda p: evaluate(p, experiment, rows), experiment.shapes[0])
     if check.metric not in (accuracies := [name for name in metrics if name != "loss"]):

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from plateau_jax import fingerprints, presets
-from plateau_jax.arms import Arm, blaming, is_ours
+from plateau_jax.arms import Arm, is_ours
 from plateau_jax.engine.program import Branch, Program
-from plateau_jax.errors import users_code
+from plateau_jax.errors import blaming, users_code
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.attention import require_tap
 from plateau_jax.levers.base import Lever, code_key, fills
@@ -26,11 +26,12 @@ def vet_experiment(experiment: Experiment) -> None:
 def code_of(experiment: Experiment, arms: Sequence[Arm], *, with_file: bool) -> dict[str, Any]:
     """The entries of a job that change with any edit that could change its result."""
     theirs = [lever for arm in arms for lever in arm.levers if not is_ours(lever)]
-    if not theirs and presets.task_flag(experiment) in presets.POSTS_TASKS:
+    is_built_in = presets.task_flag(experiment) in presets.POSTS_TASKS  # its settings say it all
+    if is_built_in and not theirs:
         return {}
     for lever in theirs:
         if fills(lever, "scores") or fills(lever, "weights"):
-            with blaming(lever.name):
+            with blaming(f"Arm {lever.name}"):
                 require_tap(experiment)
     control = Branch(np.zeros(2, np.uint32))
     traces: dict[Any, str] = {}
@@ -43,11 +44,12 @@ def code_of(experiment: Experiment, arms: Sequence[Arm], *, with_file: bool) -> 
         return traces[key]
 
     # Each arm has a hash of its own, so that jobs with different arms can be pooled.
-    code: dict[str, Any] = {"code": trace(())}
+    code: dict[str, Any] = {} if is_built_in else {"code": trace(())}
     for arm in arms:
-        described = [(repr(lever), fingerprints.of_class(type(lever))) for lever in arm.levers]
-        own = fingerprint({"levers": described, "traced": trace(arm.levers)})
+        traced = trace(arm.levers)  # which also tries our levers on a user's experiment
         if not all(map(is_ours, arm.levers)):
+            described = [(repr(v), fingerprints.of_class(type(v))) for v in arm.levers]
+            own = fingerprint({"levers": described, "traced": traced})
             code.setdefault("levers", {})[arm.label] = own
     if experiment.file and (with_file or theirs):
         code["file"] = fingerprints.of_arrays(experiment.file.source)
