@@ -1,6 +1,8 @@
 """What the commands share: parsing, messages and exit statuses. It imports no JAX."""
 
+import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +15,9 @@ from plateau_jax.errors import Stopped, UsageError, unknown
 
 STARTED = time.monotonic()  # --time_limit covers the imports too
 _BAD_INPUT, _STOPPED_EARLY, _INTERRUPTED = 2, 75, 130
+_DISK_FIX = (
+    "Check that path, and its disk's free space. The same command goes on from the last save."
+)
 
 
 def number(flag: flags.FlagHolder[Any]) -> Any:
@@ -38,17 +43,30 @@ def settings(
 
 def run(main: Callable[..., None], *, takes_arguments: bool = False) -> None:
     """Runs `main`, and turns each expected ending into a message."""
+    earlier = signal.signal(signal.SIGTERM, _terminate)
     try:
         # Not absl's app.run, which turns on Orbax's INFO logs.
         main(*_parse(sys.argv, takes_arguments))
-    except (UsageError, OSError) as error:
+    except UsageError as error:
         _exit(f"Error: {error}", _BAD_INPUT)
+    except OSError as error:
+        _exit(f"Error: {error}. {_DISK_FIX}", _BAD_INPUT)
+    except MemoryError as error:
+        _exit(f"Error: out of memory. {error} Make the job smaller.", _BAD_INPUT)
     except Stopped as stop:
         _exit(str(stop), _STOPPED_EARLY)
     except KeyboardInterrupt as stop:
         _exit(
             str(stop) or "Interrupted. The same command goes on from the last save.", _INTERRUPTED
         )
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def _terminate(*_: object) -> None:
+    """Outside training, which saves first, nothing is unsaved. An exception might be swallowed."""
+    print("Stopped. The same command goes on from the last save.", file=sys.stderr, flush=True)
+    os._exit(_STOPPED_EARLY)
 
 
 def _parse(argv: Sequence[str], takes_arguments: bool) -> list[str]:

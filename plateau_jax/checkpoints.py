@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pathlib
+import shutil
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax import traverse_util
 
-from plateau_jax.errors import UsageError
+from plateau_jax.errors import Damaged, UsageError
 from plateau_jax.models.base import path_name
+from plateau_jax.report.progress import say
 from plateau_jax.run_folder import FORMAT, require_known_format
 
 Arrays = dict[str, Any]  # nested dictionaries of NumPy arrays: readable with no model at hand
@@ -25,42 +27,70 @@ class Store:
         self._latest = latest
 
     def updates(self) -> list[int]:
-        """The checkpoints that were written to the end."""
-        return sorted(ocp.utils.checkpoint_steps(self.folder)) if self.folder.is_dir() else []
+        """The checkpoints that were written to the end. Orbax gives each its name last."""
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
     def save(self, update: int, tree: Any, info: dict[str, Any]) -> None:
         """Stores a tree of arrays and JSON `info`, unless this update is stored already."""
-        arrays = traverse_util.unflatten_dict(_by_path(tree), sep="/")
+        if update in self.updates():
+            return
+        arrays, path = traverse_util.unflatten_dict(_by_path(tree), sep="/"), self._path(update)
         manifest = {"format": FORMAT, "sha256": checksum(arrays, info), "info": info}
-        keep = self._latest and ocp.checkpoint_managers.LatestN(self._latest)
-        with self._manager(preservation_policy=keep, cleanup_tmp_directories=True) as manager:
-            if update not in manager.all_steps():
-                items = ocp.args.Composite(
-                    arrays=ocp.args.StandardSave(arrays), manifest=ocp.args.JsonSave(manifest)
-                )
-                manager.save(update, args=items, force=True)
+        items = ocp.args.Composite(
+            arrays=ocp.args.StandardSave(arrays), manifest=ocp.args.JsonSave(manifest)
+        )
+        self._drop_unfinished()
+        try:
+            _checkpointer().save(path, args=items)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as the second
+            self._drop_unfinished()
+            cause = str(error).partition(" [")[0].strip()
+            raise OSError(f"Could not write the checkpoint {path}: {cause}") from error
+        for old in self.updates()[: -self._latest] if self._latest else ():
+            shutil.rmtree(self._path(old))
 
     def restore(self, update: int) -> tuple[Arrays, dict[str, Any]]:
         """The arrays and the info, verified."""
-        path = self.folder / str(update)
-        damaged = f"The checkpoint {path} is damaged: {{}}. Copy it again, or remove it and rerun."
+        path = self._path(update)
+        damaged = f"The checkpoint {path} is damaged: {{}}. Copy it again, or train a new run."
         items = ocp.args.Composite(
             arrays=ocp.args.StandardRestore(), manifest=ocp.args.JsonRestore()
         )
         try:
-            with self._manager(create=False) as manager:
-                restored = manager.restore(update, args=items)
+            restored = _checkpointer().restore(path, args=items)
+            arrays, manifest = restored["arrays"], dict(restored["manifest"])
+        except MemoryError:
+            raise
         except Exception as error:  # Orbax raises a bare Exception for a truncated file
-            raise UsageError(damaged.format("Orbax cannot read it")) from error
-        arrays, manifest = restored["arrays"], restored["manifest"]
+            raise Damaged(damaged.format("Orbax cannot read it")) from error
         require_known_format(manifest, path)
-        if checksum(arrays, manifest["info"]) != manifest["sha256"]:
-            raise UsageError(damaged.format("its checksum does not match"))
+        if checksum(arrays, manifest.get("info")) != manifest.get("sha256"):
+            raise Damaged(damaged.format("its checksum does not match"))
         return arrays, manifest["info"]
 
-    def _manager(self, **options: Any) -> ocp.CheckpointManager:
-        settings = ocp.CheckpointManagerOptions(enable_async_checkpointing=False, **options)
-        return ocp.CheckpointManager(self.folder, options=settings)
+    def newest(self) -> tuple[Arrays, dict[str, Any]] | None:
+        """The latest that is sound. Damaged ones are named, and set aside to be written again."""
+        for update in reversed(self.updates()):
+            try:
+                return self.restore(update)
+            except Damaged:
+                aside = self._path(update).with_suffix(".damaged")
+                say(f"Warning: the checkpoint {self._path(update)} is damaged, so it is skipped.")
+                shutil.rmtree(aside, ignore_errors=True)
+                self._path(update).rename(aside)
+        return None
+
+    def _path(self, update: int) -> pathlib.Path:
+        return self.folder / str(update)
+
+    def _drop_unfinished(self) -> None:
+        for path in self.folder.glob("*.orbax-checkpoint-tmp*"):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    # Not a manager, which reads every checkpoint's metadata, so that one's damage stops them all.
+    return ocp.Checkpointer(ocp.CompositeCheckpointHandler())
 
 
 def is_orbax(path: pathlib.Path) -> bool:

@@ -3,12 +3,18 @@
 import contextlib
 import os
 import pathlib
+import re
 import shutil
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import platformdirs
+
+from plateau_jax import memory
+
+_DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '(\w+)'"
 
 
 def setup() -> None:
@@ -80,4 +86,20 @@ def run_once(function: Callable[..., Any], *args: Any) -> Any:
         if is_cpu()
         else compiler_options(jax.default_backend())
     )
-    return jax.device_get(jax.jit(function, compiler_options=options)(*args))
+    compiled = compile_lowered(jax.jit(function, compiler_options=options).lower(*args))
+    memory.require_room(memory.arrays_of(compiled))
+    return jax.device_get(compiled(*args))
+
+
+def compile_lowered(lowered: jax.stages.Lowered) -> Any:
+    """JAX compiles round a damaged entry of its cache but never replaces it, so we drop that."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _DAMAGED_ENTRY)
+        compiled = lowered.compile()
+    for warning in caught:
+        if found := re.match(_DAMAGED_ENTRY, str(warning.message)):
+            for entry in (cache_folder() / "xla").glob(f"{found[1]}-*"):  # it does not say which
+                entry.unlink(missing_ok=True)
+        else:
+            warnings.warn(warning.message, stacklevel=2)
+    return compiled

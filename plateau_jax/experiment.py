@@ -20,7 +20,7 @@ from plateau_jax.models.transformer import Transformer
 from plateau_jax.optimizers import AdamW
 from plateau_jax.protocol import Baseline, Branching, Evaluation, PlateauRule
 from plateau_jax.run_folder import fingerprint
-from plateau_jax.tasks.base import Task
+from plateau_jax.tasks.base import Batch, Task
 
 _PARTS = ("task", "model", "optimizer")
 _EXAMPLES = (
@@ -105,11 +105,14 @@ class Experiment(Settings):
         return config.flatten(self) | kinds | {"task": self.task.name} | own
 
     @functools.cached_property
+    def batch_shapes(self) -> Batch:
+        task, key = self.task, jax.eval_shape(lambda: keys.root("rows"))
+        return jax.eval_shape(lambda key: task.draw(key, self.batch_size, task.knobs()), key)
+
+    @property
     def row_length(self) -> int:
         """The tokens of the longest row."""
-        task, key = self.task, jax.eval_shape(lambda: keys.root("rows"))
-        batch = jax.eval_shape(lambda key: task.draw(key, self.batch_size, task.knobs()), key)
-        return max(rows.tokens.shape[1] for rows in batch)
+        return max(rows.tokens.shape[1] for rows in self.batch_shapes)
 
     @functools.cached_property
     def model_probe(self) -> list[float] | None:

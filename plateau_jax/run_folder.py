@@ -12,12 +12,13 @@ from typing import Any
 import filelock
 
 from plateau_jax.curves.curve import Record
-from plateau_jax.errors import UsageError
+from plateau_jax.errors import Damaged, UsageError
 
 FORMAT = 1
 PathLike = str | os.PathLike[str]
 _LOCK = ".lock"
 _PARTIAL = ".partial"
+_RESTORE = "Restore it, or use another folder."
 _BEFORE_WORK = ("config.json", "experiment.py", _LOCK, _PARTIAL)
 
 
@@ -35,10 +36,12 @@ class RunFolder:
 
     def config(self) -> dict[str, Any] | None:
         """`config.json`, or None if this is not a run folder."""
-        config = self.read_json("config.json")
+        config = self._parse("config.json")
         if not isinstance(config, dict) or "plateau_jax" not in config:
             return None
-        require_known_format(config, self.path)
+        require_known_format(config, self.path / "config.json")
+        if "job" not in config:
+            raise Damaged(f"{self.path / 'config.json'} is damaged: it has no job. {_RESTORE}")
         return config
 
     @property
@@ -62,10 +65,16 @@ class RunFolder:
         path = self.path / "metrics.jsonl"
         with _reading(path):
             lines = path.read_text("utf-8-sig").splitlines() if path.exists() else []
-            return [json.loads(line) for line in lines if line.strip()]
+            records = [json.loads(line) for line in lines if line.strip()]
+        for record in records:
+            if not (isinstance(record, dict) and record.keys() >= {"arm", "update"}):
+                raise Damaged(f"{path} is damaged: a line has no arm or update. {_RESTORE}")
+            require_known_format({"format": record.pop("format", FORMAT)}, path)
+        return records
 
     def write_records(self, records: Iterable[Record]) -> None:
-        self.write("metrics.jsonl", "".join(json.dumps(r, allow_nan=False) + "\n" for r in records))
+        lines = (json.dumps(record | {"format": FORMAT}, allow_nan=False) for record in records)
+        self.write("metrics.jsonl", "".join(f"{line}\n" for line in lines))
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         self.write(
@@ -74,26 +83,29 @@ class RunFolder:
 
     def write(self, name: str, content: str | bytes) -> None:
         path, partial = self.path / name, self.path / _PARTIAL
-        path.parent.mkdir(exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:  # it would name the partial file, or none
+            raise OSError(error.errno, f"Could not write {path}: {error.strerror}") from error
         partial.replace(path)
 
     @contextlib.contextmanager
-    def claim(self, job: Mapping[str, Any], *, wait: bool = False) -> Iterator[None]:
+    def claim(self, job: Mapping[str, Any]) -> Iterator[None]:
         """Holds the folder for `job`. Refuses one that is not ours, is busy or has another job."""
         self.check(job)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=-1 if wait else 0)
+            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
         except filelock.Timeout:
             raise UsageError(
                 f"Another job is running in {self.path}. Wait for it, or pass another --out."
             ) from None
         with lock:
-            self.check(job)  # it may have been claimed while we waited
+            self.check(job)  # another may have come and gone meanwhile
             yield
 
     def has_work(self) -> bool:
@@ -120,6 +132,12 @@ class RunFolder:
             )
 
     def read_json(self, name: str) -> Any:
+        """A file that `write_json` wrote, or None if there is none."""
+        if (content := self._parse(name)) is not None:
+            require_known_format(content, self.path / name)
+        return content
+
+    def _parse(self, name: str) -> Any:
         path = self.path / name
         with _reading(path):
             return json.loads(path.read_text("utf-8-sig")) if path.is_file() else None
@@ -147,12 +165,15 @@ def fingerprint(job: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()[:10]
 
 
-def require_known_format(content: Mapping[str, Any], path: pathlib.Path) -> None:
-    if content.get("format") != FORMAT:
+def require_known_format(content: Any, path: pathlib.Path) -> None:
+    found = content.get("format") if isinstance(content, dict) else None
+    if isinstance(found, int) and found > FORMAT:
         raise UsageError(
-            f"{path} has format {content.get('format')}, and this plateau_jax reads format "
-            f"{FORMAT}. Upgrade plateau_jax."
+            f"{path} has format {found}, and this plateau_jax reads format {FORMAT}. "
+            "Upgrade plateau_jax."
         )
+    if found != FORMAT:
+        raise Damaged(f"{path} is damaged: it has no format version. {_RESTORE}")
 
 
 @contextlib.contextmanager
@@ -160,6 +181,4 @@ def _reading(path: pathlib.Path) -> Iterator[None]:
     try:
         yield
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise UsageError(
-            f"{path} is not JSON in UTF-8 ({error}). Restore it, or use another folder."
-        ) from None
+        raise Damaged(f"{path} is not JSON in UTF-8 ({error}). {_RESTORE}") from None

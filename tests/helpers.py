@@ -1,7 +1,9 @@
 """Tiny experiments, and a way to drive the engine with no run folder."""
 
+import os
 import re
 import runpy
+import signal
 import sys
 
 import jax
@@ -12,6 +14,7 @@ import plateau_jax as pj
 from plateau_jax import devices, keys
 from plateau_jax.arms import LEVERS, read_arms, resolve_arms
 from plateau_jax.curves.curve import Curve
+from plateau_jax.engine import runner
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.levers.evidence import Evidence
 
@@ -56,6 +59,27 @@ def launch(monkeypatch, command, words):
     for module in ("launch", "launch._command", "launch._job", "launch._logs", "launch._training"):
         monkeypatch.delitem(sys.modules, module, raising=False)
     runpy.run_module(f"launch.{command}", run_name="__main__", alter_sys=True)
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def metrics(run):
+    return (run.path / "metrics.jsonl").read_bytes()
+
+
+def stop_at(monkeypatch, clock, number=signal.SIGTERM):
+    """Sends a real signal when a job passes this update, which is between two evaluations."""
+    call = runner._call
+
+    def interrupted(job, placed, legs, updates, log):
+        if log.clock < clock <= log.clock + updates:
+            os.kill(os.getpid(), number)
+            updates = clock - log.clock
+        return call(job, placed, legs, updates, log)
+
+    monkeypatch.setattr(runner, "_call", interrupted)
 
 
 def branch(order, *levers):

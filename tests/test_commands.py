@@ -4,8 +4,10 @@ import json
 import os
 import pathlib
 import re
+import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 from helpers import TINY, TINY_TASKS, launch
@@ -25,14 +27,20 @@ def python(*words, cwd):
     )
 
 
+def stamps(folder):
+    found = (path for path in folder.rglob("*") if path.name != ".lock")
+    return {p: p.is_file() and (p.stat().st_size, p.stat().st_mtime_ns) for p in found}
+
+
 @pytest.fixture
 def refusal(monkeypatch, tmp_path, capsys):
     def run(command, *words):
         monkeypatch.chdir(tmp_path)
+        before = stamps(tmp_path)
         with pytest.raises(SystemExit) as ending:
             launch(monkeypatch, command, words)
         printed = capsys.readouterr()
-        assert (ending.value.code, printed.out, list(tmp_path.iterdir())) == (2, "", [])
+        assert (ending.value.code, printed.out, stamps(tmp_path)) == (2, "", before)
         assert printed.err.count("\n") == 1
         return printed.err
 
@@ -91,6 +99,10 @@ def refusal(monkeypatch, tmp_path, capsys):
         ("--arm=muon --order=3", "Did you mean '--orders'?"),
         ("--arm", "Missing value"),
         ("--flagfile=nowhere", "nowhere"),
+        ("--arm=muon --cap=1e9", "at most 100,000,000"),
+        ("--arm=muon --set=model.width=65536 --set=model.layers=64", "This job needs at least"),
+        ("--arm=muon --set=task.pairs=4096 --set=batch_size=65536", "GB of memory"),
+        ("--arm=muon --set=model.learned_positions=8", "learned_positions=22"),
     ],
 )
 def test_a_bad_test_gets_one_line_and_writes_nothing(refusal, words, message):
@@ -130,11 +142,86 @@ def test_a_bad_diagnosis_gets_one_line_and_writes_nothing(refusal, words, messag
 
 
 @pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--study=noice", "Did you mean 'noise'?"),
+        ("--study=repeats.soon", "Did you mean 'sooner'?"),
+        ("--preset=huge", "Choices: small, paper"),
+        ("--seeds=1,1", "each seed once"),
+        ("--set=model.widht=8", "Did you mean 'model.width'?"),
+        ("--study=nearby --set=model.width=12", "qk_rank must be even"),
+    ],
+)
+def test_a_bad_campaign_gets_one_line_and_writes_nothing(refusal, words, message):
+    assert message in refusal("reproduce", *words.split())
+
+
+def rewrite(old, new):
+    return lambda path: path.write_text(path.read_text().replace(old, new))
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:50])
+
+
+def huge(path):
+    with path.open("wb") as file:
+        file.truncate(3 * 10**9)  # sparse, so it takes no room
+
+
+def huge_archive(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("tokens.npy", b"")
+        archive.filelist[0].file_size = 3 * 10**9
+
+
+NEWER = rewrite('"format": 1', '"format": 2')
+FROM_RUN = "branch_test --arm=repeats --checkpoint=train:seed=1,update=2 --out=new"
+BAD_FILES = [
+    ("test/config.json", NEWER, "report test", "config.json has format 2"),
+    ("test/result.json", NEWER, "report test", "result.json has format 2"),
+    ("test/metrics.jsonl", NEWER, "report test", "metrics.jsonl has format 2"),
+    ("train/checkpoints/2/manifest/metadata", NEWER, FROM_RUN, "Upgrade plateau_jax"),
+    ("test/config.json", cut, "report test", "config.json is not JSON"),
+    ("test/config.json", rewrite('"job"', '"jab"'), "report test", "it has no job"),
+    ("test/result.json", cut, "report test", "result.json is not JSON"),
+    ("test/result.json", lambda p: p.write_text("[]"), "report test", "no format version"),
+    ("train/metrics.jsonl", cut, "diagnose train", "metrics.jsonl is not JSON"),
+    ("train/metrics.jsonl", lambda p: p.write_text("{}"), FROM_RUN, "a line has no arm"),
+    ("train/checkpoints", shutil.rmtree, FROM_RUN, "has no checkpoints"),
+    ("train/checkpoints/2/arrays/_METADATA", cut, FROM_RUN, "checkpoints/2 is damaged"),
+    ("train/checkpoints/2/manifest", shutil.rmtree, FROM_RUN, "checkpoints/2 is damaged"),
+    ("mine/notes.txt", pathlib.Path.touch, "train --out=mine", "is not a plateau_jax run folder"),
+    ("mine/notes.txt", pathlib.Path.touch, "reproduce --out=mine", "not a plateau_jax run folder"),
+    ("file", pathlib.Path.touch, "train --out=file", "is not a plateau_jax run folder"),
+    ("file", pathlib.Path.touch, "train --out=file/run", "Not a directory"),
+    ("file", pathlib.Path.touch, "train --out=train", "holds a different job"),
+    ("file", pathlib.Path.touch, "branch_test --arm=muon --checkpoint=test", "not a launch.train"),
+    ("log.csv", pathlib.Path.touch, "judge log.csv", "log.csv"),
+    ("log.csv", huge, "judge log.csv", "the limit is 2 GB"),
+    ("log.csv", lambda p: p.write_bytes(b"step,acc\n\xff,1"), "judge log.csv", "not text in UTF-8"),
+    ("rows.npz", pathlib.Path.touch, "train --task=rows.npz", "not a .npz archive"),
+    ("rows.npz", huge_archive, "train --task=rows.npz", "the limit is 2 GB"),
+    ("own.py", lambda p: p.write_text("def experiment(:"), "train --experiment=own.py", "Syntax"),
+    ("own.py", lambda p: p.write_text("x = 1"), "train --experiment=own.py", "experiment()"),
+]
+
+
+@pytest.mark.parametrize(("name", "spoil", "words", "message"), BAD_FILES)
+def test_a_bad_file_is_named_and_nothing_changes(refusal, tmp_path, name, spoil, words, message):
+    shutil.copytree(CHECKOUT / "tests/format_1", tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    spoil(tmp_path / name)
+    assert message in refusal(*words.split())
+
+
+@pytest.mark.parametrize(
     ("words", "expected"),
     [
         ("launch", "branch_test"),
         ("launch.train --help", "--seeds"),
         ("launch.branch_test -h", "--arm"),
+        ("launch.reproduce --help", "--study"),
         ("launch.diagnose --help", "runs/mqar"),
     ],
 )

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-import os
+import re
+import shlex
 import shutil
 import signal
 
@@ -10,32 +11,10 @@ import filelock
 import numpy as np
 import optax
 import pytest
-from helpers import STUCK, flat, tiny
+from helpers import STUCK, contents, flat, launch, metrics, stop_at, tiny
 
 import plateau_jax as pj
 from plateau_jax import devices
-from plateau_jax.engine import runner
-
-
-def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
-def metrics(run):
-    return (run.path / "metrics.jsonl").read_bytes()
-
-
-def stop_at(monkeypatch, clock, number=signal.SIGTERM):
-    """Sends a real signal when a job passes this update, which is between two evaluations."""
-    call = runner._call
-
-    def interrupted(job, placed, legs, updates, log):
-        if log.clock < clock <= log.clock + updates:
-            os.kill(os.getpid(), number)
-            updates = clock - log.clock
-        return call(job, placed, legs, updates, log)
-
-    monkeypatch.setattr(runner, "_call", interrupted)
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +122,7 @@ def test_the_baseline_is_trained_once_and_a_longer_cache_changes_nothing(test, t
     assert "Baseline: compiling" in log and longer.result["branch_point"]["update"] == 450
     cached, log = from_cache("cached")
     assert "Baseline: compiling" not in log and metrics(cached) == metrics(test)
-    assert len(list((devices.cache_folder() / "baselines").iterdir())) == 1
+    assert len(list((devices.cache_folder() / "baselines").glob("mqar-*"))) == 1
 
 
 def test_a_baseline_that_is_not_stuck_says_how_each_seed_stands(tmp_path, monkeypatch):
@@ -214,20 +193,6 @@ def test_a_checkpoint_that_does_not_fit_the_request(run, suffix, options, messag
         pj.branch_test(f"{run.path}{suffix}", ["repeats"], **options)
 
 
-@pytest.mark.parametrize("damage", ["truncate", "alter"])
-def test_a_damaged_checkpoint_is_named(run, tmp_path, damage):
-    copy = pj.load(shutil.copytree(run.path, tmp_path / "run"))
-    folder = copy.path / "checkpoints" / "100"
-    if damage == "truncate":
-        for path in filter(os.path.isfile, folder.glob("arrays/**/d/*")):
-            path.write_bytes(path.read_bytes()[:20])
-    else:  # readable, but not what was saved
-        shutil.rmtree(folder / "arrays")
-        shutil.copytree(folder.parent / "150" / "arrays", folder / "arrays")
-    with pytest.raises(pj.UsageError, match="100 is damaged"):
-        copy.checkpoint(1, 100).params()
-
-
 def test_another_jobs_a_busy_and_a_foreign_folder_are_left_alone(run, test, tmp_path):
     before = contents(test.path)
     with pytest.raises(pj.UsageError, match=r"test\.cap is 120 there and 7 here"):
@@ -242,7 +207,34 @@ def test_another_jobs_a_busy_and_a_foreign_folder_are_left_alone(run, test, tmp_
     assert list(contents(tmp_path).values()) == [b'{"mine": 1}']
 
 
-def test_a_newer_format_is_refused(run, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(run.config | {"format": 2}))
-    with pytest.raises(pj.UsageError, match="Upgrade"):
-        pj.load(tmp_path)
+def test_the_report_leads_with_the_verdict_and_ends_with_a_command_that_repeats_it(
+    run, test, monkeypatch, capsys
+):
+    page = (test.path / "report.html").read_text()
+    marks = ["Verdict on repeats", "<img", ">Branches<", "Manipulation checks", "To repeat it"]
+    assert sorted(marks, key=page.index) == marks and "http" not in re.sub('base64,.*"', "", page)
+    assert (test.path / "figures/curves.pdf").read_bytes().startswith(b"%PDF")
+    for done in (run, test):
+        _, _, module, *words = shlex.split(done.config["command"])
+        with monkeypatch.context() as patch:  # another job would be refused in this folder
+            launch(patch, module.removeprefix("launch."), [*words, f"--out={done.path}"])
+        assert "compiling" not in capsys.readouterr().err
+
+
+def test_tensorboard_gets_each_evaluation_once_however_the_job_was_stopped(
+    run, test, tmp_path, monkeypatch
+):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def again():
+        return pj.branch_test(run, ["repeats", "muon:lr=0.02"], out=tmp_path, tensorboard=True)
+
+    monkeypatch.setenv("PLATEAU_JAX_SAVE_EVERY", "0s")
+    stop_at(monkeypatch, 3)
+    with pytest.raises(pj.Stopped):
+        again()
+    monkeypatch.setenv("PLATEAU_JAX_SAVE_EVERY", "0.2s")
+    expected = again().to_frame().query("arm == 'muon:lr=0.02' and order == 2")
+    events = EventAccumulator(str(tmp_path / "tensorboard/muon-lr-0.02_2")).Reload().Scalars("loss")
+    assert [event.step for event in events] == expected["update"].tolist()
+    assert [event.value for event in events] == pytest.approx(expected.loss.tolist())

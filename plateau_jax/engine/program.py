@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from plateau_jax import devices, fingerprints
+from plateau_jax import devices, fingerprints, memory
 from plateau_jax.engine.advance import AXIS, Call, Tile, build_advance
 from plateau_jax.engine.gating import Treatment
 from plateau_jax.engine.scoring import evaluate, evaluation_rows
@@ -122,7 +122,9 @@ class Program:
             self._tiles(nobody, nobody, nobody),
             Call(np.int32(0), np.int32(0), *self._rows),
         )
-        self._compiled = advance.lower(self.tiles.split(state), tiles, call).compile()
+        self._compiled = devices.compile_lowered(
+            advance.lower(self.tiles.split(state), tiles, call)
+        )
         return time.monotonic() - started
 
     def fingerprint(self) -> str:
@@ -143,9 +145,7 @@ class Program:
     @property
     def memory_bytes(self) -> int:
         """XLA's own count of the program's arrays, over all its devices."""
-        use = self._compiled.memory_analysis()
-        held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-        return int(self.tiles.devices * (held + use.temp_size_in_bytes))
+        return self.tiles.devices * memory.arrays_of(self._compiled)
 
     def place(self, state: State) -> Placed:
         return tuple(jax.device_put(self.tiles.split(state), self._sharding(AXIS), may_alias=False))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from plateau_jax import checkpoints
+from plateau_jax import checkpoints, memory
 from plateau_jax.curves.curve import Curve, Record
 from plateau_jax.curves.phases import RETENTION, TREATMENT, Leg
 from plateau_jax.engine.program import Placed, Program
@@ -24,7 +24,6 @@ from plateau_jax.run_folder import RunFolder
 # Short calls keep progress live and stops prompt. They also bound memory, which some versions of
 # XLA's CPU backend only give back when a call returns. Results do not depend on their length.
 _SECONDS_A_CALL = 1.0
-_SECONDS_BETWEEN_SAVES = 30.0
 _SECONDS_TO_SAVE_AND_EXIT = 3.0
 
 
@@ -76,8 +75,8 @@ def run(job: Job, start: State, folder: RunFolder, stopper: Stopper) -> tuple[St
     """Runs the job to its end, from the folder's last save if there is one, else from `start`."""
     saves = checkpoints.Store(folder.saves, latest=2)
     state, log = start, Log([[] for _ in job.names])
-    if saved := saves.updates():
-        arrays, info = saves.restore(saved[-1])
+    if saved := saves.newest():
+        arrays, info = saved
         state, log = checkpoints.fit(arrays, start), Log(**info)
         log.resumed_from.append(log.clock)
         say(f"{job.title}: going on from the save at update {log.clock:,}.")
@@ -88,7 +87,7 @@ def run(job: Job, start: State, folder: RunFolder, stopper: Stopper) -> tuple[St
         folder.write_records(records)
         job.after_save(records)
 
-    with stopper.catching_signals():
+    with stopper.catching_signals(), memory.exhaustion_explained():
         if any(job.next_legs(log.curves)):
             state = _train(job, state, log, save, stopper)
         save(state)
@@ -105,6 +104,7 @@ def prepare(job: Job, state: State, log: Log) -> tuple[float, str]:
     program, legs = job.program, job.next_legs(log.curves)
     say(f"{job.title}: compiling.")
     log.compile_seconds += program.compile(state, job.first_update)
+    memory.require_room(program.memory_bytes, program.tiles.devices)
     live = np.array([leg is not None for leg in legs])
     pace = time_update(program, state, live, 0.3 * _SECONDS_A_CALL)
     rate, left = live.sum() / pace, _updates_left(legs, log.clock)
@@ -152,9 +152,10 @@ def _train(
     pace, _ = prepare(job, state, log)
     placed, legs = program.place(state), job.next_legs(log.curves)
     last_save, longest_call, recent = time.monotonic(), 0.0, collections.deque[Any](maxlen=30)
+    a_call = min(_SECONDS_A_CALL, stopper.between_saves)
     with Progress(job.title) as progress:
         while any(legs):
-            affordable = program.block * max(1, int(_SECONDS_A_CALL / pace / program.block))
+            affordable = program.block * max(1, int(a_call / pace / program.block))
             updates = min(affordable, *(leg.until - log.clock for leg in legs if leg))
             started, running = time.monotonic(), sum(map(bool, legs))
             placed, was_evaluated = _call(job, placed, legs, updates, log)
@@ -173,7 +174,7 @@ def _train(
             progress.show(_status(log, legs), log.branch_updates, left, rate)
             if stopper.should_stop(longest_call + _SECONDS_TO_SAVE_AND_EXIT):
                 break
-            if time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES:
+            if time.monotonic() - last_save > stopper.between_saves:
                 save(program.fetch(placed))
                 last_save = time.monotonic()
     return program.fetch(placed)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 import signal
 import threading
@@ -11,25 +12,27 @@ from typing import NoReturn
 
 from plateau_jax.errors import Stopped, UsageError
 
+_SAVE_EVERY = "PLATEAU_JAX_SAVE_EVERY"
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-def parse_duration(limit: float | str) -> float:
+def parse_duration(limit: float | str, name: str = "time_limit") -> float:
     """Seconds, from a number of them or from text such as `9m` or `1h30m`."""
     part = r"(\d+(?:\.\d+)?)\s*([smhd]|$)\s*"
     text = str(limit).strip().lower()
     if not re.fullmatch(f"(?:{part})+", text):
-        raise UsageError(f"time_limit must look like 90s, 9m or 1h30m, not {limit!r}.")
+        raise UsageError(f"{name} must look like 90s, 9m or 1h30m, not {limit!r}.")
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, text))
 
 
 class Stopper:
-    """Tells the runner when to stop. The limit counts from `started`, or else from now."""
+    """Tells the runner when to save and stop. The limit counts from `started`, or else from now."""
 
     def __init__(self, time_limit: float | str | None, started: float | None = None) -> None:
         seconds = math.inf if time_limit is None else parse_duration(time_limit)
         self._deadline = (started or time.monotonic()) + seconds
         self._signal: int | None = None
+        self.between_saves = parse_duration(os.environ.get(_SAVE_EVERY, "30s"), _SAVE_EVERY)
 
     def should_stop(self, seconds_needed: float) -> bool:
         return self._signal is not None or time.monotonic() + seconds_needed > self._deadline

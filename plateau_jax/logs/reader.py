@@ -15,6 +15,7 @@ import pandas as pd
 from plateau_jax.curves.curve import CONTROL
 from plateau_jax.errors import UsageError, blaming
 from plateau_jax.logs import files, layouts, names
+from plateau_jax.protocol import MOST_INPUT_BYTES
 from plateau_jax.run_folder import PathLike, RunFolder
 
 Source: TypeAlias = PathLike | pd.DataFrame
@@ -61,6 +62,11 @@ def read_logs(sources: Sequence[Source], step: str | None, name_pattern: str | N
         for path in paths
         for file in ([path / "metrics.jsonl"] if RunFolder(path).is_run else files.find_files(path))
     }
+    if (size := sum(file.stat().st_size for file in found if file.exists())) > MOST_INPUT_BYTES:
+        raise UsageError(
+            f"The logs hold {size / 1e9:,.1f} GB, and the limit is {MOST_INPUT_BYTES / 1e9:g} GB. "
+            "Export only the evaluations, and only the step, the accuracy and the loss."
+        )
     tables: list[tuple[str, names.FileName, Any]] = [
         (str(file), name, file)
         for file, name in zip(found.values(), names.name_files([*found.values()]), strict=True)

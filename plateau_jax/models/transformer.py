@@ -47,6 +47,13 @@ class Transformer(Settings, Model):
         if self.qk_rank and (self.qk_rank % 2 or self.qk_rank > size):
             raise UsageError(f"qk_rank must be even and at most {size}, not {self.qk_rank}.")
 
+    def require_positions(self, length: int) -> None:
+        if length > (self.learned_positions or length):
+            raise UsageError(
+                f"Rows have {length} tokens, and the model has {self.learned_positions} learned "
+                f"positions. Train it with --set=model.learned_positions={length}."
+            )
+
     def init(self, key: jax.Array, vocab_size: int, output_size: int) -> Params:
         one = jnp.zeros((1, 1), jnp.int32)
         return _Network(self, vocab_size, output_size).init(key, one, one, attend)["params"]
@@ -81,7 +88,9 @@ class _Network(nn.Module):
         if config.learned_positions or config.layers == 1 or 2 * self.vocab_size > tokens_BxL.size:
             x, tokens = look_up(x, tokens_BxL), None
         if config.learned_positions:
-            x += _positions(config, config.learned_positions, tokens_BxL.shape[1])
+            config.require_positions(length := tokens_BxL.shape[1])
+            shape = config.learned_positions, width
+            x += _Weight("embedding", shape, config.init_std, name="positions")()[:length]
         for layer in range(config.layers):
             # Nothing reads the last layer except where logits are wanted.
             at = at_BxQ if layer == config.layers - 1 else None
@@ -164,15 +173,6 @@ class _Weight(nn.Module):
 
 def _kernel(config: Transformer, name: str, inputs: int, outputs: int) -> jax.Array:
     return _Weight("kernel", (inputs, outputs), config.init_std, name=name)()
-
-
-def _positions(config: Transformer, size: int, length: int) -> jax.Array:
-    if length > size:
-        raise UsageError(
-            f"Rows have {length} tokens, but the model has {size} learned positions. Use "
-            f"--set=model.learned_positions={length}."
-        )
-    return _Weight("embedding", (size, config.width), config.init_std, name="positions")()[:length]
 
 
 def _gain(name: str, size: int) -> jax.Array:

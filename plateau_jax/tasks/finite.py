@@ -15,6 +15,7 @@ import numpy as np
 
 from plateau_jax import fingerprints
 from plateau_jax.errors import UsageError, users_code
+from plateau_jax.protocol import MOST_INPUT_BYTES
 from plateau_jax.tasks import own
 from plateau_jax.tasks.base import Batch, Knobs, Task
 from plateau_jax.tasks.sampling import SHUFFLE_BITS, shuffled
@@ -89,6 +90,11 @@ def read_npz(path: str | os.PathLike[str], vocab_size: int | None, held_out: int
     if not zipfile.is_zipfile(file):
         raise UsageError(f"{file} is not a .npz archive, or is cut short. Write it with {how}.")
     with np.load(file, allow_pickle=False) as archive:
+        if (size := sum(part.file_size for part in archive.zip.infolist())) > MOST_INPUT_BYTES:
+            raise UsageError(
+                f"{file} unpacks to {size / 1e9:,.1f} GB, and the limit is "
+                f"{MOST_INPUT_BYTES / 1e9:g} GB. Keep fewer rows, or use a smaller integer type."
+            )
         if missing := [name for name in own.Plain._fields[:2] if name not in archive]:
             found = ", ".join(archive) or "nothing"
             raise UsageError(f"{file} has no array {missing[0]}, but {found}. Write it with {how}.")

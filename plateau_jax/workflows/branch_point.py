@@ -1,4 +1,4 @@
-"""The checkpoint that a test starts from: a named one, a run's, or a cached baseline's."""
+"""The checkpoint that a test starts from: a named one, a run's, or one from elsewhere."""
 
 import dataclasses
 import os
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from plateau_jax import checkpoints, devices, presets
+from plateau_jax import checkpoints, devices
 from plateau_jax.catalogue import (
     PAST_THE_PLATEAU,
     Catalogue,
@@ -17,16 +17,13 @@ from plateau_jax.catalogue import (
 )
 from plateau_jax.curves.plateau import DIVERGED
 from plateau_jax.engine.scoring import evaluate, evaluation_rows
-from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.foreign_checkpoint import ForeignCheckpoint, read_foreign
-from plateau_jax.report.progress import say
-from plateau_jax.run_folder import PathLike, RunFolder, fingerprint
+from plateau_jax.run_folder import PathLike, RunFolder
 from plateau_jax.runs import TrainRun
 from plateau_jax.workflows import recording
 from plateau_jax.workflows.commands import Start
-from plateau_jax.workflows.training import Training
 
 CheckpointLike = Checkpoint | TrainRun | PathLike
 
@@ -104,27 +101,3 @@ def later_checkpoint(checkpoint: Start, update: int) -> Checkpoint:
     if later.state == DIVERGED:
         raise UsageError(f"Cannot borrow weights from {later}: {later.reason}.")
     return later
-
-
-def baseline_checkpoint(
-    experiment: Experiment, folder: RunFolder, stopper: Stopper, test_updates: int, reach: int
-) -> Checkpoint:
-    """Trains the baseline to its branch point, and on to `reach`, unless the cache has it."""
-    training = Training(experiment)
-    length, out = experiment.next_checkpoint(experiment.baseline.branch_at), folder.own_baseline
-    if presets.task_flag(experiment) in presets.TASKS:
-        key = fingerprint(training.job | recording.platform())
-        out = devices.cache_folder() / "baselines" / f"{experiment.task.name}-{key}"
-    say(f"Baseline: {out}")
-    Training(experiment, cap=max(length, reach), out=out).run(stopper, test_updates=test_updates)
-    # The cache may hold a longer run. What came after the branch point must not sway the choice.
-    catalogue = Catalogue(out, experiment, until=length, preferred=length)
-    if checkpoint := catalogue.on_plateau():
-        return checkpoint
-    seeds = experiment.baseline.seeds
-    others = ",".join(str(max(seeds) + 1 + index) for index in range(max(3, len(seeds))))
-    raise UsageError(
-        f"{catalogue.findings()}\nRepeat the command with other seeds, --seeds={others}, "
-        f"or with a longer baseline, --set=baseline.branch_at={2 * length}. If it took off, or "
-        "memorises, see its curves with launch.diagnose, and name a checkpoint."
-    )

@@ -1,6 +1,7 @@
 """The branch test: treated and control runs from one stuck checkpoint."""
 
 import dataclasses
+import functools
 import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,12 +20,13 @@ from plateau_jax.report.summary import name_origin
 from plateau_jax.run_folder import PathLike
 from plateau_jax.runs import BranchTest, finish
 from plateau_jax.workflows import recording
+from plateau_jax.workflows.baseline_cache import with_baseline
 from plateau_jax.workflows.branch_point import (
     CheckpointLike,
     arrays_of,
-    baseline_checkpoint,
     later_checkpoint,
 )
+from plateau_jax.workflows.commands import Start
 from plateau_jax.workflows.concluding import conclude, referee_of
 from plateau_jax.workflows.piloting import Pilots
 from plateau_jax.workflows.planning import Plan, plan_test
@@ -159,14 +161,13 @@ def _optimizer(
 
 def _branch_point(plan: Plan, stopper: Stopper) -> tuple[checkpoints.Arrays, dict[str, Any]]:
     """The shared checkpoint with the later weights that arms borrow, and where they came from."""
-    kept = checkpoints.Store(plan.folder.branch_point)
-    if updates := kept.updates():
-        return kept.restore(updates[0])
-    test = plan.experiment.test
-    most_updates = len(plan.branches) * (test.cap + test.retention)
-    start = plan.checkpoint or baseline_checkpoint(
-        plan.experiment, plan.folder, stopper, most_updates, max(plan.borrowed, default=0)
-    )
+    if kept := checkpoints.Store(plan.folder.branch_point).newest():
+        return kept
+    read = functools.partial(_read_start, plan)
+    return read(plan.checkpoint) if plan.checkpoint else with_baseline(plan, stopper, read)
+
+
+def _read_start(plan: Plan, start: Start) -> tuple[checkpoints.Arrays, dict[str, Any]]:
     later = [later_checkpoint(start, update) for update in plan.borrowed]
     arrays = arrays_of(start)
     origin = {name: getattr(start, name) for name in ("seed", "update", "state", "reason")}

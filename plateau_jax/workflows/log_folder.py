@@ -11,7 +11,7 @@ from plateau_jax.curves.curve import Curve
 from plateau_jax.logs.options import LogOptions
 from plateau_jax.logs.reader import Logs, Source
 from plateau_jax.provenance import as_flags, as_settings, provenance
-from plateau_jax.run_folder import PathLike, RunFolder, default_folder
+from plateau_jax.run_folder import FORMAT, PathLike, RunFolder, default_folder
 
 
 def describe(
@@ -45,8 +45,9 @@ def begin(folder: RunFolder, config: Mapping[str, Any], table: pd.DataFrame | No
     """Logs may have grown since the last call, so its result goes first."""
     (folder.path / "result.json").unlink(missing_ok=True)
     folder.write_json("config.json", config)
+    marked = None if table is None else table.assign(format=FORMAT)
     lines = (
-        "" if table is None else table.to_json(orient="records", lines=True, double_precision=12)
+        "" if marked is None else marked.to_json(orient="records", lines=True, double_precision=12)
     )
     folder.write("metrics.jsonl", lines)
 

@@ -97,7 +97,7 @@ def plan_test(
             f"A branch test needs an arm: pass --arm. Choices: {', '.join(known_levers(given))}. "
             "--arm=help describes them."
         )
-    if (len(typed_arms) + 1) * counted.orders > MOST_BRANCHES:
+    if (branches := (len(typed_arms) + 1) * counted.orders) > MOST_BRANCHES:
         raise UsageError(f"A job takes at most {MOST_BRANCHES} branches. Split the arms or orders.")
     if is_foreign and not (given or task):
         raise UsageError(
@@ -106,6 +106,7 @@ def plan_test(
         )
     experiment = _choose_experiment(given, typed_arms, task, preset).override(settings)
     vetting.vet_experiment(experiment)
+    vetting.require_room(experiment, branches)
     start = branch_point.foreign_checkpoint(checkpoint, experiment) if is_foreign else ours
     if ours:
         origins.require_fit(ours.run, experiment)

@@ -23,7 +23,7 @@ from plateau_jax.levers.base import FROM_SCRATCH, Lever
 from plateau_jax.levers.weights import movement, weight_rms
 from plateau_jax.protocol import MOST_BRANCHES, EarlyCheck
 from plateau_jax.report.board import Watcher, watcher
-from plateau_jax.run_folder import PathLike, RunFolder, default_folder
+from plateau_jax.run_folder import PathLike, RunFolder, default_folder, fingerprint
 from plateau_jax.runs import TrainRun, finish
 from plateau_jax.stats import recipes
 from plateau_jax.stats.referee import while_treated
@@ -82,9 +82,10 @@ class Training:
         self.experiment = experiment.override({k: v for k, v in given.items() if v is not None})
         self._baseline = self.experiment.baseline
         typed = read_arms(arms, FROM_SCRATCH, experiment)
-        if (len(typed) + 1) * len(self._baseline.seeds) > MOST_BRANCHES:
+        if (branches := (len(typed) + 1) * len(self._baseline.seeds)) > MOST_BRANCHES:
             raise UsageError(f"A job takes at most {MOST_BRANCHES} runs. Split the seeds or arms.")
         vetting.vet_experiment(self.experiment)
+        vetting.require_room(self.experiment, branches)
         self._arms = resolve_arms(typed, self.experiment)
         self._check = None if early_check is None else _read_check(early_check, self.experiment)
         # The length is left out, so that a run can be extended, as is what only a test reads.
@@ -108,7 +109,7 @@ class Training:
         watch = watcher(self.folder, tensorboard)
         if not is_baseline:
             recording.announce(self.experiment)
-        with self.folder.claim(self.job, wait=is_baseline):
+        with self.folder.claim(self.job):
             result, records = self.folder.result(), self.folder.records()
             reached = max((record["update"] for record in records), default=0)
             if reached > length and not is_baseline:
@@ -140,7 +141,8 @@ class Training:
         times = pilots.time_alone([Arm(CONTROL), *arms]) if arms else {}
         result = self._conclude(arms, log.curves, times) | {"timing": log.timing}
         if test_updates:  # nobody waits for a cached baseline's report
-            self.folder.write_json("result.json", result)
+            seal = {"metrics": fingerprint({"records": self.folder.records()})}
+            self.folder.write_json("result.json", result | seal)
         else:
             finish(self.folder, result)
 

@@ -1,0 +1,1 @@
+"""Checks and generators for the checkout. They are not installed."""
