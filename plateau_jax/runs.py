@@ -215,8 +215,9 @@ class Reproduction(Run):
     @property
     def claims(self) -> list[dict[str, Any]]:
         """For each: its `study`, `claim`, the `published` figure, `ours`, and the `outcome`."""
-        stored = self._folder.read_json("claims.json")
-        return list(stored["claims"]) if stored else post.decide({}, self.config["job"]["preset"])
+        if stored := self._folder.read_json("claims.json"):
+            return list(stored["claims"])
+        return post.decide(self._digests, self.config["job"]["preset"])
 
     def to_frame(self) -> pd.DataFrame:
         """The claims, a row each."""

@@ -41,7 +41,7 @@ def refusal(monkeypatch, tmp_path, capsys):
             launch(monkeypatch, command, words)
         printed = capsys.readouterr()
         assert (ending.value.code, printed.out, stamps(tmp_path)) == (2, "", before)
-        assert printed.err.count("\n") == 1
+        assert re.fullmatch(r"(Device: .*\n)?Error: .*\n", printed.err)
         return printed.err
 
     return run
@@ -149,7 +149,7 @@ def test_a_bad_diagnosis_gets_one_line_and_writes_nothing(refusal, words, messag
         ("--preset=huge", "Choices: small, paper"),
         ("--seeds=1,1", "each seed once"),
         ("--set=model.widht=8", "Did you mean 'model.width'?"),
-        ("--study=nearby --set=model.width=12", "qk_rank must be even"),
+        ("--study=nearby --set=model.width=12", "The job half_rank: model.qk_rank must be even"),
     ],
 )
 def test_a_bad_campaign_gets_one_line_and_writes_nothing(refusal, words, message):

@@ -53,6 +53,24 @@ def test_a_first_layer_by_token_gives_the_logits_of_one_by_position():
         np.testing.assert_allclose(logits(stored["params"], tokens, at), alone, atol=1e-4)
 
 
+def test_learned_positions_give_the_logits_of_numpy():
+    model = pj.Transformer(1, 8, 1, mlp_ratio=0, init_std=0.5, learned_positions=6)
+    params = jax.jit(lambda: model.init(jax.random.key(0), 5, 5))()
+    w = {path[-2]: np.array(leaf) for path, leaf in traverse_util.flatten_dict(params).items()}
+
+    def norm(x):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6)
+
+    tokens = np.array([3, 1, 3, 0])
+    x = w["embed"][tokens] + w["positions"][:4]
+    q, k, v = (norm(x) @ w[name] for name in ("query", "key", "value"))
+    weights = np.tril(np.exp(norm(q) @ norm(k).T / np.sqrt(8)))
+    x += weights / weights.sum(-1, keepdims=True) @ v @ w["output"]
+    with jax.default_matmul_precision("float32"):
+        ours = jax.jit(model.logits)(params, tokens[None], np.arange(4)[None])
+    np.testing.assert_allclose(ours[0], norm(x) @ w["unembed"], atol=1e-4)
+
+
 def test_fresh_weights_have_the_stated_sizes():
     params = jax.jit(lambda: pj.Transformer(layers=1).init(jax.random.key(0), 300, 256))()
     for path, leaf in traverse_util.flatten_dict(params).items():

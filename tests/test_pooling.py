@@ -1,8 +1,10 @@
 """`launch.report`: jobs over parts of a test give the verdict of one job over all of it."""
 
+import dataclasses
 import json
 import shutil
 
+import jax
 import pytest
 from helpers import STUCK, launch, tiny
 
@@ -19,6 +21,14 @@ SHORT = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Halved(pj.Lever):
+    name = "halved"
+
+    def update(self, updates, seen, now):
+        return jax.tree.map(lambda step: step / 2, updates), now.state
+
+
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jobs")
@@ -32,7 +42,7 @@ def jobs(tmp_path_factory):
             ("first", ARMS, {"orders": 2}),
             ("second", [ARMS[0], "nudge:size=1e-6"], {"orders": 2, "first_order": 3}),
             ("longer", ARMS, {"orders": 2, "cap": 40}),
-            ("placebo", "placebo", {"orders": 2}),
+            ("own", Halved(), {"orders": 2}),
         ]:
             pj.branch_test(start, arms, out=folder / name, **options)
     return folder
@@ -55,7 +65,7 @@ def test_disjoint_orders_give_the_verdict_of_one_job():
 
 
 def test_p_family_counts_the_arms_of_every_job_and_a_repeated_order_counts_once():
-    pooled = pj.pool(["first", "whole", "placebo", "first/"])
+    pooled = pj.pool(["first", "whole", "own", "first/"])
     assert [v.p_value for v in pooled.verdicts[:2]] == [
         v.p_value for v in pj.load("whole").verdicts
     ]
@@ -83,12 +93,12 @@ def test_jobs_that_differ_in_what_they_ran_are_not_joined(file, change, reason):
 
 
 def test_the_command_tabulates_other_runs_apart_and_names_an_unfinished_one(monkeypatch, capsys):
-    (pj.load("placebo").path / "result.json").unlink()
-    names = ["baseline", "first", "longer", "placebo", "second"]
+    (pj.load("own").path / "result.json").unlink()
+    names = ["baseline", "first", "longer", "own", "second"]
     launch(monkeypatch, "report", [*names, "--out=report"])
     said, report = " ".join(capsys.readouterr().out.split()), pj.load("report")
     assert [line["test"] for line in report.result["inputs"]] == [None, 1, 2, None, 1]
-    assert "test.cap is 30 there and 40 here" in said and "placebo. It has not finished" in said
+    assert "test.cap is 30 there and 40 here" in said and "own. It has not finished" in said
     assert report.verdicts == pj.load("whole").verdicts + pj.load("longer").verdicts
     assert "verdicts" not in report.result
     assert (report.path / "report.html").read_text().count("<img") == 2

@@ -48,7 +48,9 @@ def _lottery(found: Found) -> Figure:
     for axes, (job, digest) in zip(panels, found.items(), strict=True):
         _draw_arm(axes, digest.side(), COLOURS[0], None)
         _draw_levels(axes, digest)
-        axes.set_title(digest["title"].partition(", with")[0], loc="left", fontsize=9)
+        left = [seed["takeoff"] is not None for seed in digest.side()]
+        title = f"{digest['title'].partition(', with')[0]}: {sum(left)} of {len(left)} took off"
+        axes.set_title(title, loc="left", fontsize=9)
         axes.set(xlabel="Updates", ylabel="Accuracy" if job is MQAR else "Restatement accuracy")
     canvas.add_legend(figure)
     return figure
@@ -70,7 +72,7 @@ def _branches(found: Found) -> Figure:
 def _screen(found: Found) -> Figure:
     """A row for each arm. A test's controls are a band behind its own arms, and no others."""
     rows = sum(len(digest["labels"]) for digest in found.values())
-    figure = canvas.new_figure(WIDTH, 1.1 + 0.21 * rows, "Takeoff by lever, a mark for each order")
+    figure = canvas.new_figure(WIDTH, 1.1 + 0.24 * rows, "Takeoff by lever, a mark for each order")
     axes, names = figure.subplots(), list[str]()
     for digest in found.values():
         waits = [branch["waited"] for branch in digest.side()]
@@ -82,7 +84,7 @@ def _screen(found: Found) -> Figure:
             is_pass = arm != CONTROL and digest["verdicts"][arm]["outcome"] == "pass"
             colour = GREY if arm == CONTROL else COLOURS[0] if is_pass else COLOURS[1]
             side = digest.side(arm)
-            for branch, lift in zip(side, np.linspace(-0.2, 0.2, len(side)), strict=True):
+            for branch, lift in zip(side, np.linspace(-0.26, 0.26, len(side)), strict=True):
                 canvas.mark(axes, branch["waited"], len(names) + lift, branch["status"], colour)
             names.append(f"{arm} (pass)" if is_pass else arm)
         axes.axhline(len(names) - 0.5, color=GREY, linewidth=0.4)

@@ -5,6 +5,7 @@ from typing import Any
 
 from plateau_jax import config, devices
 from plateau_jax.engine.stopping import Stopper
+from plateau_jax.errors import blaming
 from plateau_jax.provenance import as_flags, as_settings, provenance
 from plateau_jax.report.progress import say
 from plateau_jax.run_folder import PathLike, RunFolder, default_folder
@@ -80,7 +81,8 @@ class Reproducing:
     def run(self, stopper: Stopper) -> Reproduction:
         say(f"Device: {devices.describe()}. Task: the post, {self._title}.")
         for job in (job for jobs in self._left().values() for job in jobs):
-            self._vet(job)
+            with blaming(f"The job {job.name}"):
+                self._vet(job)
         with self._folder.claim(self._job):
             if (left := _in_order(self._left())) or not self._folder.result():
                 described = {"title": self._title, "job": self._job}
