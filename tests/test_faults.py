@@ -169,11 +169,9 @@ def test_a_damaged_compiled_program_is_replaced(tmp_path):
 
 
 def test_a_wait_for_another_jobs_baseline_keeps_to_the_time_limit(entry, tmp_path):
-    with filelock.FileLock(entry.with_name(f".{entry.name}.lock")):
-        with pytest.raises(pj.Stopped, match="while another job trained"):
-            pj.branch_test(
-                arms="repeats", experiment=tiny(**STUCK), out=tmp_path / "o", time_limit=0
-            )
+    is_stopped = pytest.raises(pj.Stopped, match="while another job trained")
+    with filelock.FileLock(entry.with_name(f".{entry.name}.lock")), is_stopped:
+        pj.branch_test(arms="repeats", experiment=tiny(**STUCK), out=tmp_path / "o", time_limit=0)
 
 
 @pytest.fixture(scope="module")
