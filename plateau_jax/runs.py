@@ -245,8 +245,10 @@ class Reproduction(Run):
 def load(path: PathLike) -> Any:
     """Opens a run folder, finished or not, with or without its checkpoints."""
     kinds = {"train": TrainRun, "branch_test": BranchTest, "judge": Judgement, "report": Pooled}
-    kinds["reproduce"] = Reproduction
-    return kinds.get(RunFolder(path).require_config()["job"]["kind"], Diagnosis)(path)
+    kinds |= {"diagnose": Diagnosis, "reproduce": Reproduction}
+    if (kind := RunFolder(path).require_config()["job"]["kind"]) not in kinds:
+        raise UsageError(f"{path} is a run of an unknown kind, {kind!r}. Upgrade plateau_jax.")
+    return kinds[kind](path)
 
 
 def finish(folder: RunFolder, result: dict[str, Any]) -> None:

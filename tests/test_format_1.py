@@ -24,6 +24,13 @@ def test_each_kind_opens_and_is_drawn_again(stored, name):
     assert "<img" in (run.path / "report.html").read_text()
 
 
+def test_a_kind_from_a_later_release_is_refused(stored):
+    config = pathlib.Path("pool/config.json")
+    config.write_text(config.read_text().replace('"report"', '"sweep"'))
+    with pytest.raises(pj.UsageError, match="unknown kind, 'sweep'"):
+        pj.load("pool")
+
+
 def test_a_test_keeps_its_verdict_its_weights_and_where_it_began(stored):
     shutil.rmtree("train")
     test = pj.load("test")
