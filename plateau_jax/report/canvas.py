@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+# Colour-blind readers can tell these apart: Okabe and Ito's, with Paul Tol's wine for the yellow.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#882255")
 GREY = "#777777"
 WIDTH = 6.5  # inches: a paper's text width, and still legible on a phone
 MARKS = {
@@ -64,6 +64,9 @@ def add_legend(figure: Figure, xlabel: str | None = None) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         drawn, labels = axes.get_legend_handles_labels()
         handles |= dict(zip(labels, drawn, strict=True))
+    for _, name in MARKS.values():  # after the lines, and not among them
+        if name in handles:
+            handles[name] = handles.pop(name)
     inches_each = 0.5 + 0.07 * max(map(len, handles), default=0)
     columns = max(1, int(figure.get_figwidth() / inches_each))
     legend = figure.legend(
