@@ -34,10 +34,10 @@ SWAPS = Test(
 )
 
 
-def _with(found: Digest, summary: str) -> list[float]:
+def _with(found: Digest, summary: str, needs: str = "left a long plateau") -> list[float]:
     """One of the post's summaries, in each seed that has it."""
     reads = (seed["reads"].get("all", {}) for seed in found.side())
-    usable = some((each for each in reads if each.get(summary) is not None), "has a long plateau")
+    usable = some((each for each in reads if each.get(summary) is not None), needs)
     return [each[summary] for each in usable]
 
 
@@ -65,7 +65,7 @@ def _attention_late(found: Digest) -> Finding:
 
 @rule("In every seed its rank correlation with time is 0.9 or more there.", MQAR_READS)
 def _lead_rises(found: Digest) -> Finding:
-    ranks = _with(found, "rank_correlation")
+    ranks = _with(found, "rank_correlation", "has a long plateau")
     return f"{spread(ranks)} {in_seeds(ranks)}", min(ranks) >= 0.9
 
 
