@@ -64,6 +64,17 @@ def test_disjoint_orders_give_the_verdict_of_one_job():
     assert pooled.to_frame().drop(columns=["run", "test"]).equals(whole.to_frame())
 
 
+def test_an_arms_note_is_kept_only_if_every_job_has_it(tmp_path):
+    for name, others in [("first", ["In one."]), ("second", [])]:
+        file = tmp_path / "jobs" / name / "result.json"
+        result = json.loads(file.read_text())
+        for label, arm in result["arms"].items():
+            arm["notes"] = [f"{label} in both.", *others]
+        file.write_text(json.dumps(result))
+    notes = pj.pool(["first", "second"]).verdicts[1].notes
+    assert "nudge in both." in notes and "In one." not in notes
+
+
 def test_p_family_counts_the_arms_of_every_job_and_a_repeated_order_counts_once():
     pooled = pj.pool(["first", "whole", "own", "first/"])
     assert [v.p_value for v in pooled.verdicts[:2]] == [

@@ -64,7 +64,11 @@ class Part(NamedTuple):
         job = self.config["job"]
         job = job | {"arms": [names.get(a, a) for a in job["arms"]]}
         job["levers"] = rekey(job.get("levers", {}))
-        result = {name: rekey(self.result[name]) for name in ("arms", "doses")}
+        arms = {
+            arm: said | {"notes": [n.replace(arm, names.get(arm, arm)) for n in said["notes"]]}
+            for arm, said in self.result["arms"].items()
+        }
+        result = {"arms": rekey(arms), "doses": rekey(self.result["doses"])}
         lines = {name: relabel(self.result[name]) for name in ("branches", "checks")}
         curves = split_curves(r for c in self.curves.values() for r in relabel(c.records))
         return Part(
@@ -132,8 +136,10 @@ class Pool:
         )
 
     def record(self, arm: str) -> _Json:
-        """What the arm's first part says of it besides its verdict."""
-        return dict(next(iter(self.sources(arm).values())).result["arms"][arm])
+        """What the arm's first part says of it, with the notes that hold in every part."""
+        first, *rest = (part.result["arms"][arm] for part in self.sources(arm).values())
+        notes = [note for note in first["notes"] if all(note in each["notes"] for each in rest)]
+        return {**first, "notes": notes}
 
     def _rules(self) -> tuple[Evaluation, Branching]:
         def under(prefix: str) -> dict[str, Any]:
