@@ -4,6 +4,8 @@ python -m launch.report runs/reuse_words
 python -m launch.report runs/screen/test_* --out=runs/screen/report
 """
 
+import os
+
 from absl import flags
 
 from launch import _command
@@ -18,7 +20,8 @@ def main(*runs: str) -> None:
 
     if len(runs) == 1 and OUT.value is None:
         run = pj.load(runs[0])
-        run.redraw()
+        if os.access(run.path, os.W_OK):  # someone else's run is only printed
+            run.redraw()
         print(run)
     else:
         print(pj.pool(runs, out=OUT.value))

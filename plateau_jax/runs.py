@@ -7,7 +7,8 @@ import pathlib
 from typing import TYPE_CHECKING, Any
 
 from plateau_jax.curves.curve import Record, split_curves
-from plateau_jax.errors import UsageError, unknown
+from plateau_jax.curves.plateau import DIVERGED
+from plateau_jax.errors import Damaged, UsageError, unknown
 from plateau_jax.report import figure, page, read_figures
 from plateau_jax.report.diagnosis import summarise_diagnosis
 from plateau_jax.report.summary import summarise, summarise_pool
@@ -59,7 +60,26 @@ class Run:
     def redraw(self) -> None:
         """Writes `report.html` and the figures again."""
         with self._folder.claim(self.config["job"]):
-            self._publish()
+            try:
+                self._require_curves()
+                self._publish()
+            except KeyError as error:
+                raise Damaged(
+                    f"{self.path} is damaged: its files have no {error}. Copy it again."
+                ) from error
+
+    def _require_curves(self) -> None:
+        """Refuses a finished test or `train` run whose `metrics.jsonl` was lost or cut."""
+        if not (self.result and isinstance(self, BranchTest | TrainRun)):
+            return
+        curves = split_curves(self._records)
+        for end in self.result["branches" if isinstance(self, BranchTest) else "runs"]:
+            curve = curves.get((end["arm"], end.get("order", end.get("seed"))))
+            length = 0 if end["status"] == DIVERGED else self.result.get("updates", 0)
+            least = end.get("waited", end.get("stopped_at") or length)
+            if not curve or curve.final != end["final"] or curve.updates[-1] < least:
+                path = self.path / "metrics.jsonl"
+                raise Damaged(f"{path} lacks curves that its result has. Copy it again.")
 
     def _publish(self) -> None:
         page.publish(self._folder, self._summary(), self._figures())

@@ -6,14 +6,13 @@ python -m scripts.write_reproduction runs/reproduce-small-*    # takes that camp
 
 import argparse
 import pathlib
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
 import plateau_jax as pj
 from plateau_jax.report.canvas import to_png
 from plateau_jax.report.text import Json
 from plateau_jax.run_folder import RunFolder
-from plateau_jax.studies.claims import NOT_RUN, OUTCOMES
+from plateau_jax.studies.claims import NO_JOB, NOT_RUN, OUTCOMES
 from plateau_jax.studies.post import STUDIES
 from plateau_jax.studies.summary import tally
 
@@ -59,7 +58,7 @@ def _statement(claim: Json) -> str:
 def _finding(claim: Json) -> str:
     if claim["outcome"] != NOT_RUN:
         return f"**{claim['outcome']}**: {claim['ours']}"
-    is_plain = claim["reason"].endswith("has not been run")
+    is_plain = claim["reason"].endswith(NO_JOB)
     return NOT_RUN if is_plain else f"{NOT_RUN}: {claim['reason']}"
 
 
@@ -78,9 +77,11 @@ def _take_in(campaign: RunFolder) -> None:
     if config["job"]["kind"] != "reproduce":
         raise SystemExit(f"{campaign.path} was not written by launch.reproduce.")
     kept = RESULTS / config["job"]["preset"]
-    shutil.rmtree(kept, ignore_errors=True)
-    shutil.copytree(campaign.path / "evidence", kept / "evidence")
-    shutil.copy(campaign.path / "config.json", kept)
+    ours, theirs = ({p.name for p in f.glob("evidence/*")} for f in (kept, campaign.path))
+    if lost := sorted(ours - theirs):
+        raise SystemExit(f"{campaign.path} lacks {', '.join(lost)}. To drop them, remove {kept}.")
+    for name in ("config.json", *(f"evidence/{name}" for name in theirs)):
+        RunFolder(kept).write(name, (campaign.path / name).read_bytes())
 
 
 def main() -> None:

@@ -149,6 +149,7 @@ def test_a_bad_diagnosis_gets_one_line_and_writes_nothing(refusal, words, messag
         ("--preset=huge", "Choices: small, paper"),
         ("--seeds=1,1", "each seed once"),
         ("--set=model.widht=8", "Did you mean 'model.width'?"),
+        ("--study=lottery.takeoff", "lottery.takeoff needs --preset=paper"),
         ("--study=nearby --set=model.width=12", "The job half_rank: model.qk_rank must be even"),
     ],
 )
@@ -162,6 +163,10 @@ def rewrite(old, new):
 
 def cut(path):
     path.write_bytes(path.read_bytes()[:50])
+
+
+def drop_last_line(path):
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
 
 
 def huge(path):
@@ -186,6 +191,9 @@ BAD_FILES = [
     ("test/config.json", rewrite('"job"', '"jab"'), "report test", "it has no job"),
     ("test/result.json", cut, "report test", "result.json is not JSON"),
     ("test/result.json", lambda p: p.write_text("[]"), "report test", "no format version"),
+    ("test/result.json", rewrite('"verdicts"', '"verdict"'), "report test", "have no 'verdicts'"),
+    ("test/metrics.jsonl", pathlib.Path.unlink, "report test", "metrics.jsonl lacks curves"),
+    ("train/metrics.jsonl", drop_last_line, "report train", "metrics.jsonl lacks curves"),
     ("train/metrics.jsonl", cut, "diagnose train", "metrics.jsonl is not JSON"),
     ("train/metrics.jsonl", lambda p: p.write_text("{}"), FROM_RUN, "a line has no arm"),
     ("train/checkpoints", shutil.rmtree, FROM_RUN, "has no checkpoints"),
@@ -196,6 +204,8 @@ BAD_FILES = [
     ("file", pathlib.Path.touch, "train --out=file", "is not a plateau_jax run folder"),
     ("file", pathlib.Path.touch, "train --out=file/run", "Not a directory"),
     ("file", pathlib.Path.touch, "train --out=train", "holds a different job"),
+    ("file", pathlib.Path.touch, "train --out=train --dry_run", "holds a different job"),
+    ("file", pathlib.Path.touch, "branch_test --arm=muon --out=test --dry_run", "a different job"),
     ("file", pathlib.Path.touch, "branch_test --arm=muon --checkpoint=test", "not a launch.train"),
     ("log.csv", pathlib.Path.touch, "judge log.csv", "log.csv"),
     ("log.csv", huge, "judge log.csv", "the limit is 2 GB"),

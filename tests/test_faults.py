@@ -132,6 +132,16 @@ def test_old_saves_are_pruned_and_a_baselines_checkpoints_are_kept(tmp_path, mon
     assert checkpoints.Store(tmp_path / "run/checkpoints").updates() == [2, 4, 6]
 
 
+def test_a_run_that_was_copied_without_its_saves_is_not_started_over(tmp_path):
+    run = pj.train(tiny(**STUCK), cap=50, out=tmp_path)
+    shutil.rmtree(tmp_path / "resume")
+    before = contents(tmp_path)
+    with pytest.raises(pj.UsageError, match=r"resume is missing.* from update 50"):
+        pj.train(tiny(**STUCK), cap=100, out=tmp_path)
+    assert pj.train(tiny(**STUCK), cap=50, out=tmp_path).runs == run.runs
+    assert contents(tmp_path) == before
+
+
 def cut_short(file):
     file.write_text("".join(file.read_text().splitlines(keepends=True)[:-10]))
 

@@ -43,6 +43,9 @@ def test_every_claim_is_listed_and_a_test_that_could_not_tell_decides_none(first
     assert frame.reason["repeats", "sooner"].startswith("inconclusive: the runs were too short")
     assert frame.reason["noise", "no_help"] == "the job noise has not been run"
     assert frame.outcome["lottery", "copy_level"] == "agrees"  # the shared baseline settles it
+    assert "Repeated keys (repeats)" in str(first) and "(noise)" not in str(first)
+    assert frame.reason["lottery", "spread"] == "it needs 3 seeds"
+    assert all(digest["is_shortened"] for digest in first._digests.values())
     drawn = {path.name for path in first.path.glob("figures/*")}
     assert {"lottery.png", "branches.pdf"} <= drawn and "screen.png" not in drawn
 
@@ -65,6 +68,16 @@ def test_it_goes_on_elsewhere_without_its_work_and_shares_its_baseline(first, tm
         for path in (first.path / "work/repeats", out / "work/swaps")
     ]
     assert starts[0]["checksum"] == starts[1]["checksum"]
+    assert "--study=repeats.sooner,halves.swaps" in pj.load(out).config["command"]
+
+
+def test_a_damaged_start_is_taken_from_its_baseline_again(first, tmp_path, capsys):
+    out = shutil.copytree(first.path, tmp_path / "copy")
+    shutil.rmtree(out / "starts/mqar/checkpoints")
+    (out / "evidence/repeats.json").unlink()
+    assert reproduce("repeats.sooner", out).claims == first.claims
+    said = capsys.readouterr().err
+    assert "the start will be made again" in said and "compiling" not in said
 
 
 def test_a_dry_run_counts_only_what_is_left(first, monkeypatch, capsys):

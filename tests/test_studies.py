@@ -2,11 +2,14 @@
 
 import dataclasses
 import json
+import shutil
 
 import pytest
+from helpers import contents
 from test_verdict import judge, side
 
 import plateau_jax as pj
+from plateau_jax.run_folder import RunFolder
 from plateau_jax.studies import figures, post
 from plateau_jax.studies.evidence import Digest
 from plateau_jax.studies.summary import tally
@@ -15,14 +18,18 @@ from scripts import write_reproduction
 NEVER = [None] * 3
 
 
-def outcome(name, arm, treated, control, **options):
-    """How a claim about one arm comes out, through the real judge."""
+def decided(name, fields):
     study, _, claim = name.partition(".")
     (chosen,) = (each for each in post.STUDIES[study].claims if each.name == claim)
+    return chosen.decide({job.name: Digest(fields) for job in chosen.rule.jobs}, "paper")["outcome"]
+
+
+def outcome(name, arm, treated, control, **options):
+    """How a claim about one arm comes out, through the real judge."""
     branches = [dataclasses.asdict(b) for b in side(arm, treated) + side("control", control)]
     verdicts = {arm: dataclasses.asdict(judge(treated, control, **options))}
     fields = json.loads(json.dumps({"branches": branches, "verdicts": verdicts, "copy_level": 0.1}))
-    return chosen.decide({chosen.rule.jobs[0].name: Digest(fields)}, "paper")["outcome"]
+    return decided(name, fields)
 
 
 # For each claim: its arm, and takeoffs within the post's figures for that arm and its controls.
@@ -64,6 +71,52 @@ def test_sooner_with_no_retention_check_is_no_pass_and_a_lost_skill_disagrees():
     assert outcome("optimizers.muon", arm, treated, control, floor=None) == "not run"
     assert outcome("optimizers.muon", arm, [(t, 0.3) for t in treated], control) == "disagrees"
     assert outcome("repeats.sooner", "repeats", treated, control, floor=None) == "agrees"
+
+
+@pytest.mark.parametrize(
+    ("name", "control", "nudged", "expected"),
+    [
+        ("spread", [1200, 1300, 1400], [], "disagrees"),
+        ("spread", [1200, 1300, None], [], "not run"),
+        ("spread", [1000, 1300, None], [], "agrees"),
+        ("reruns", [1400, 1000], [1500, 1000], "disagrees"),
+        ("reruns", [1400, 1000], [None, 1000], "not run"),
+        ("reruns", [1400, 1000], [1400, None], "agrees"),
+    ],
+)
+def test_a_wait_that_was_cut_off_counts_only_as_a_bound(name, control, nudged, expected):
+    branches = [
+        {"arm": arm, "takeoff": takeoff, "waited": 1500, "status": ""}
+        for arm, takeoffs in (("control", control), ("nudge", nudged))
+        for takeoff in takeoffs
+    ]
+    assert decided(f"lottery.{name}", {"branches": branches, "scale": {}}) == expected
+
+
+@pytest.mark.parametrize("name", ["adoption.adamw_stalls", "halves.copy_breaks"])
+def test_what_a_shortened_run_did_not_do_decides_nothing(name):
+    job = {"adoption": "adoption", "halves": "half_rates"}[name.partition(".")[0]]
+    fields = pj.load(write_reproduction.RESULTS / "small")._digests[job].fields
+    assert decided(name, fields) != "not run"
+    assert decided(name, fields | {"is_shortened": True}) == "not run"
+
+
+def test_taking_in_a_campaign_drops_no_evidence(tmp_path, monkeypatch):
+    results = shutil.copytree(write_reproduction.RESULTS, tmp_path / "results")
+    monkeypatch.setattr(write_reproduction, "RESULTS", results)
+    before, part = contents(results), shutil.copytree(results / "small", tmp_path / "part")
+    (part / "evidence/noise.json").unlink()
+    with pytest.raises(SystemExit, match=r"lacks noise\.json"):
+        write_reproduction._take_in(RunFolder(part))
+    write_reproduction._take_in(RunFolder(results / "small"))
+    assert contents(results) == before
+
+
+def test_a_figure_with_no_seed_to_show_is_left_out():
+    fields = pj.load(write_reproduction.RESULTS / "small")._digests["mqar_reads"].fields
+    stuck = [seed for seed in fields["branches"] if not seed["takeoff"]]
+    shown = figures.available({"mqar_reads": Digest(fields | {"branches": stuck})})
+    assert "forced_read" in shown and "inside" not in shown
 
 
 def test_the_page_and_the_readme_say_what_the_committed_evidence_does():

@@ -10,6 +10,7 @@ from plateau_jax.studies.jobs import Job, origin_of
 AGREES, DISAGREES, NOT_RUN = OUTCOMES = "agrees", "disagrees", "not run"
 Finding = tuple[str, bool]  # our figures, and whether they meet the rule
 AT_PAPER_SIZE = "it is a figure of the post's size"
+NO_JOB = "has not been run"
 
 
 class Undecided(Exception):
@@ -17,15 +18,23 @@ class Undecided(Exception):
 
 
 class Rule(NamedTuple):
-    """`decide` takes a digest for each of `jobs`, and `text` says when it agrees."""
+    """`decide` takes a digest for each of `jobs`, and `text` says when it agrees.
+
+    A rule that counts what had not happened by a run's end needs the preset's `full_length`.
+    """
 
     text: str
     jobs: tuple[Job, ...]
     decide: Callable[..., Finding]
+    full_length: bool = False
 
 
 def rule(text: str, *jobs: Job) -> Callable[[Callable[..., Finding]], Rule]:
     return lambda decide: Rule(text, jobs, decide)
+
+
+def full_length_rule(text: str, *jobs: Job) -> Callable[[Callable[..., Finding]], Rule]:
+    return lambda decide: Rule(text, jobs, decide, full_length=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +57,11 @@ class Claim:
                 raise Undecided(self.not_at_small)
             for job in self.rule.jobs:
                 if job.name not in digests:
-                    raise Undecided(f"the job {job.name} has not been run")
+                    raise Undecided(f"the job {job.name} {NO_JOB}")
                 if problem := digests[job.name].fields.get("problem"):
                     raise Undecided(problem)
+                if self.rule.full_length and digests[job.name].fields.get("is_shortened"):
+                    raise Undecided("its runs were shorter than the preset's")
             ours, agrees = self.rule.decide(*(digests[job.name] for job in self.rule.jobs))
         except Undecided as reason:
             return {"ours": None, "outcome": NOT_RUN, "reason": str(reason)}

@@ -29,7 +29,16 @@ Found = Mapping[Job, Digest]
 
 def available(digests: Mapping[str, Digest]) -> list[str]:
     """The figures that have something to show."""
-    return [name for name, (_, jobs) in _FIGURES.items() if _found(jobs, digests) or not jobs]
+    seeds = [s for digest in _found([MQAR_READS], digests).values() for s in digest.side()]
+    has_seeds = {
+        "forced_read": read_figures.with_a_plateau(seeds),
+        "inside": [seed for seed in read_figures.with_a_plateau(seeds) if seed["takeoff"]],
+    }
+    return [
+        name
+        for name, (_, jobs) in _FIGURES.items()
+        if has_seeds.get(name, _found(jobs, digests) or not jobs)
+    ]
 
 
 def draw(name: str, digests: Mapping[str, Digest]) -> Figure:

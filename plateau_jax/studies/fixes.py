@@ -1,7 +1,7 @@
 """The five changes that the post tries on a stuck MQAR model."""
 
 from plateau_jax.stats.endings import BranchResult, median_wait
-from plateau_jax.studies.claims import Claim, Finding, Study, Undecided, rule
+from plateau_jax.studies.claims import Claim, Finding, Study, Undecided, full_length_rule, rule
 from plateau_jax.studies.evidence import Digest
 from plateau_jax.studies.jobs import MQAR_START, Seeds, Start, Test
 from plateau_jax.studies.rules import (
@@ -123,7 +123,7 @@ def _fast_muon(found: Digest) -> Finding:
     return f"{against(found, ['Muon 10x'])}. Ends at {spread(finals)}", agrees
 
 
-@rule("No branch takes off, and each ends under the copy level.", RATES)
+@full_length_rule("No branch takes off, and each ends under the copy level.", RATES)
 def _adamw_collapses(found: Digest) -> Finding:
     verdict(found, "AdamW 3x")
     finals, is_stuck = (

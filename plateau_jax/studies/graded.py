@@ -2,7 +2,7 @@
 
 from plateau_jax.curves.curve import CONTROL
 from plateau_jax.report.text import Json
-from plateau_jax.studies.claims import AT_PAPER_SIZE, Claim, Finding, Study, rule
+from plateau_jax.studies.claims import AT_PAPER_SIZE, Claim, Finding, Study, full_length_rule, rule
 from plateau_jax.studies.evidence import Digest, value_at, values_between
 from plateau_jax.studies.jobs import GRADED, GRADED_START, Reads, Start, Test
 from plateau_jax.studies.rules import (
@@ -48,7 +48,7 @@ def _moves_it(found: Digest, arm: str) -> Finding:
 _AHEAD = "all take off before every control, or all end 0.05 above every control"
 
 
-@rule(f"The treated branches do not {_AHEAD}.", RESCUE)
+@full_length_rule(f"The treated branches do not {_AHEAD}.", RESCUE)
 def _mentions(found: Digest) -> Finding:
     ours, is_ahead = _moves_it(found, "more mentions")
     return ours, not is_ahead
@@ -60,7 +60,7 @@ def _cost(found: Digest) -> Finding:
     return f"{treated / control:.2f} times", 1.5 <= treated / control <= 1.9
 
 
-@rule(f"The treated branches {_AHEAD}.", RESCUE)
+@full_length_rule(f"The treated branches {_AHEAD}.", RESCUE)
 def _muon(found: Digest) -> Finding:
     return _moves_it(found, "Muon")
 
@@ -74,13 +74,13 @@ def _growth(found: Digest, arm: str) -> float:
     )
 
 
-@rule("The hidden matrices grow at least 1.5 and 3 times.", FAST_MUON)
+@full_length_rule("The hidden matrices grow at least 1.5 and 3 times.", FAST_MUON)
 def _norms(found: Digest) -> Finding:
     slower, faster = (_growth(found, arm) for arm in FAST_MUON.arms)
     return f"{slower:.1f} and {faster:.1f} times", slower >= 1.5 and faster >= 3
 
 
-@rule("No treated branch takes off.", FAST_MUON)
+@full_length_rule("No treated branch takes off.", FAST_MUON)
 def _still_stuck(found: Digest) -> Finding:
     arms = [arm for arm in FAST_MUON.arms if verdict(found, arm)]
     return against(found, arms), not any(b["takeoff"] for arm in arms for b in found.side(arm))
@@ -172,7 +172,7 @@ GRADED_HALVES = Study(
 )
 
 
-@rule("Every control that took off ends at 0.67 to 0.87.", AIMED)
+@full_length_rule("Every control that took off ends at 0.67 to 0.87.", AIMED)
 def _second_level(found: Digest) -> Finding:
     ends(found, CONTROL)
     finals = [b["final"] or 0 for b in some((b for b in found.side() if b["takeoff"]), "took off")]

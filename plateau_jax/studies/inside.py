@@ -3,7 +3,7 @@
 import statistics
 
 from plateau_jax.report.text import Json
-from plateau_jax.studies.claims import Claim, Finding, Study, Undecided, rule
+from plateau_jax.studies.claims import Claim, Finding, Study, Undecided, full_length_rule, rule
 from plateau_jax.studies.evidence import Digest, value_at
 from plateau_jax.studies.jobs import MQAR, MQAR_START, Reads, Test
 from plateau_jax.studies.rules import (
@@ -139,11 +139,13 @@ READS = Study(
 )
 
 
-@rule("No branch takes off.", HALF_RATES)
+@full_length_rule("No branch takes off.", HALF_RATES)
 def _breaks(found: Digest) -> Finding:
     arm = "copy rate 10x"
     verdict(found, arm)
-    ours = f"{found.takeoffs(arm)}. Ends at {spread(ends(found, arm))}"
+    if not any(branch["takeoff"] for branch in found.side(arm) + found.side()):
+        raise Undecided("no control took off either")
+    ours = f"{against(found, [arm])}. Ends at {spread(ends(found, arm))}"
     return ours, not any(branch["takeoff"] for branch in found.side(arm))
 
 
@@ -154,10 +156,9 @@ def _breaks(found: Digest) -> Finding:
 )
 def _swaps(found: Digest) -> Finding:
     arms = ["later copy", "later match"]
-    if not verdict(found, "later all")["retained"]:
-        raise Undecided(
-            f"void, as taking all weights did not hold retention. {against(found, arms)}"
-        )
+    if not (retained := verdict(found, "later all")["retained"]):
+        lack = "had no retention check" if retained is None else "did not hold retention"
+        raise Undecided(f"void, as taking all weights {lack}. {against(found, arms)}")
     return against(found, arms), all(has_ratio(found, arm, 1.5)[1] for arm in arms)
 
 

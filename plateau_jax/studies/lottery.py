@@ -1,11 +1,20 @@
 """The plateau's height, and how much the wait for takeoff varies."""
 
 import statistics
+from collections.abc import Sequence
 
 import numpy as np
 
 from plateau_jax.report.text import Json
-from plateau_jax.studies.claims import AT_PAPER_SIZE, Claim, Finding, Study, Undecided, rule
+from plateau_jax.studies.claims import (
+    AT_PAPER_SIZE,
+    Claim,
+    Finding,
+    Study,
+    Undecided,
+    full_length_rule,
+    rule,
+)
 from plateau_jax.studies.evidence import Digest, value_at, values_between
 from plateau_jax.studies.jobs import GRADED, MQAR, MQAR_START, Seeds, Test
 from plateau_jax.studies.rules import against, in_seeds, some, spread
@@ -17,6 +26,11 @@ BRANCH_RERUNS = Test("branch_reruns", MQAR_START, arms={"nudge": "nudge"})
 def _wait(branch: Json) -> int:
     """The takeoff, or the least that it can be."""
     return int(branch["waited"] if branch["takeoff"] is None else branch["takeoff"])
+
+
+def _require_exact(branches: Sequence[Json], ours: str) -> None:
+    if any(branch["takeoff"] is None for branch in branches):
+        raise Undecided(f"it turns on a run that had not taken off: {ours}")
 
 
 def _stuck(seed: Json, metric: str, since: str) -> float:
@@ -46,7 +60,9 @@ def _flat_loss(found: Digest) -> Finding:
     return f"{spread(losses)} {in_seeds(seeds)}", all(abs(loss - 4.85) <= 0.05 for loss in losses)
 
 
-@rule("In every seed that took off, the loss ends 0.15 to 0.35 under its flat value.", MQAR)
+@full_length_rule(
+    "In every seed that took off, the loss ends 0.15 to 0.35 under its flat value.", MQAR
+)
 def _loss_drop(found: Digest) -> Finding:
     seeds = some((s for s in found.side() if s["takeoff"] and s["loss_flat_from"]), "took off")
     drops = [
@@ -70,7 +86,9 @@ def _varies(found: Digest) -> Finding:
     seeds = some(found.side(), "", fewest=3)
     some((seed for seed in seeds if seed["takeoff"]), "took off")
     waits = [_wait(seed) - found["scale"].get("verbatim", 0) for seed in seeds]
-    return found.takeoffs(), max(waits) >= 1.5 * min(waits)
+    if not (varies := max(waits) >= 1.5 * min(waits)):
+        _require_exact(seeds, found.takeoffs())
+    return found.takeoffs(), varies
 
 
 _VARIES = "The longest wait is at least 1.5 times the shortest"
@@ -88,12 +106,17 @@ def _moves(found: Digest) -> list[float]:
 @rule("A change of 1e-6 to the first weights moves some seed's takeoff by a quarter.", RERUNS)
 def _reruns(found: Digest) -> Finding:
     ours = f"{found.takeoffs('nudge')}. Unchanged: {found.takeoffs()}"
-    return ours, max(_moves(found)) >= 0.25
+    if not (is_far := max(_moves(found)) >= 0.25):
+        _require_exact(found["branches"], ours)
+    return ours, is_far
 
 
 @rule("The same change moves some branch's takeoff, and none by more than half.", BRANCH_RERUNS)
 def _branch_reruns(found: Digest) -> Finding:
-    return against(found, ["nudge"]), 0 < max(_moves(found)) <= 0.5
+    ours, most = against(found, ["nudge"]), max(_moves(found))
+    if most <= 0.5:
+        _require_exact(found["branches"], ours)
+    return ours, 0 < most <= 0.5
 
 
 LOTTERY = Study(

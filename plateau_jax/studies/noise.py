@@ -1,6 +1,6 @@
 """Whether shaking a stuck MQAR model frees it."""
 
-from plateau_jax.studies.claims import Claim, Finding, Study, Undecided, rule
+from plateau_jax.studies.claims import Claim, Finding, Study, Undecided, full_length_rule, rule
 from plateau_jax.studies.evidence import Digest
 from plateau_jax.studies.jobs import MQAR_START, Test
 from plateau_jax.studies.rules import against, no_sooner, retained_ends, spread, verdict
@@ -50,7 +50,7 @@ def _shrinking_delays(found: Digest) -> Finding:
     return against(found, [arm]), not is_refuted
 
 
-@rule("It misses retention.", SHAKEN)
+@full_length_rule("It misses retention.", SHAKEN)
 def _strong_noise(found: Digest) -> Finding:
     finals = retained_ends(found, "score noise 1")
     return f"ends at {spread(finals)}", not verdict(found, "score noise 1")["retained"]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plateau_jax.errors import unknown
+from plateau_jax.errors import UsageError, unknown
 from plateau_jax.studies import fixes, graded, inside, lottery, noise, scratch
 from plateau_jax.studies.claims import Claim, jobs_of
 from plateau_jax.studies.evidence import Digest
@@ -40,6 +40,8 @@ def choose(names: Sequence[str], preset: str) -> dict[str, list[Claim]]:
         claims = {each.name: each for each in STUDIES[study].claims}
         if dot and claim not in claims:
             raise unknown(f"claim of {study}", claim, claims)
+        if dot and not claims[claim].applies_to(preset):
+            raise UsageError(f"{name} needs --preset=paper: {claims[claim].not_at_small}.")
         named = [claims[claim]] if dot else claims.values()
         chosen[name] = [each for each in named if each.applies_to(preset)]
     return chosen

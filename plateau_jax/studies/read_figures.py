@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from plateau_jax.report import canvas
 from plateau_jax.report.canvas import COLOURS, GREY, WIDTH
+from plateau_jax.report.text import Json
 from plateau_jax.studies.evidence import Digest, value_at
 
 if TYPE_CHECKING:
@@ -21,11 +23,15 @@ _FORCINGS = {
 }
 
 
+def with_a_plateau(seeds: Sequence[Json]) -> list[Json]:
+    return [seed for seed in seeds if seed["plateau_start"] and seed["reads"]]
+
+
 def forced_read(digest: Digest) -> Figure:
     """The lead under each forcing, halfway through each seed's plateau."""
     figure = canvas.new_figure(WIDTH, 2.6, "Forcing attention, halfway through the MQAR plateau")
     axes = figure.subplots()
-    reads = [s["reads"]["all"] for s in digest.side() if s["plateau_start"] and s["reads"]]
+    reads = [seed["reads"]["all"] for seed in with_a_plateau(digest.side())]
     lifts = np.linspace(-0.25, 0.25, len(reads) + 2)[1:-1]
     for row, name in enumerate(_FORCINGS):
         leads = [value_at(each["checkpoints"], name, each["compared"][1]) for each in reads]
@@ -43,7 +49,7 @@ def inside(digest: Digest) -> Figure:
         WIDTH, 5.6, "Inside the MQAR plateau, a line for each seed that left it"
     )
     top, middle, bottom = figure.subplots(3, sharex=True)
-    for seed in (s for s in digest.side() if s["plateau_start"] and s["takeoff"] and s["reads"]):
+    for seed in (seed for seed in with_a_plateau(digest.side()) if seed["takeoff"]):
         curve, reads = seed["curve"], seed["reads"]["all"]["checkpoints"]
         for axes, line, name, colour, label in (
             (top, curve, "accuracy", GREY, None),

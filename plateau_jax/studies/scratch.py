@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from plateau_jax.curves.curve import CONTROL
 from plateau_jax.report.text import Json, count
-from plateau_jax.studies.claims import Claim, Finding, Rule, Study, Undecided, rule
+from plateau_jax.studies.claims import Claim, Finding, Rule, Study, Undecided, full_length_rule
 from plateau_jax.studies.evidence import Digest
 from plateau_jax.studies.jobs import GRADED, Seeds
 from plateau_jax.studies.rules import spread
@@ -48,23 +48,27 @@ def _is_quick(seed: Json, found: Digest) -> bool:
     return bool((seed["learned_at"] or math.inf) <= scale["verbatim"] + scale["wait"] / 6)
 
 
-@rule("Every Muon seed reaches 0.95, and holds it.", RECIPES)
+@full_length_rule("Every Muon seed reaches 0.95, and holds it.", RECIPES)
 def _muon_learns(found: Digest) -> Finding:
     return _learned(found.side(MUON)), all(seed["learned_at"] for seed in found.side(MUON))
 
 
-@rule("Every Muon seed learns within a sixth of a usual wait after the switch.", RECIPES)
+@full_length_rule(
+    "Every Muon seed learns within a sixth of a usual wait after the switch.", RECIPES
+)
 def _at_once(found: Digest) -> Finding:
     ours = f"{_learned(found.side(MUON))}, with the switch at {found['scale']['verbatim']:,}"
     return ours, all(_is_quick(seed, found) for seed in found.side(MUON))
 
 
-@rule("Some AdamW seed does not learn.", RECIPES)
+@full_length_rule("Some AdamW seed does not learn.", RECIPES)
 def _adamw_stalls(found: Digest) -> Finding:
     return _learned(found.side()), not all(seed["learned_at"] for seed in found.side())
 
 
-@rule("AdamW needs at least 4 times Muon's training time for each model that learned.", RECIPES)
+@full_length_rule(
+    "AdamW needs at least 4 times Muon's training time for each model that learned.", RECIPES
+)
 def _cheaper(found: Digest) -> Finding:
     ours, theirs = (found["recipes"][arm]["seconds_per_learned"] for arm in (MUON, CONTROL))
     if ours is None or theirs is None:
@@ -72,20 +76,24 @@ def _cheaper(found: Digest) -> Finding:
     return f"{theirs / ours:.1f} times", theirs / ours >= 4
 
 
-@rule("Muon's movement is 1.6 to 3.6 times AdamW's.", RECIPES)
+@full_length_rule("Muon's movement is 1.6 to 3.6 times AdamW's.", RECIPES)
 def _larger_steps(found: Digest) -> Finding:
     ratio = found["recipes"][MUON]["movement"] / found["recipes"][CONTROL]["movement"]
-    return f"{ratio:.1f} times", 1.6 <= ratio <= 3.6
+    return f"{ratio:.2f} times", 1.6 <= ratio <= 3.6
 
 
-@rule("Its median seed learns, and nearer in time to Muon's than to plain AdamW's.", RECIPES)
+@full_length_rule(
+    "Its median seed learns, and nearer in time to Muon's than to plain AdamW's.", RECIPES
+)
 def _matched(found: Digest) -> Finding:
     matched, muon, plain = (_median(found.side(arm)) for arm in (MATCHED, MUON, CONTROL))
     ours = f"{_learned(found.side(MATCHED))}. Muon: {_learned(found.side(MUON))}"
     return f"{ours}. AdamW: {_learned(found.side())}", matched < (muon + plain) / 2
 
 
-@rule("A run learns that quickly just if its verbatim accuracy was 0.99 at the switch.", RECIPES)
+@full_length_rule(
+    "A run learns that quickly just if its verbatim accuracy was 0.99 at the switch.", RECIPES
+)
 def _verbatim_first(found: Digest) -> Finding:
     quick: dict[bool, list[bool]] = {True: [], False: []}
     for seed in found["branches"]:
@@ -100,7 +108,7 @@ def _verbatim_first(found: Digest) -> Finding:
     return ours, all(done) and not any(unfinished)
 
 
-@rule("Every Muon seed ends at 0.95 or more there.", RECIPES)
+@full_length_rule("Every Muon seed ends at 0.95 or more there.", RECIPES)
 def _many_entities(found: Digest) -> Finding:
     finals = [seed["ends"].get("restatement_accuracy_32_64") or 0 for seed in found.side(MUON)]
     return spread(finals, ".3f"), min(finals) >= 0.95
@@ -144,7 +152,7 @@ ADOPTION = Study(
 )
 
 
-@rule("Every Muon seed takes off.", FULL_RANK)
+@full_length_rule("Every Muon seed takes off.", FULL_RANK)
 def _full_rank(found: Digest) -> Finding:
     return found.takeoffs(MUON), all(seed["takeoff"] for seed in found.side(MUON))
 
@@ -157,10 +165,12 @@ def _returns(changed: Seeds) -> Rule:
         return f"{found.takeoffs(MUON)}. Unchanged: {usual.takeoffs(MUON)}", ours < theirs
 
     text = "Fewer Muon seeds take off than in the unchanged setting."
-    return Rule(text, (changed, FULL_RANK), decide)
+    return Rule(text, (changed, FULL_RANK), decide, full_length=True)
 
 
-@rule("The wide model's median seed learns, and sooner than the narrow one's.", WIDER, GRADED)
+@full_length_rule(
+    "The wide model's median seed learns, and sooner than the narrow one's.", WIDER, GRADED
+)
 def _wider(wide: Digest, narrow: Digest) -> Finding:
     ours = f"{_learned(wide.side())}. Narrow: {_learned(narrow.side())}"
     return ours, _median(wide.side()) < _median(narrow.side())

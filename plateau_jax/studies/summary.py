@@ -4,7 +4,7 @@ import collections
 from collections.abc import Collection, Sequence
 
 from plateau_jax.report.text import Json, Summary, Table
-from plateau_jax.studies.claims import NOT_RUN, OUTCOMES
+from plateau_jax.studies.claims import NO_JOB, OUTCOMES, Claim
 from plateau_jax.studies.post import STUDIES
 
 _HEADER = ("outcome", "claim", "the post", "ours", "agrees if")
@@ -33,7 +33,7 @@ def summarise_campaign(config: Json, claims: Sequence[Json], figures: Collection
             figures=[figure for figure in study.figures if figure in figures],
         )
         for name, study in STUDIES.items()
-        if tally(by_study[name])[NOT_RUN] < len(by_study[name])
+        if any(map(_was_tried, study.claims, by_study[name]))
     ]
     counts = [[name, *map(str, tally(own).values())] for name, own in by_study.items()]
     agree, disagree, left = tally(claims).values()
@@ -44,6 +44,11 @@ def summarise_campaign(config: Json, claims: Sequence[Json], figures: Collection
     table = Table("Claims by study", ["study", *OUTCOMES], counts)
     title = f"Reproduction of the post: {config['title']}"
     return Summary(title, [], [table], [finding], notes, sections=sections)
+
+
+def _was_tried(claim: Claim, line: Json) -> bool:
+    reason = line["reason"]
+    return not reason or not (reason == claim.not_at_small or reason.endswith(NO_JOB))
 
 
 def _row(claim: Json) -> list[str]:

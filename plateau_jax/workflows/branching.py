@@ -107,6 +107,7 @@ def run_test(plan: Plan, stopper: Stopper, *, tensorboard: bool = False) -> Bran
 
 def preview_test(plan: Plan) -> str:
     """What `run_test` would do and cost. Fresh weights stand in for the checkpoint's."""
+    plan.folder.check(plan.job)
     experiment, program = plan.experiment, _program(plan)
     recording.announce(experiment)
     params, optimizer = devices.run_once(lambda: experiment.init(keys.root("weights")))
@@ -128,7 +129,7 @@ def _run(plan: Plan, stopper: Stopper, watch: Watcher) -> None:
         arrays, {"params": weights, "later": dict.fromkeys(plan.borrowed, weights)}
     )
     params, optimizer = shared["params"], _optimizer(experiment, arrays, shared["params"], origin)
-    # The folder keeps its own copy, so it resumes and opens without the run that it came from.
+    # The folder keeps its own copy, so it outlasts the cache and shows what it branched from.
     checkpoints.Store(folder.branch_point).save(origin["update"], arrays, origin)
     pilots = Pilots(experiment, (params, optimizer), origin["update"], folder, stopper)
     plan = dataclasses.replace(plan, arms=pilots.calibrate(plan.arms))

@@ -12,9 +12,10 @@ from typing import Any
 from plateau_jax import checkpoints, config, presets
 from plateau_jax.catalogue import Catalogue, Checkpoint
 from plateau_jax.engine.stopping import Stopper
-from plateau_jax.errors import unknown
+from plateau_jax.errors import Damaged, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import LengthRamp, SwapHalf
+from plateau_jax.report.progress import say
 from plateau_jax.run_folder import RunFolder
 from plateau_jax.runs import Run
 from plateau_jax.studies import evidence
@@ -98,6 +99,7 @@ class Campaign:
             run = diagnose_run(self._train(job.baseline, stopper), None, None, {}, self._work(job))
         else:
             kept = self._kept(job.start)
+            _discard_if_damaged(kept)
             if not kept.is_run:
                 self._train(job.baseline, stopper)
             if not kept.is_run:
@@ -107,7 +109,14 @@ class Campaign:
             run = run_test(self.plan(job, checkpoint), stopper)
         records = RunFolder(run.path).records()
         fields = evidence.condense(job, run.config, records, run.result or {})
-        return evidence.store(self.folder, job, fields | {"scale": self.scale(job)})
+        sizes = {"scale": self.scale(job), "is_shortened": self._is_shortened(job)}
+        return evidence.store(self.folder, job, fields | sizes)
+
+    def _is_shortened(self, job: Job) -> bool:
+        base = self.bases[task := origin_of(job).task]
+        own, usual = map(config.flatten, (base, presets.preset(task, base.preset or "small")))
+        length = "test.cap" if isinstance(job, Test) else "baseline.updates"
+        return bool(own[length] < usual[length])
 
     def _give_up(self, job: Job, problem: str) -> None:
         advice = f"see work/{origin_of(job).name}, and try other --seeds"
@@ -146,3 +155,15 @@ class Campaign:
 
     def _work(self, job: Job) -> str:
         return str(self.folder.path / "work" / job.name)
+
+
+def _discard_if_damaged(start: RunFolder) -> None:
+    store = checkpoints.Store(start.checkpoints)
+    try:
+        if start.is_run and not (start.records() and store.updates()):
+            raise Damaged(f"{start.path} lacks its curve or its checkpoints")
+        for update in store.updates():
+            store.restore(update)
+    except Damaged as error:
+        say(f"Warning: the start will be made again. {str(error).partition('. ')[0]}.")
+        shutil.rmtree(start.path)

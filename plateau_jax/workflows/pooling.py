@@ -11,7 +11,7 @@ from plateau_jax.errors import UsageError
 from plateau_jax.protocol import MOST_ORDERS
 from plateau_jax.provenance import provenance
 from plateau_jax.run_folder import PathLike, RunFolder, default_folder, differences
-from plateau_jax.runs import BranchTest, Pooled, Run, finish, load
+from plateau_jax.runs import Pooled, Run, finish, load
 from plateau_jax.stats.pooling import Part, Pool
 from plateau_jax.stats.verdict import confirming, family_note
 
@@ -94,14 +94,7 @@ def _sort(runs: Sequence[Run]) -> tuple[list[Pool], list[dict[str, Any]]]:
 
 def _open(path: pathlib.Path) -> Run:
     run: Run = load(path)
-    if isinstance(run, BranchTest) and run.result:
-        curves = split_curves(run._records)
-        for branch in run.branches:
-            curve = curves.get((branch.arm, branch.order))
-            if not curve or curve.final != branch.final or curve.updates[-1] < branch.waited:
-                raise UsageError(
-                    "Its metrics.jsonl lacks curves that its result has. Copy it again."
-                )
+    run._require_curves()
     return run
 
 

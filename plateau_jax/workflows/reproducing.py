@@ -66,9 +66,8 @@ class Reproducing:
         default = default_folder(f"reproduce-{preset}", self._job)
         self._folder = RunFolder(default if out is None else out)
         self._campaign = Campaign(bases, changes.get("baseline.seeds"), self._folder)
-        spelled = as_settings(changes)
-        self._words = [*as_flags({"preset": preset, "study": ",".join(names) or None}), *spelled]
-        departures = ", ".join(flag.removeprefix("--set=") for flag in spelled)
+        self._spelled = as_settings(changes)
+        departures = ", ".join(flag.removeprefix("--set=") for flag in self._spelled)
         self._title = f"preset {preset}" + (f", with {departures}" if changes else "")
         self._folder.check(self._job)
 
@@ -85,9 +84,7 @@ class Reproducing:
                 self._vet(job)
         with self._folder.claim(self._job):
             if (left := _in_order(self._left())) or not self._folder.result():
-                described = {"title": self._title, "job": self._job}
-                origin = provenance("reproduce", self._words) | recording.platform()
-                self._folder.write_json("config.json", origin | described)
+                self._folder.write_json("config.json", self._config())
                 (self._folder.path / "result.json").unlink(missing_ok=True)
             longest_start = 0.0
             for number, job in enumerate(left):
@@ -104,6 +101,15 @@ class Reproducing:
             if not self._folder.result() or claims != before:
                 finish(self._folder, {"counts": tally(claims["claims"])})
         return Reproduction(self._folder.path)
+
+    def _config(self) -> dict[str, Any]:
+        """Its command repeats every study that the folder has gathered."""
+        earlier = (self._folder.config() or {}).get("studies", [])
+        studies = list(dict.fromkeys([*earlier, *self._chosen]))
+        named = None if post.STUDIES.keys() <= set(studies) else ",".join(studies)
+        words = [*as_flags({"preset": self._job["preset"], "study": named}), *self._spelled]
+        described = {"title": self._title, "studies": studies, "job": self._job}
+        return provenance("reproduce", words) | recording.platform() | described
 
     def _vet(self, job: Job) -> None:
         """Settings that a late job would refuse are refused before the first."""

@@ -16,7 +16,7 @@ from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.scoring import evaluate, evaluation_rows
 from plateau_jax.engine.step import State
 from plateau_jax.engine.stopping import Stopper
-from plateau_jax.errors import UsageError, blaming, unknown
+from plateau_jax.errors import Damaged, UsageError, blaming, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.experiment_file import open_experiment
 from plateau_jax.levers.base import FROM_SCRATCH, Lever
@@ -118,6 +118,11 @@ class Training:
                     "Raise --cap, or pass another --out."
                 )
             if reached <= length and (result is None or result["updates"] < length):
+                if reached and not self.folder.saves.exists():
+                    raise Damaged(
+                        f"{self.folder.saves} is missing, so the run cannot go on from update "
+                        f"{reached:,}. Copy it too, or pass another --out."
+                    )
                 self._train(stopper, test_updates, reached, watch)
             else:
                 watch(records)
@@ -125,6 +130,7 @@ class Training:
 
     def preview(self) -> str:
         """What `run` would do and cost."""
+        self.folder.check(self.job)
         recording.announce(self.experiment)
         job = self._job(self._arms, 0, 0)
         return recording.preview(job, self._start(job.program, self._fresh()), self.folder)
