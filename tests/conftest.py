@@ -1,16 +1,23 @@
 import gc
 import os
+import shutil
 
 import hypothesis
 import jax
 import pytest
 
-from plateau_jax import devices
+from plateau_jax.report import page
 
 # The same layout on every machine, and more than one device, so that sharding is always tested.
 jax.config.update("jax_num_cpu_devices", 2)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 gc.set_threshold(50_000)  # tracing makes many small objects, and collecting them early is slow
+
+# Tiny programs spend their time compiling, here and in the processes that tests start.
+if not shutil.which("nvidia-smi"):
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    if jax.__version_info__ < (0, 11):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -30,10 +37,15 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_compilation():
-    """Tiny programs spend their time compiling. The commands and the notebook run optimised."""
-    options = devices.compiler_options("cpu") | {"xla_backend_optimization_level": 0}
+def quick_figures():
+    """Rendering takes longer than a tiny job trains. Notebooks and commands still render."""
     with pytest.MonkeyPatch.context() as patch:
-        if devices.is_cpu():
-            patch.setattr(devices, "compiler_options", lambda *_: options)
+        patch.setattr(page, "to_png", lambda _: b"")
+        patch.setattr(page, "to_pdf", lambda _: b"")
         yield
+
+
+@pytest.fixture
+def real_compiler(monkeypatch):
+    """The processes that this test starts compile as a user's do."""
+    monkeypatch.delenv("XLA_FLAGS", raising=False)

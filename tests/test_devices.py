@@ -18,8 +18,6 @@ from plateau_jax.models.products import look_up
 
 JOB = """
 import sys, plateau_jax as pj
-from plateau_jax import devices
-devices.compiler_options = lambda *_: {"xla_backend_optimization_level": 0}
 pj.branch_test(sys.argv[1], "muon:lr=3e-3", cap=30, retention=10, out=sys.argv[2])
 """
 

@@ -39,7 +39,7 @@ def test_an_experiment_goes_through_every_command(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_script_runs(name, tmp_path):
+def test_a_script_runs(name, tmp_path, real_compiler):
     if name.startswith("pytorch"):
         pytest.importorskip("torch")
     words, expected = SCRIPTS[name]

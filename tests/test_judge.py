@@ -42,6 +42,7 @@ def test_the_command_gives_a_verdict_a_figure_and_its_reading_without_jax(tmp_pa
     assert [b["takeoff"] for b in result["branches"]] == [3000, 4000, 3500, 1000, 2000, 1500]
     assert result["verdicts"][0]["p_value"] == pytest.approx(0.05) and "timing" not in result
     assert (tmp_path / "out/figures/curves.png").stat().st_size > 10_000
+    assert (tmp_path / "out/figures/curves.pdf").read_bytes().startswith(b"%PDF")
     assert pj.load("out").verdicts[0].retained is True
 
 

@@ -12,7 +12,7 @@ CHECKOUT = pathlib.Path(__file__).parents[1]
 
 
 @pytest.fixture
-def execute(tmp_path, monkeypatch):
+def execute(tmp_path, monkeypatch, real_compiler):
     def run(name):
         monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
         notebook = nbformat.read(CHECKOUT / "notebooks" / f"{name}.ipynb", as_version=4)

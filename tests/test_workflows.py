@@ -213,7 +213,6 @@ def test_the_report_leads_with_the_verdict_and_ends_with_a_command_that_repeats_
     page = (test.path / "report.html").read_text()
     marks = ["Verdict on repeats", "<img", ">Branches<", "Manipulation checks", "To repeat it"]
     assert sorted(marks, key=page.index) == marks and "http" not in re.sub('base64,.*"', "", page)
-    assert (test.path / "figures/curves.pdf").read_bytes().startswith(b"%PDF")
     for done in (run, test):
         _, _, module, *words = shlex.split(done.config["command"])
         with monkeypatch.context() as patch:  # another job would be refused in this folder
