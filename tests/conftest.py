@@ -6,6 +6,7 @@ import hypothesis
 import jax
 import pytest
 
+from plateau_jax.engine import runner
 from plateau_jax.report import page
 
 # The same layout on every machine, and more than one device, so that sharding is always tested.
@@ -14,10 +15,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 gc.set_threshold(50_000)  # tracing makes many small objects, and collecting them early is slow
 
 # Tiny programs spend their time compiling, here and in the processes that tests start.
+QUICK_EMITTERS = "--xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
 if not shutil.which("nvidia-smi"):
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    if jax.__version_info__ < (0, 11):
-        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {QUICK_EMITTERS}"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -37,15 +37,16 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_figures():
-    """Rendering takes longer than a tiny job trains. Notebooks and commands still render."""
+def quick_jobs():
+    """Pacing and rendering take longer than a tiny job trains. Other processes still do both."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "_SECONDS_A_CALL", 0.1)
         patch.setattr(page, "to_png", lambda _: b"")
         patch.setattr(page, "to_pdf", lambda _: b"")
         yield
 
 
 @pytest.fixture
-def real_compiler(monkeypatch):
-    """The processes that this test starts compile as a user's do."""
-    monkeypatch.delenv("XLA_FLAGS", raising=False)
+def optimised(monkeypatch):
+    """For a test whose processes train long enough to repay it."""
+    monkeypatch.setenv("XLA_FLAGS", QUICK_EMITTERS)

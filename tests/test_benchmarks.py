@@ -49,6 +49,7 @@ def test_the_peer_is_our_model_on_our_rows_and_its_work_is_counted_right(task):
 
 
 @pytest.mark.parametrize("task", ["mqar", "graded"])
+@pytest.mark.slow
 def test_our_work_is_counted_as_xla_counts_it(task):
     wide = {"model.width": 512, "model.heads": 1}  # so that the products are nearly all of it
     experiment = pj.preset(task, "small", SETTINGS | wide)

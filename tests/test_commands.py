@@ -257,6 +257,7 @@ def test_importing_everything_starts_no_backend_and_changes_no_setting(tmp_path)
     assert python("-c", script, cwd=tmp_path).returncode == 0
 
 
+@pytest.mark.slow
 def test_train_then_branch_stop_and_go_on(tmp_path):
     (tmp_path / "flags").write_text(
         "\n".join([*SMALLER, '--seeds="1,2"', "--cap=2e1", "--out=run"])

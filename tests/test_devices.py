@@ -22,6 +22,7 @@ pj.branch_test(sys.argv[1], "muon:lr=3e-3", cap=30, retention=10, out=sys.argv[2
 """
 
 
+@pytest.mark.slow
 def test_six_branches_give_the_same_curves_on_one_device_and_on_four(tmp_path):
     start = pj.train(tiny(), seeds=[1], cap=10, out=tmp_path / "run").checkpoint(1, 10)
     for count in ("1", "4"):

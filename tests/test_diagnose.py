@@ -87,6 +87,7 @@ def test_a_stuck_run_its_recommended_test_and_that_tests_diagnosis(run, monkeypa
     assert alone.forced_lead.tolist() == branches.query("arm == 'muon'").forced_lead.tolist()
 
 
+@pytest.mark.slow
 def test_a_run_that_has_just_begun_is_told_how_to_go_on(monkeypatch):
     pj.train(tiny(**STUCK), cap=50, early_check=CHECK, out="young")
     diagnosis = pj.diagnose("young", settings=FEW)
@@ -95,6 +96,7 @@ def test_a_run_that_has_just_begun_is_told_how_to_go_on(monkeypatch):
     assert [state for state, _ in states(pj.diagnose("young", settings=FEW))] == ["on_plateau"] * 2
 
 
+@pytest.mark.slow
 def test_with_no_checkpoints_or_no_code_the_curves_still_speak(run):
     shutil.copytree(run.path, "bare", ignore=shutil.ignore_patterns("checkpoints"))
     bare = pj.diagnose("bare:update=450")

@@ -13,7 +13,7 @@ EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 ARMS = {"own_task": "knob:asked=3", "own_lever": "longer_steps:factor=2/4", "own_model": "sharpen"}
 SCRIPTS = {
     "own_rows": ([], "memoris"),
-    "own_checkpoint": (["250"], "Verdict on muon"),
+    "own_checkpoint": (["125"], "Verdict on muon"),
     "pytorch_loop": (["0.1"], "Verdict on triple_rate"),
 }
 
@@ -39,7 +39,7 @@ def test_an_experiment_goes_through_every_command(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_script_runs(name, tmp_path, real_compiler):
+def test_a_script_runs(name, tmp_path, optimised):
     if name.startswith("pytorch"):
         pytest.importorskip("torch")
     words, expected = SCRIPTS[name]

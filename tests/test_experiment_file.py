@@ -85,6 +85,7 @@ def test_every_kind_of_edit_makes_another_job(folder):
     assert len({*seen, planned_folder()}) == 7
 
 
+@pytest.mark.slow
 def test_another_process_finds_the_same_job():
     code = (
         "from plateau_jax.workflows.planning import plan_test as p;"

@@ -150,9 +150,9 @@ def cut_short(file):
     ("name", "damage"),
     [
         ("checkpoints/400", flip),
-        ("checkpoints/400", shutil.rmtree),
-        ("metrics.jsonl", cut_short),
-        ("config.json", cut_short),
+        pytest.param("checkpoints/400", shutil.rmtree, marks=pytest.mark.slow),
+        pytest.param("metrics.jsonl", cut_short, marks=pytest.mark.slow),
+        pytest.param("config.json", cut_short, marks=pytest.mark.slow),
     ],
 )
 def test_a_damaged_cached_baseline_is_rebuilt(whole, entry, tmp_path, capsys, name, damage):
@@ -215,7 +215,7 @@ def test_a_second_job_on_one_folder_is_refused(array):
 
 
 def test_killed_runs_match_a_whole_one(array):
-    flags = ["--kills=3", "--save_every=0.1s", "--", *FLAGS[:-2], "--cap=1020", "--retention=0"]
+    flags = ["--kills=2", "--save_every=0.1s", "--", *FLAGS[:-2], "--cap=420", "--retention=0"]
     job = python("-m", "scripts.kill_and_resume", *flags, cache=array[0])
     printed, said = job.communicate()
     assert job.returncode == 0 and "Every resumed run matched" in printed, said

@@ -12,7 +12,7 @@ CHECKOUT = pathlib.Path(__file__).parents[1]
 
 
 @pytest.fixture
-def execute(tmp_path, monkeypatch, real_compiler):
+def execute(tmp_path, monkeypatch, optimised):
     def run(name):
         monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
         notebook = nbformat.read(CHECKOUT / "notebooks" / f"{name}.ipynb", as_version=4)
@@ -39,7 +39,8 @@ def test_a_task_and_a_lever_from_cells_reach_a_verdict(execute, tmp_path):
     assert any(branch["takeoff"] for branch in result["branches"])
 
 
-def test_the_first_finds_a_real_plateau_and_reaches_a_verdict(execute, tmp_path):
+def test_the_first_finds_a_real_plateau_and_reaches_a_verdict(execute, tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # one whole test is compiled exactly as a user's is
     assert execute("first_branch_test") >= {"image/png", "text/html"}
     test = pj.load(tmp_path / "runs" / "first_test")
     start = test.to_frame().iloc[0]

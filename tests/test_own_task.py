@@ -47,6 +47,7 @@ def test_a_bad_sampler_is_refused_before_anything_is_written(cause, sample, tmp_
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_knob_is_checked_at_its_dose_and_then_turns_the_rows(tmp_path):
     task = pj.Task.from_sampler(lambda key, top=8: (row(key, top), LAST), 8)
     experiment = on(task, **{"optimizer.learning_rate": 0.03})

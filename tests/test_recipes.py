@@ -40,6 +40,7 @@ def test_a_second_level_is_a_takeoff_and_is_not_learning():
     }
 
 
+@pytest.mark.slow
 def test_a_comparison_reports_movement_norms_buckets_and_each_recipes_own_time(tmp_path):
     changes = {"task.reported_buckets": [(4, 6)], "task.verbatim_until": 10, "evaluation.every": 5}
     experiment = tiny("graded", **changes | {"baseline.checkpoint_every": 5, "model.qk_rank": 4})

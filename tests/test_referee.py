@@ -108,6 +108,7 @@ def random_scripts(seed, orders):
     retention=st.sampled_from([50, 50, 15, 0]),
     hold=st.integers(1, 3),
 )
+@pytest.mark.slow
 def test_stopping_when_decided_never_changes_an_outcome(seed, orders, cap, retention, hold):
     scripts = random_scripts(seed, orders)
     whole, early = (play(scripts, stop, cap, retention, hold) for stop in ("finished", "decided"))

@@ -58,6 +58,7 @@ def test_a_finished_campaign_is_printed_again_and_a_changed_one_is_refused(first
     assert contents(first.path) == before and "compiling" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_it_goes_on_elsewhere_without_its_work_and_shares_its_baseline(first, tmp_path, capsys):
     out = shutil.copytree(first.path, tmp_path / "carried", ignore=shutil.ignore_patterns("work"))
     frame = reproduce("halves.swaps", out).to_frame().set_index(["study", "claim"])

@@ -101,6 +101,7 @@ def test_a_stopped_and_resumed_test_replays_bit_for_bit(run, test, tmp_path, mon
     assert str(again()) == str(resumed) and contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_an_interrupted_and_extended_run_replays_bit_for_bit(run, tmp_path, monkeypatch):
     pj.train(tiny(**STUCK), cap=100, out=tmp_path)
     stop_at(monkeypatch, 270, signal.SIGINT)
@@ -112,6 +113,7 @@ def test_an_interrupted_and_extended_run_replays_bit_for_bit(run, tmp_path, monk
         pj.train(tiny(**STUCK), cap=100, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_baseline_is_trained_once_and_a_longer_cache_changes_nothing(test, tmp_path, capsys):
     def from_cache(out, **settings):
         arms, experiment = ["repeats", "muon:lr=0.02"], tiny(**STUCK | settings)
@@ -132,6 +134,7 @@ def test_a_baseline_that_is_not_stuck_says_how_each_seed_stands(tmp_path, monkey
         pj.branch_test(arms=["repeats"], experiment=experiment, out=tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_own_code_keeps_its_baseline_in_its_folder_and_divergence_voids_the_test(tmp_path):
     # The schedule overflows 30 updates after the branch point, if it goes on from there.
     schedule = optax.piecewise_constant_schedule(0.01, {430: 1e38})
@@ -220,6 +223,7 @@ def test_the_report_leads_with_the_verdict_and_ends_with_a_command_that_repeats_
         assert "compiling" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_each_evaluation_once_however_the_job_was_stopped(
     run, test, tmp_path, monkeypatch
 ):
