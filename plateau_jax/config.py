@@ -76,6 +76,11 @@ def flatten(settings: Settings) -> dict[str, Any]:
     return flat
 
 
+def changes_from(usual: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """Those of `flatten`'s settings that `usual` has with another value."""
+    return {path: v for path, v in flatten(settings).items() if usual.get(path, v) != v}
+
+
 def settable(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `flatten`'s settings that `override` takes."""
     return {path: value for path, value in flat.items() if value != OPAQUE}

@@ -128,9 +128,9 @@ def changes_from_preset(experiment: Experiment) -> dict[str, Any]:
     name = _ROWS if isinstance(experiment.task, Finite) else experiment.task.name
     if experiment.preset not in _SIZES.get(name, ()):
         return {}
-    original, own = map(config.flatten, (_unchanged(name, experiment.preset), experiment))
+    original = config.flatten(_unchanged(name, experiment.preset))
     del original["test.fresh_optimizer"]  # a test fills it in, and its result says how
-    return {path: v for path, v in own.items() if path in original and original[path] != v}
+    return config.changes_from(original, experiment)
 
 
 def _unchanged(task: str, size: Any) -> Experiment:

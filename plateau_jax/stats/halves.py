@@ -12,6 +12,7 @@ import numpy as np
 from plateau_jax.protocol import ReadRule
 
 MATCH, COPY, UNCLEAR = "match", "copy", "unclear"
+TOO_EARLY = UNCLEAR, "it is too early to tell"
 
 
 class Reads(NamedTuple):

@@ -22,7 +22,7 @@ def training_flags(
     """The flags of `launch.train` that give it, but for its length. None if none can."""
     if not (source := _source_of(experiment)):
         return None
-    unused, changes = ("test.", "baseline.updates"), origins.changes_from(source[0], experiment)
+    unused, changes = ("test.", "baseline.updates"), config.changes_from(source[0], experiment)
     kept = {p: v for p, v in changes.items() if p == "test.usual_wait" or not p.startswith(unused)}
     check = [f"--early_check={','.join(map(str, early_check))}"] if early_check else []
     return [*source[1], *_as_flags(kept), *(f"--arm={arm}" for arm in arms), *check]
@@ -62,7 +62,7 @@ class Retest:
         usual = dict(self._usual)
         if usual["test.fresh_optimizer"] is None:
             usual["test.fresh_optimizer"] = changes_optimizer(arms)
-        changes = origins.changes_from(usual, self._experiment)
+        changes = config.changes_from(usual, self._experiment)
         kept = {path: v for path, v in changes.items() if not path.startswith(self._unused)}
         return [*(f"--arm={arm.label}" for arm in arms), *self._flags, *_as_flags(kept)]
 

@@ -127,7 +127,7 @@ def _slow_half(curve: Curve, stage: Stage, rule: ReadRule) -> tuple[str, str]:
     if not is_read.any():
         return halves.UNCLEAR, "the log has no columns forced_lead and preference"
     if stage.state == BEFORE:
-        return halves.UNCLEAR, "it is too early to tell"
+        return halves.TOO_EARLY
     copy, match = (np.interp(stage.stuck, curve.updates[is_read], r[is_read]) for r in reads)
     half, figures = halves.compare_halves(tuple(copy), tuple(match), rule)
     return half, f"by the logged reads, which had no controls, {figures}"

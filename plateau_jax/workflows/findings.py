@@ -44,7 +44,7 @@ def describe_subject(
     judged = traces[config["takeoff_kind"] or ALL]
     half, reason = halves.slow_half(judged, rule)
     if stage.state == BEFORE:
-        half, reason = halves.UNCLEAR, "it is too early to tell"
+        half, reason = halves.TOO_EARLY
     last_stretch = _LAST_STRETCH * config["experiment"]["test.usual_wait"]
     return line | {
         "slow_half": half,

@@ -16,13 +16,9 @@ def source_of(experiment: Experiment) -> dict[str, Any]:
     return {
         "task": presets.task_flag(experiment),
         "file": file and str(file.path.absolute()),
-        "changes": file and changes_from(file.settings, experiment),
+        "changes": file and config.changes_from(file.settings, experiment),
         "model_probe": experiment.model_probe,
     }
-
-
-def changes_from(usual: Mapping[str, Any], experiment: Experiment) -> dict[str, Any]:
-    return {path: v for path, v in config.flatten(experiment).items() if v != usual[path]}
 
 
 def rebuild(run: PathLike, task: str | None = None) -> Experiment:
