@@ -16,12 +16,17 @@ words=("launch.$1" "${@:2}")
 # In an array, a last flag such as --flagfile=FOLDER/ names that folder's file for this task.
 [[ ${words[-1]} != --flagfile=*/ ]] || words[-1]+=${SLURM_ARRAY_TASK_ID:-}
 
-is_late=
+job='' is_signalled='' is_late=''
+stop() {
+  is_signalled=yes
+  kill -TERM "$job" 2>/dev/null
+}
 # On pre-emption and on scancel, Slurm signals the job itself and decides whether it is requeued.
-trap 'kill -TERM "$job" 2>/dev/null' TERM
-trap 'is_late=yes; kill -TERM "$job" 2>/dev/null' USR1
+trap stop TERM
+trap 'is_late=yes; stop' USR1
 "${PYTHON:-python}" -m "${words[@]}" &
 job=$!
+[[ -z $is_signalled ]] || stop # the signal came before the job had a number
 while kill -0 "$job" 2>/dev/null; do wait "$job"; done # a signal ends a wait early
 wait "$job"
 status=$?

@@ -11,7 +11,7 @@ SLURM = pathlib.Path(__file__).parents[1] / "slurm"
 STAND_INS = {
     "sbatch": 'echo "$*" >>calls; echo "$(wc -l <calls);cluster"',
     "scontrol": 'echo "$*" >>calls',
-    "python": 'trap "exit 75" TERM; echo "$*"; while :; do sleep 0.05; done',
+    "python": 'trap "exit 75" TERM; echo "$*"; while ((SECONDS < 20)); do sleep 0.05; done',
 }
 
 
