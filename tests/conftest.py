@@ -56,4 +56,4 @@ def quick_jobs():
 @pytest.fixture
 def optimised(monkeypatch):
     """For a test whose processes train long enough to repay it."""
-    monkeypatch.setenv("XLA_FLAGS", QUICK_EMITTERS)
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_backend_optimization_level=1 {QUICK_EMITTERS}")
