@@ -24,14 +24,16 @@ def setting(
     at_most: float | None = None,
     static: bool = False,
     typed: bool = True,
+    added: bool = False,
 ) -> Any:
     """A field with bounds.
 
     A lever's `static` field shapes the program, and its others are traced. One that is not
-    `typed` is filled in by the lever, and is no part of an arm's name.
+    `typed` is filled in by the lever, and is no part of an arm's name. A field that a
+    release lacked must be `added`, with the default that keeps that release's behaviour.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most}
-    metadata = {"bounds": bounds, "static": static, "typed": typed}
+    metadata = {"bounds": bounds, "static": static, "typed": typed, "added": added}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -74,6 +76,18 @@ def flatten(settings: Settings) -> dict[str, Any]:
         else:
             flat[field.name] = value if _is_plain(value) else OPAQUE
     return flat
+
+
+def idle_additions(settings: Settings) -> set[str]:
+    """The paths of the `added` fields that have their default, and so are no part of a job."""
+    paths = set()
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if isinstance(value, Settings):
+            paths |= {f"{field.name}.{path}" for path in idle_additions(value)}
+        elif field.metadata.get("added") and value == field.default:
+            paths.add(field.name)
+    return paths
 
 
 def changes_from(usual: Mapping[str, Any], settings: Settings) -> dict[str, Any]:

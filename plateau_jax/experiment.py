@@ -104,6 +104,11 @@ class Experiment(Settings):
             own["model.shapes"] = fingerprint(shapes_by_path(self.shapes[0]))
         return config.flatten(self) | kinds | {"task": self.task.name} | own
 
+    def identity(self) -> dict[str, Any]:
+        """What a job records of `describe()`. A new setting leaves an old folder its own job."""
+        idle = config.idle_additions(self)
+        return {path: value for path, value in self.describe().items() if path not in idle}
+
     @functools.cached_property
     def batch_shapes(self) -> Batch:
         task, key = self.task, jax.eval_shape(lambda: keys.root("rows"))

@@ -4,11 +4,14 @@ import shlex
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from helpers import launch
 
 import plateau_jax as pj
+from plateau_jax import fingerprints
+from plateau_jax.engine import step
 from plateau_jax.experiment_file import open_experiment
 from plateau_jax.workflows.planning import plan_test
 
@@ -158,3 +161,26 @@ def test_a_bad_file_gets_one_message(old, new, cause, folder):
 def test_check_warns_of_a_lever_that_does_nothing(folder):
     edit(folder / "beside.py", "factor: factor", "factor: 1")
     assert "faster: WARNING" in str(pj.check(open_experiment("mine.py")))
+
+
+def test_an_edit_to_the_engine_leaves_the_job_the_same(monkeypatch):
+    before, score = planned_folder(), step.score
+
+    def score_otherwise(*arguments):
+        return {name: value + 1 - 1 for name, value in score(*arguments).items()}
+
+    monkeypatch.setattr(step, "score", score_otherwise)
+    assert planned_folder() == before
+
+
+def test_a_hash_tells_inputs_of_one_shape_apart_and_sees_a_stopped_gradient():
+    number = jax.ShapeDtypeStruct((), "float32")
+    functions = [lambda x: x["a"] ** 2, lambda x: x["b"] ** 2]
+    functions.append(lambda x: jax.lax.stop_gradient(x["a"]) ** 2)
+
+    def hashes(*names):
+        inputs = dict.fromkeys(names, number)
+        return [fingerprints.of_computation(f, inputs, with_gradient=True) for f in functions]
+
+    assert len(set(hashes("a", "b"))) == 3
+    assert hashes("a", "b") == hashes("a", "added", "b")

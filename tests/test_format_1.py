@@ -1,5 +1,6 @@
 """Folders that the first release wrote. Every later one must open them. Never remake them."""
 
+import json
 import pathlib
 import shutil
 
@@ -7,6 +8,8 @@ import pytest
 from helpers import flat
 
 import plateau_jax as pj
+from plateau_jax.workflows.origins import rebuild
+from plateau_jax.workflows.training import Training
 
 STORED = pathlib.Path(__file__).parent / "format_1"
 
@@ -53,3 +56,63 @@ def test_a_run_is_extended_and_branched_from(stored):
     }
     longer = pj.train(pj.preset("mqar", "small", changes), cap=4, out="train")
     assert longer.result["timing"]["resumed_from"] == [2]
+
+
+@pytest.fixture
+def unfinished(tmp_path, monkeypatch):
+    """Two jobs that were stopped at update 3 of 6, and what that release went on to log."""
+    monkeypatch.chdir(shutil.copytree(STORED / "unfinished", tmp_path / "elsewhere"))
+
+
+def assert_ends_as_it_would_have(run, logged):
+    assert run.result["timing"]["resumed_from"] == [3]
+    expected = map(json.loads, pathlib.Path(logged).read_text().splitlines())
+    found = map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
+    for ours, theirs in zip(found, expected, strict=True):
+        for name, value in theirs.items():
+            if isinstance(value, float):
+                theirs[name] = pytest.approx(value, rel=2e-4, abs=1e-6)
+        assert ours == theirs
+
+
+def test_settings_added_since_leave_a_job_the_same_job(stored):
+    for run in ("train", "unfinished/graded"):
+        job = Training(rebuild(run)).job
+        assert json.loads(json.dumps(job)) == pj.load(run).config["job"]
+
+
+def test_an_unfinished_test_goes_on_in_its_default_folder(unfinished):
+    arm = "muon+score_noise:size=2,fade=0+reuse_words"
+    test = pj.branch_test("graded:seed=1,update=2", arm, orders=1, cap=6, retention=0)
+    assert test.path.name.endswith("1401edfd74")
+    assert_ends_as_it_would_have(test, "test_to_its_end.jsonl")
+
+
+def test_an_unfinished_job_with_a_users_code_goes_on(unfinished):
+    run = pj.train("mine.py", arms="faster", seeds=[1], cap=6)
+    assert run.path.name == "echo-5789e060da"
+    assert_ends_as_it_would_have(run, "mine_to_its_end.jsonl")
+
+
+def test_code_that_cannot_be_checked_is_not_spliced_on(unfinished, capsys):
+    mine, folder = pathlib.Path("mine.py"), pathlib.Path("runs/echo-5789e060da")
+    source = mine.read_text()
+    experiment = pj.experiment_file.open_experiment(mine)
+    in_python = experiment.from_file(None)
+    job = {"arms": experiment.file.levers["faster"](), "seeds": [1], "cap": 6}
+    config = json.loads((folder / "config.json").read_text())
+    del config["job"]["file"]  # as if it had been run from Python
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(pj.UsageError, match="not all of that code is in an experiment file"):
+        Training(in_python, out=folder, **job)
+    assert Training(in_python, **job).folder.path != folder
+    assert "starts afresh" in capsys.readouterr().err
+
+    source = source.replace("import dataclasses", "import dataclasses, os")
+    for copy in (mine, folder / "experiment.py"):
+        copy.write_text(source)
+    config["job"]["file"] = pj.fingerprints.of_arrays(source.encode())
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(pj.UsageError, match=r"mine\.py uses `os`.*checkpoints stay usable"):
+        pj.train(mine, arms="faster", seeds=[1], cap=6, out=folder)
+    assert pj.load(folder).checkpoint(seed=1, update=2).params()["embed"].shape == (8, 4)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from plateau_jax import devices, fingerprints, memory
+from plateau_jax import devices, memory
 from plateau_jax.engine.advance import AXIS, Call, Tile, build_advance
 from plateau_jax.engine.gating import Treatment
 from plateau_jax.engine.scoring import evaluate, evaluation_rows
@@ -127,8 +127,8 @@ class Program:
         )
         return time.monotonic() - started
 
-    def fingerprint(self) -> str:
-        """A hash of all that a branch computes, bar its doses. Taking it tries every hook."""
+    def rehearse(self) -> None:
+        """Traces all that a branch computes, and so tries every hook. It compiles nothing."""
         experiment, params = self.experiment, self.experiment.shapes[0]
         later = {v.borrows: params for branch in self.branches for v in branch.levers if v.borrows}
 
@@ -140,7 +140,7 @@ class Program:
             return stepped, evaluate(params, experiment, rows[0])
 
         first = jax.tree.map(lambda stacked: stacked[0], self._build_treatment(0))
-        return fingerprints.of_computation(lifetime, first, np.int32(0), later, *self._rows)
+        jax.eval_shape(lifetime, first, np.int32(0), later, *self._rows)
 
     @property
     def memory_bytes(self) -> int:

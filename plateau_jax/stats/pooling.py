@@ -37,6 +37,8 @@ class Part(NamedTuple):
             for name, value in job.items()
             if name not in _UNSHARED and not name.startswith(_UNSHARED_SETTINGS)
         }
+        if self.config["source"]["task"]:  # format 1 may hold a hash of code that was all ours
+            terms.pop("code", None)
         terms["the threshold"] = self.result["threshold"]
         if job["test.stop"] == "decided":  # its branches were cut short by what its orders showed
             terms["under --stop=decided, the list of orders"] = job["orders"]

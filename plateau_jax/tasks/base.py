@@ -151,6 +151,10 @@ class Task(abc.ABC):
         """What tells it from others of its kind, besides its settings."""
         return {}
 
+    def code(self) -> str | None:
+        """A hash of the user's function that draws the rows, if there is one."""
+        return None
+
     def draw_subsets(self, key: jax.Array, count: int) -> dict[str, Batch]:
         """Further evaluation sets, by the suffix that their metrics get."""
         return {}

@@ -64,6 +64,12 @@ class Sampled(Task):
         rows = fingerprints.of_arrays(jax.tree.map(np.int32, self._probe))
         return {"vocab_size": self.vocab_size, "rows": rows}
 
+    def code(self) -> str | None:
+        if getattr(self._sample, "__module__", "").startswith("plateau_jax."):
+            return None
+        key = jax.eval_shape(lambda: keys.root("rows"))
+        return fingerprints.of_computation(lambda key: self._sample(key, **self._knobs), key)
+
     def vet(self, knobs: Knobs) -> None:
         turned = {name: value for name, value in knobs.items() if value != self._knobs[name]}
         shape = self._probe.tokens.shape

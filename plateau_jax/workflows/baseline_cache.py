@@ -20,6 +20,8 @@ from plateau_jax.workflows.planning import Plan
 from plateau_jax.workflows.training import Training
 
 _T = TypeVar("_T")
+# The last release that changed how a baseline trains, rounding aside. Later ones share its cache.
+_RULE = {"plateau_jax": "0.1.0"}
 
 
 def with_baseline(plan: Plan, stopper: Stopper, read: Callable[[Checkpoint], _T]) -> _T:
@@ -30,7 +32,7 @@ def with_baseline(plan: Plan, stopper: Stopper, read: Callable[[Checkpoint], _T]
         plan.folder.own_baseline,
     )
     if presets.task_flag(experiment) in presets.TASKS:
-        key = fingerprint(Training(experiment).job | recording.platform())
+        key = fingerprint(Training(experiment).job | recording.platform() | _RULE)
         out = devices.cache_folder() / "baselines" / f"{experiment.task.name}-{key}"
     training = Training(experiment, cap=max([length, *plan.borrowed]), out=out)
 

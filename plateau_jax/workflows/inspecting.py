@@ -20,7 +20,7 @@ from plateau_jax.report.text import Summary, Table
 from plateau_jax.run_folder import PathLike
 from plateau_jax.stats.referee import shortfall
 from plateau_jax.tasks.base import Task
-from plateau_jax.workflows import recording, vetting
+from plateau_jax.workflows import identity, recording, vetting
 from plateau_jax.workflows.checking import check_arm
 
 _UPDATES = 10
@@ -45,7 +45,7 @@ def check(
     vetting.vet_experiment(experiment)
     own = list(experiment.file.levers) if experiment.file else []
     tried = resolve_arms(read_arms(arms or own, FROM_CHECKPOINT, experiment), experiment)
-    vetting.code_of(experiment, tried, with_file=False)
+    identity.code_of(experiment, tried, with_file=False)  # which tries every hook
     findings = list(_try(experiment, tried))
     usable, locked = _sort_arms(experiment)
     tables = [Table("Locked", ["arms", "because"], locked)] if locked else []

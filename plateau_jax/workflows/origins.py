@@ -66,7 +66,7 @@ def require_fit(run: PathLike, experiment: Experiment) -> None:
         return {k: v for k, v in described.items() if k.partition(".")[0] in ("task", "model")}
 
     stored = RunFolder(run).require_config()
-    changes = differences(shaping(stored["experiment"]), shaping(experiment.describe()))
+    changes = differences(shaping(stored["job"]), shaping(experiment.identity()))
     if not changes and not probing.is_same(stored["source"]["model_probe"], experiment.model_probe):
         changes = "the model gives other logits from the same weights"
     if changes:

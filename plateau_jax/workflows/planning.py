@@ -23,8 +23,8 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.experiment_file import open_experiment
 from plateau_jax.levers.base import FROM_CHECKPOINT, Lever
 from plateau_jax.protocol import MOST_BRANCHES, MOST_ORDERS
-from plateau_jax.run_folder import PathLike, RunFolder, default_folder
-from plateau_jax.workflows import branch_point, origins, vetting
+from plateau_jax.run_folder import PathLike, RunFolder
+from plateau_jax.workflows import branch_point, identity, origins, recognising, vetting
 from plateau_jax.workflows.commands import Retest, Start
 
 
@@ -127,12 +127,12 @@ def plan_test(
         "orders": list(numbers),
         # By content, so that the checkpoint's run can be moved, and cannot be swapped.
         "checkpoint": checkpoints.checksum(branch_point.arrays_of(start)) if start else "baseline",
-    } | experiment.describe()
-    job |= vetting.code_of(experiment, resolved, with_file=True)
+    } | experiment.identity()
+    job |= identity.code_of(experiment, resolved, with_file=True)
     if is_foreign:
         job["first_update"] = branch_at
-    default = default_folder("-".join(arm.label for arm in resolved), job)
-    folder = RunFolder(default if out is None else out)
+    name = "-".join(arm.label for arm in resolved)
+    job, folder = recognising.find_folder(job, experiment, resolved, name=name, out=out)
     plan = Plan(experiment, start, resolved, numbers, job, folder)
     for update in plan.borrowed:
         if start:

@@ -23,11 +23,11 @@ from plateau_jax.levers.base import FROM_SCRATCH, Lever
 from plateau_jax.levers.weights import movement, weight_rms
 from plateau_jax.protocol import MOST_BRANCHES, EarlyCheck
 from plateau_jax.report.board import Watcher, watcher
-from plateau_jax.run_folder import PathLike, RunFolder, default_folder, fingerprint
+from plateau_jax.run_folder import PathLike, fingerprint
 from plateau_jax.runs import TrainRun, finish
 from plateau_jax.stats import recipes
 from plateau_jax.stats.referee import while_treated
-from plateau_jax.workflows import commands, recording, vetting
+from plateau_jax.workflows import commands, identity, recognising, recording, vetting
 from plateau_jax.workflows.checking import check_arm, describe_doses, idle_notes
 from plateau_jax.workflows.piloting import Pilots
 
@@ -90,16 +90,16 @@ class Training:
         self._check = None if early_check is None else _read_check(early_check, self.experiment)
         # The length is left out, so that a run can be extended, as is what only a test reads.
         unused = ("test.", "baseline.updates", "baseline.branch_at")
-        settings = self.experiment.describe()
-        doses = {arm.label: [lever.doses for lever in arm.levers] for arm in self._arms}
-        self.job: dict[str, Any] = {"kind": "train", "arms": doses} | {
-            k: v for k, v in settings.items() if not k.startswith(unused)
-        }
+        settings = self.experiment.identity()
+        doses = {arm.label: [*map(identity.doses_of, arm.levers)] for arm in self._arms}
+        job: dict[str, Any] = {"kind": "train", "arms": doses}
+        job |= {k: v for k, v in settings.items() if not k.startswith(unused)}
         if self._check:
-            self.job["early_check"] = dataclasses.astuple(self._check)
-        self.job |= vetting.code_of(self.experiment, self._arms, with_file=False)
-        default = default_folder(experiment.task.name, self.job)
-        self.folder = RunFolder(default if out is None else out)
+            job["early_check"] = dataclasses.astuple(self._check)
+        job |= identity.code_of(self.experiment, self._arms, with_file=False)
+        self.job, self.folder = recognising.find_folder(
+            job, self.experiment, self._arms, name=experiment.task.name, out=out
+        )
 
     def run(
         self, stopper: Stopper, *, test_updates: int = 0, tensorboard: bool = False

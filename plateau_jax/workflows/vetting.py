@@ -1,20 +1,19 @@
-"""Before any training, a user's code is tried, and what it computes becomes part of the job."""
+"""Before any training, a user's code is tried, and a job that cannot fit is refused."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from plateau_jax import fingerprints, memory, presets
-from plateau_jax.arms import Arm, is_ours
+from plateau_jax import fingerprints, memory
+from plateau_jax.arms import is_ours
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.errors import blaming, users_code
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.attention import require_tap
-from plateau_jax.levers.base import Lever, code_key, fills
+from plateau_jax.levers.base import Lever, fills
+from plateau_jax.levers.seen import Observation
 from plateau_jax.models.transformer import Transformer
-from plateau_jax.run_folder import fingerprint
 
 _TRACED = "Inside a hook, doses and arrays are traced: choose with jnp.where, not with if."
 
@@ -38,34 +37,25 @@ def require_room(experiment: Experiment, branches: int) -> None:
     memory.require_room(branches * state + 4 * attention + 8 * tokens, jax.local_device_count())
 
 
-def code_of(experiment: Experiment, arms: Sequence[Arm], *, with_file: bool) -> dict[str, Any]:
-    """The entries of a job that change with any edit that could change its result."""
-    theirs = [lever for arm in arms for lever in arm.levers if not is_ours(lever)]
-    is_built_in = presets.task_flag(experiment) in presets.POSTS_TASKS  # its settings say it all
-    if is_built_in and not theirs:
-        return {}
-    for lever in theirs:
-        if fills(lever, "scores") or fills(lever, "weights"):
+def vet_update(experiment: Experiment, levers: Sequence[Lever]) -> Observation:
+    """Traces one update with these levers. Raises `UsageError` if a user's code fails in it.
+
+    Returns:
+        What the update shows to hooks and measures, with shapes in place of arrays.
+    """
+    for lever in levers:
+        if not is_ours(lever) and (fills(lever, "scores") or fills(lever, "weights")):
             with blaming(f"Arm {lever.name}"):
                 require_tap(experiment)
-    control = Branch(np.zeros(2, np.uint32))
-    traces: dict[Any, str] = {}
+    shown = []
 
-    def trace(levers: tuple[Lever, ...]) -> str:
-        if (key := tuple(map(code_key, levers))) not in traces:
-            program = Program(experiment, [control._replace(levers=levers)], stops=[1])
-            with users_code("Tracing one update", "" if all(map(is_ours, levers)) else _TRACED):
-                traces[key] = program.fingerprint()
-        return traces[key]
+    def look(seen: Observation) -> jax.Array:
+        shown.append(fingerprints.as_shapes(seen))
+        return seen.clock
 
-    # Each arm has a hash of its own, so that jobs with different arms can be pooled.
-    code: dict[str, Any] = {} if is_built_in else {"code": trace(())}
-    for arm in arms:
-        traced = trace(arm.levers)  # which also tries our levers on a user's experiment
-        if not all(map(is_ours, arm.levers)):
-            described = [(repr(v), fingerprints.of_class(type(v))) for v in arm.levers]
-            own = fingerprint({"levers": described, "traced": traced})
-            code.setdefault("levers", {})[arm.label] = own
-    if experiment.file and (with_file or theirs):
-        code["file"] = fingerprints.of_arrays(experiment.file.source)
-    return code
+    measures = [look, *(measure for lever in levers for measure in lever.measures)]
+    branch = Branch(np.zeros(2, np.uint32), tuple(levers))
+    program = Program(experiment, [branch], stops=[1], measures=measures)
+    with users_code("Tracing one update", "" if all(map(is_ours, levers)) else _TRACED):
+        program.rehearse()
+    return Observation(*shown[0])

@@ -1,0 +1,129 @@
+"""What a user's code adds to a job's identity: a hash of each of their parts, traced alone.
+
+None of the engine is in these traces, so a change to it leaves a stored job the same job.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from plateau_jax import config, fingerprints, keys, presets
+from plateau_jax.arms import Arm, is_ours
+from plateau_jax.experiment import Experiment
+from plateau_jax.levers.base import Lever, code_key, fills, traced_doses, with_doses
+from plateau_jax.levers.seen import Departure, Moment, Observation, Start
+from plateau_jax.models.adapters import OwnModel
+from plateau_jax.models.tap import listening
+from plateau_jax.optimizers import AdamW
+from plateau_jax.run_folder import fingerprint
+from plateau_jax.workflows import vetting
+
+_NUMBER = jax.ShapeDtypeStruct((), jnp.float32)
+
+
+def doses_of(lever: Lever) -> dict[str, Any]:
+    """A lever's doses, as a job records them."""
+    idle = config.idle_additions(lever)
+    return {name: dose for name, dose in lever.doses.items() if name not in idle}
+
+
+def code_of(experiment: Experiment, arms: Sequence[Arm], *, with_file: bool) -> dict[str, Any]:
+    """The entries of a job that change with any edit that could change its result.
+
+    Raises:
+        UsageError: If the user's code cannot be traced, alone or with an arm.
+    """
+    theirs = [lever for arm in arms for lever in arm.levers if not is_ours(lever)]
+    if presets.task_flag(experiment) and not theirs:  # its settings say it all
+        return {}
+    shown: dict[Any, Observation] = {(): vetting.vet_update(experiment, ())}
+    code: dict[str, Any] = {
+        "task_code": experiment.task.code(),
+        "model_code": _model_code(experiment),
+        "optimizer_code": _optimizer_code(experiment),
+        "levers": {},
+    }
+    for arm in arms:
+        kind = tuple(map(code_key, arm.levers))
+        if kind not in shown:
+            shown[kind] = vetting.vet_update(experiment, arm.levers)
+        hashes = [_lever_code(lever, shown[kind]) for lever in arm.levers if not is_ours(lever)]
+        if hashes:  # each arm has its own, so that jobs with different arms can be pooled
+            code["levers"][arm.label] = fingerprint({"levers": hashes})
+    if experiment.file and (with_file or theirs):
+        code["file"] = fingerprints.of_arrays(experiment.file.source)
+    return {name: value for name, value in code.items() if value}
+
+
+def _key() -> Any:
+    return jax.eval_shape(lambda: keys.root("seed"))
+
+
+def _model_code(experiment: Experiment) -> str | None:
+    model = experiment.model
+    if not isinstance(model, OwnModel):
+        return None
+
+    def apply(params: Any, tokens: jax.Array, key: jax.Array) -> Any:
+        with listening(lambda scores: scores.values, tokens):  # the softmax is ours
+            return model.apply(params, tokens, None), model.apply(params, tokens, key)
+
+    tokens = jax.ShapeDtypeStruct((2, experiment.row_length), jnp.int32)
+    params = experiment.shapes[0]
+    making = fingerprints.of_computation(model.make, _key(), tokens)
+    applying = fingerprints.of_computation(apply, params, tokens, _key(), with_gradient=True)
+    return fingerprint({"make": making, "apply": applying})
+
+
+def _optimizer_code(experiment: Experiment) -> str | None:
+    if isinstance(experiment.optimizer, AdamW):
+        return None
+    transform = experiment.transform
+
+    def use(gradients: Any, state: Any, params: Any, loss: jax.Array) -> Any:
+        return transform.init(params), transform.update(gradients, state, params, value=loss)
+
+    params, state = experiment.shapes
+    return fingerprints.of_computation(use, params, state, params, _NUMBER)
+
+
+def _lever_code(lever: Lever, seen: Observation) -> list[str]:
+    """Its doses, its methods that run on the host, and a trace of each hook that it fills."""
+    experiment = seen.experiment
+    doses = jax.tree.map(lambda _: _NUMBER, traced_doses(lever))
+    state = jax.eval_shape(
+        lambda d, p: with_doses(lever, d).init(p, experiment), doses, seen.params
+    )
+    now = Moment(experiment, seen.clock, _key(), state)
+    start = Start(experiment, _key(), {lever.borrows: seen.params} if lever.borrows else {})
+    calls: list[tuple[Any, ...]] = [
+        ("start", seen.params, start),
+        ("init", seen.params, experiment),
+        ("rows_key", _key(), now),
+        ("knobs", seen.knobs, now),
+        ("loss", _NUMBER, seen, now),
+        ("update", seen.updates.untouched, seen, now),
+    ]
+    for layer in seen.attention:
+        calls.append(("scores", layer.scores.untouched, layer.visible, now))
+        calls.append(("weights", layer.weights.untouched, now))
+
+    def call_hook(hook: str, doses: dict[str, Any], *arguments: Any) -> Any:
+        return getattr(with_doses(lever, doses), hook)(*arguments)
+
+    hashes = [repr(lever), fingerprints.of_class(type(lever))]
+    for hook, *arguments in calls:
+        if fills(lever, hook):
+            is_in_loss = hook in ("scores", "weights", "loss")
+            inputs = hook, doses, *arguments
+            hashes.append(fingerprints.of_computation(call_hook, *inputs, with_gradient=is_in_loss))
+    if fills(lever, "reshape"):
+        hashes.append(str(lever.reshape(experiment.task).code()))
+    for measure in lever.measures:
+        hashes.append(fingerprints.of_computation(measure, seen))
+    departure = Departure(experiment, seen.updates)  # a trail of the weights' shapes
+    for start_measure in lever.start_measures:
+        hashes.append(fingerprints.of_computation(start_measure, departure))
+    return hashes
