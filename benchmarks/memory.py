@@ -1,24 +1,35 @@
-"""Says what the `paper` tests need on one GPU, by XLA's own analysis. It trains nothing.
+"""Compiles the `paper` tests for one GPU, and says what an update launches, moves and holds.
 
-python -m benchmarks.memory
+python -m benchmarks.memory --json=compiled.json
 
-With no GPU it compiles for an RTX 4090 that is not there, which needs the extra `cuda13`.
+It trains nothing: these are the compiler's figures. With no GPU it compiles for an RTX 4090 that
+is not there, which needs the extra `cuda13`. The exit status is 1 if a test needs over 18 GB.
 """
 
+import json
 import os
+import pathlib
 import sys
 from typing import Any
 
 import jax
+from absl import flags
 from jax.experimental import topologies
 
 import plateau_jax as pj
+from benchmarks.kernels import Hlo
 from benchmarks.ours import ARMS, program_of
 from launch import _command
 from plateau_jax import devices, keys
-from plateau_jax.errors import UsageError
+from plateau_jax.errors import UsageError, unknown
+from plateau_jax.report.progress import say
+from plateau_jax.report.text import Summary, Table
+
+TASK = flags.DEFINE_multi_string("task", [*ARMS], "Only this task. Repeatable.")
+JSON = flags.DEFINE_string("json", None, "A file to write the figures to, after each program.")
 
 _MOST_BYTES = 18e9
+_BLOCK = 47  # updates in a block; no other loop of the program has so many turns
 # NVIDIA's figures for the card, as the text of XLA's GpuTargetConfigProto.
 _RTX_4090 = """
 platform_name: "CUDA"  device_description_str: "NVIDIA GeForce RTX 4090"
@@ -37,21 +48,77 @@ gpu_device_info {
 
 
 def main() -> None:
+    for task in {*TASK.value} - {*ARMS}:
+        raise unknown("task", task, ARMS)
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # that check needs a driver
-    card = absent_card() if devices.is_cpu() else jax.local_devices()[0]
-    sizes = []
-    for task in ARMS:
-        experiment = pj.preset(task, "paper")
-        program = program_of(experiment, [card])
-        start = devices.run_once(experiment.init, keys.root("weights"))
-        program.compile(program.shared_state(*start), 0)
-        sizes.append(program.memory_bytes)
-        fits = "fits" if program.memory_bytes <= _MOST_BYTES else "DOES NOT FIT"
-        print(
-            f"{task}, paper, compiled for {card.device_kind}: {program.memory_bytes / 1e9:.2f} GB, "
-            f"which {fits} in {_MOST_BYTES / 1e9:.0f} GB."
+    is_absent = devices.is_cpu()
+    card = absent_card() if is_absent else jax.local_devices()[0]
+    figures = {"card": card.device_kind, "is_absent": is_absent, "jax": jax.__version__}
+    programs: list[dict[str, Any]] = []
+    for task in TASK.value:
+        for arm in (ARMS[task], "muon"):
+            for precision in ("float32", "bfloat16"):
+                say(f"Compiling {task} with {arm} in {precision}.")
+                programs.append(_count(task, arm, precision, card))
+                if JSON.value:
+                    text = json.dumps(figures | {"programs": programs}, indent=2)
+                    pathlib.Path(JSON.value).write_text(text + "\n")
+    print(_summarise(figures, programs))
+    sys.exit(any(program["memory_bytes"] > _MOST_BYTES for program in programs))
+
+
+def _count(task: str, arm: str, precision: str, card: Any) -> dict[str, Any]:
+    """One update of all six branches, evaluation aside."""
+    experiment = pj.preset(task, "paper", {"precision": precision})
+    program = program_of(experiment, [card], arm)
+    program.block = _BLOCK
+    start = devices.run_once(experiment.init, keys.root("weights"))
+    program.compile(program.shared_state(*start), 0)
+    hlo = Hlo(program.compiled_text)
+    update = hlo.loop_body(_BLOCK)
+    kernels = list(hlo.kernels(update))
+    return {
+        "task": task,
+        "arm": arm,
+        "precision": precision,
+        "kernels": len(kernels),
+        "products": sum(kernel.products for kernel in kernels),
+        "flops": sum(kernel.flops for kernel in kernels),
+        "bytes": sum(kernel.bytes for kernel in kernels),
+        "waits": hlo.waits(update),
+        "memory_bytes": program.memory_bytes,
+    }
+
+
+def _summarise(figures: dict[str, Any], programs: list[dict[str, Any]]) -> Summary:
+    header = [
+        "task",
+        "arm",
+        "precision",
+        "kernels",
+        "products",
+        "GFLOP",
+        "GB moved",
+        "waits",
+        "GB held",
+    ]
+    rows = []
+    for each in programs:
+        names = [each["task"], each["arm"], each["precision"]]
+        work = [f"{each['flops'] / 1e9:.0f}", f"{each['bytes'] / 1e9:.2f}"]
+        counts = [f"{each['kernels']:,}", f"{each['products']:,}"]
+        rows.append(
+            [*names, *counts, *work, str(each["waits"]), f"{each['memory_bytes'] / 1e9:.2f}"]
         )
-    sys.exit(max(sizes) > _MOST_BYTES)
+    context = ["These are the compiler's figures, with exact replay on. Nothing ran."]
+    if figures["is_absent"]:
+        context.append("The card is not there, so its kernels are untuned.")
+    notes = [
+        "GB moved is what the kernels read and write, as if the card had no cache. Waits are loops "
+        "and jumps that stop the card until the host has read their condition."
+    ]
+    title = f"The paper tests, compiled for {figures['card']} by JAX {figures['jax']}"
+    return Summary(title, context, [Table("One update of six branches", header, rows)], notes)
 
 
 def absent_card() -> Any:

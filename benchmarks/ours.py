@@ -44,8 +44,10 @@ def describe_work(task: str, preset: str, settings: dict[str, Any]) -> Work:
     )
 
 
-def program_of(experiment: pj.Experiment, hardware: Sequence[Any] = ()) -> Program:
-    (arm,) = resolve_arms(read_arms(ARMS[experiment.task.name], FROM_CHECKPOINT), experiment)
+def program_of(experiment: pj.Experiment, hardware: Sequence[Any] = (), name: str = "") -> Program:
+    """The six branches of a test of the arm `name`, or else of the task's own."""
+    typed = read_arms(name or ARMS[experiment.task.name], FROM_CHECKPOINT)
+    (arm,) = resolve_arms(typed, experiment)
     orders = keys.raw_roots("order", range(1, BRANCHES // 2 + 1))
     branches = [Branch(key, levers) for levers in ((), arm.levers) for key in orders]
     return Program(experiment, branches, [experiment.evaluation.every], hardware)
@@ -89,8 +91,10 @@ def machine(precision: str) -> dict[str, Any]:
     """The device, and its matmul peak: the best of many large products on all of it at once."""
     pj.setup()
     size, each = 1024 if devices.is_cpu() else 8192, jax.local_devices()
-    square = jax.jit(lambda a: jax.numpy.matmul(a, a, precision=precision))
-    matrices, best = [jax.device_put(np.eye(size, dtype="f4"), device) for device in each], np.inf
+    settings = pj.preset(settings={"precision": precision})
+    square = jax.jit(lambda a: jax.numpy.matmul(a, a, precision=settings.matmul_precision))
+    identity = jax.numpy.eye(size, dtype=settings.compute_type)
+    matrices, best = [jax.device_put(identity, device) for device in each], np.inf
     for _ in range(30):
         started = time.perf_counter()
         jax.block_until_ready([square(matrix) for matrix in matrices])

@@ -1,146 +1,116 @@
-"""What a researcher would otherwise run: the same model and optimizer in idiomatic PyTorch.
+"""What a researcher would otherwise run: the same training in PyTorch, as fast as it goes there.
 
-It has fused projections, PyTorch's attention kernel and fused AdamW, and computes logits only where
-they are scored. Shapes: B rows, L tokens a row, Q scored slots a row, H heads, K size of a head.
+It has fused AdamW and our precision. On a GPU each update, optimizer and all, is one CUDA graph.
 """
 
 import contextlib
+import functools
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.work import Block, Work
+from benchmarks.peer_model import Batch, Network
+from benchmarks.work import Block, Style, Work
 
-_Batch = Sequence[Sequence[Tensor]]  # the fields of each `Block`
-
-
-def _linear(work: Work, *names: str) -> nn.Linear:
-    kernel = np.hstack([work.weights[f"{name}/kernel"] for name in names])
-    layer = nn.Linear(*kernel.shape, bias=False)
-    layer.weight = nn.Parameter(torch.tensor(kernel.T.copy()))
-    return layer
-
-
-class Layer(nn.Module):
-    def __init__(self, work: Work, name: str) -> None:
-        super().__init__()
-        width, self.heads = work.settings["model.width"], work.settings["model.heads"]
-        self.norm, self.output = nn.RMSNorm(width, 1e-6), _linear(work, f"{name}/output")
-        self.query_norm, self.key_norm = (nn.RMSNorm(width // self.heads, 1e-6) for _ in "qk")
-        self.qkv = _linear(work, *(f"{name}/{part}" for part in ("query", "key", "value")))
-        self.has_mlp = bool(work.settings["model.mlp_ratio"])
-        if self.has_mlp:
-            self.mlp_norm, self.down = nn.RMSNorm(width, 1e-6), _linear(work, f"{name}/mlp_down")
-            self.gate_and_up = _linear(work, f"{name}/mlp_gate", f"{name}/mlp_up")
-
-    def forward(self, x: Tensor, cos_LxK: Tensor, sin_LxK: Tensor) -> Tensor:
-        def rotate(t_BxHxLxK: Tensor) -> Tensor:
-            a, b = t_BxHxLxK.chunk(2, -1)
-            return torch.cat([a * cos_LxK - b * sin_LxK, a * sin_LxK + b * cos_LxK], -1)
-
-        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        q, k = rotate(self.query_norm(q)), rotate(self.key_norm(k))
-        read = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.output(read.transpose(1, 2).flatten(2))
-        if self.has_mlp:
-            gate, up = self.gate_and_up(self.mlp_norm(x)).chunk(2, -1)
-            x = x + self.down(functional.silu(gate) * up)
-        return x
-
-
-class Network(nn.Module):
-    def __init__(self, work: Work) -> None:
-        super().__init__()
-        settings, embedding = work.settings, torch.tensor(work.weights["embed/embedding"])
-        self.embed = nn.Embedding.from_pretrained(embedding, freeze=False)
-        self.layers = nn.ModuleList(
-            Layer(work, f"block_{n}") for n in range(settings["model.layers"])
-        )
-        self.norm, self.unembed = nn.RMSNorm(embedding.shape[1], 1e-6), _linear(work, "unembed")
-        longest = max(block.tokens.shape[1] for block in (*work.batches[0], *work.evaluation))
-        powers = torch.arange(0, 1, 2 * settings["model.heads"] / settings["model.width"])
-        angles = torch.arange(longest)[:, None] * settings["model.rotary_base"] ** -powers
-        self.register_buffer("turn", torch.stack([angles.cos(), angles.sin()]))
-
-    def forward(self, batch: _Batch) -> tuple[Tensor, Tensor]:
-        """The loss and the accuracy."""
-        loss = right = count = self.turn.new_zeros(())
-        for tokens_BxL, at_BxQ, target_BxQ, weight_BxQ in batch:
-            x = self.embed(tokens_BxL)
-            for layer in self.layers:
-                x = layer(x, *self.turn[:, : tokens_BxL.shape[1]])
-            scored = x.gather(1, at_BxQ[..., None].expand(-1, -1, x.shape[-1]))
-            logits = self.unembed(self.norm(scored)).flatten(0, 1)
-            target, weight = target_BxQ.flatten(), weight_BxQ.flatten()
-            loss = loss + functional.cross_entropy(logits, target, reduction="none") @ weight
-            count = count + weight.sum()
-            if not torch.is_grad_enabled():
-                right = right + ((logits.argmax(1) == target) * weight).sum()
-        return loss / count, right / count
+_Update = Callable[[Batch], None]
 
 
 class Peer:
     """So many branches in one process: one after another, or as a `vmap` ensemble."""
 
-    def __init__(
-        self, work: Work, branches: int, threads: int, device: str, compiled: bool, ensemble: bool
-    ) -> None:
+    def __init__(self, work: Work, branches: int, threads: int, device: str, style: Style) -> None:
         _configure(threads, work.settings["precision"])
-        self._device, self._ensemble = torch.device(device), ensemble
-        networks = [Network(work).to(device) for _ in range(branches)]
-        if ensemble:
+        self._device, self._ensemble = torch.device(device), style.ensemble
+        self._is_bfloat16 = work.settings["precision"] == "bfloat16"
+        networks = [Network(work, style.savings).to(device) for _ in range(branches)]
+        if style.ensemble:
             stacked = torch.func.stack_module_state(networks)[0]
             each = torch.func.vmap(lambda p, b: torch.func.functional_call(networks[0], p, (b,)))
             runs = [(lambda batch: each(stacked, batch), stacked.values())]
         else:
             runs = [(network, network.parameters()) for network in networks]
-        self._copies = branches if ensemble else None
-        self._runs = [(self._compile(f) if compiled else f, _adamw(work, p)) for f, p in runs]
+        self._copies = branches if style.ensemble else None
         self._batches = itertools.cycle([[*map(self._place, batch)] for batch in work.batches])
         self._evaluation = [[self._place(chunk)] for chunk in _chunks(work)]
+        self._forwards, self._updates = [], []
+        for network, parameters in runs:
+            forward = torch.compile(network, dynamic=False) if style.compiled else network
+            update: _Update = functools.partial(
+                self._update, forward, _adamw(work, parameters, device)
+            )
+            self._forwards.append(forward)
+            self._updates.append(
+                _as_graph(update, next(self._batches)) if device == "cuda" else update
+            )
 
     def train(self, updates: int) -> None:
-        with self._kernels():
-            for forward, optimizer in self._runs:
-                for batch in itertools.islice(self._batches, updates):
-                    forward(batch)[0].sum().backward()
-                    optimizer.step()
-                    optimizer.zero_grad()
+        for update in self._updates:
+            for batch in itertools.islice(self._batches, updates):
+                update(batch)
         if self._device.type == "cuda":
             torch.cuda.synchronize()
 
     def evaluate(self) -> None:
         with self._kernels(), torch.no_grad():
-            for forward, _ in self._runs:
-                torch.stack([forward(chunk)[1].clone() for chunk in self._evaluation]).sum().item()
+            for forward in self._forwards:
+                torch.stack([forward(chunk)[1] for chunk in self._evaluation]).sum().item()
 
     def device_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated() if self._device.type == "cuda" else None
 
-    def _compile(self, forward: Callable[..., Any]) -> Any:
-        mode = "reduce-overhead" if self._device.type == "cuda" else None  # CUDA graphs
-        return torch.compile(forward, mode=mode, dynamic=False)
+    def _update(self, forward: Callable[..., Any], optimizer: Any, batch: Batch) -> None:
+        with self._kernels():
+            loss = forward(batch)[0].sum()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
-    def _kernels(self) -> Any:
+    @contextlib.contextmanager
+    def _kernels(self) -> Iterator[None]:
         # The CPU's fused attention has no rule for vmap.
         is_plain = self._ensemble and self._device.type == "cpu"
-        return sdpa_kernel(SDPBackend.MATH) if is_plain else contextlib.nullcontext()
+        attention = sdpa_kernel(SDPBackend.MATH) if is_plain else contextlib.nullcontext()
+        # A graph cannot hold autocast's cache.
+        autocast = torch.autocast(self._device.type, torch.bfloat16, self._is_bfloat16, False)
+        with attention, autocast:
+            yield
 
     def _place(self, block: Block) -> list[Tensor]:
         arrays = block if self._copies is None else (np.stack([a] * self._copies) for a in block)
         return [torch.tensor(array, device=self._device) for array in arrays]
 
 
-def _adamw(work: Work, parameters: Any) -> Any:
+def _as_graph(update: _Update, example: Batch) -> _Update:
+    """Records an update on inputs of its own, which each replay first fills."""
+    inputs = [[array.clone() for array in block] for block in example]
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # compiling and the optimizer's set-up must precede the record
+        for _ in range(3):
+            update(inputs)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        update(inputs)
+
+    def replay(batch: Batch) -> None:
+        torch._foreach_copy_([*itertools.chain(*inputs)], [*itertools.chain(*batch)])
+        graph.replay()
+
+    return replay
+
+
+def _adamw(work: Work, parameters: Any, device: str) -> Any:
     rate, decay = (work.settings[f"optimizer.{n}"] for n in ("learning_rate", "weight_decay"))
-    return torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
+    is_graphed = device == "cuda"
+    return torch.optim.AdamW(
+        parameters, rate, weight_decay=decay, fused=True, capturable=is_graphed
+    )
 
 
 def _chunks(work: Work) -> list[Block]:
@@ -165,7 +135,9 @@ def machine(threads: int, device: str, precision: str) -> dict[str, Any]:
     """PyTorch's version and its matmul peak."""
     _configure(threads, precision)
     size, best = 2048 if device == "cpu" else 8192, np.inf
-    matrix = torch.eye(size, device=device)
+    matrix = torch.eye(
+        size, device=device, dtype=torch.bfloat16 if precision == "bfloat16" else None
+    )
     for _ in range(10):
         started = time.perf_counter()
         (matrix @ matrix)[0, 0].item()

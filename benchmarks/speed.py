@@ -14,11 +14,12 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import flags
 
-from benchmarks.work import BRANCHES, Work
+from benchmarks.processor import processor_name
+from benchmarks.work import BRANCHES, Style, Work
 from benchmarks.workers import Team, call_apart
 from launch import _command
 from plateau_jax.errors import UsageError, unknown
@@ -26,27 +27,38 @@ from plateau_jax.report.progress import say
 from plateau_jax.report.text import Summary, Table
 
 _CASES = ("mqar:small", "graded:small", "mqar:paper", "graded:paper")
-QUICK = flags.DEFINE_bool("quick", False, "Fewer rounds and peers, and no graded:paper on a CPU.")
+QUICK = flags.DEFINE_bool("quick", False, "Fewer rounds, and only the peers that have been best.")
 CASE = flags.DEFINE_multi_string("case", [], f"Only these, of {', '.join(_CASES)}. Repeatable.")
 JSON = flags.DEFINE_string("json", None, "A file to write the figures to, after each case.")
-PRECISION = flags.DEFINE_string("precision", "float32", "Or tensorfloat32, for both sides.")
+PRECISION = flags.DEFINE_string(
+    "precision", "float32", "Or tensorfloat32 or bfloat16, for both sides."
+)
 PEERS = flags.DEFINE_bool("peers", True, "--nopeers times our side alone, with no PyTorch.")
 
 _OURS, _IN_TURN, _INEXACT = "ours", "ours, one after another", "ours, exact replay off"
 _SECONDS_A_TURN = 1.0  # as long as a job's calls
 
 
+class _Entry(NamedTuple):
+    """A contender, before it is made."""
+
+    name: str
+    kind: str  # its `module.Class`
+    shares: list[tuple[Any, ...]]  # the arguments of each of its processes
+    flops: float  # of one update
+
+
 def main() -> None:
     for case in {*CASE.value} - {*_CASES}:
         raise unknown("case", case, _CASES)
-    if PRECISION.value not in (precisions := ("float32", "tensorfloat32")):
+    if PRECISION.value not in (precisions := ("float32", "tensorfloat32", "bfloat16")):
         raise unknown("precision", PRECISION.value, precisions)
     if PEERS.value and not importlib.util.find_spec("torch"):
         raise UsageError('The peer needs PyTorch: pip install ".[benchmark]", or pass --nopeers.')
     # The peer uses one card, so we do too.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     machine = _machine()
-    usual = _CASES if not QUICK.value else _CASES[2:] if machine["is_gpu"] else _CASES[:3]
+    usual = _CASES[2:] if QUICK.value and machine["is_gpu"] else _CASES
     figures: dict[str, Any] = {"machine": machine, "precision": PRECISION.value, "cases": []}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # so that compiling is timed
@@ -64,6 +76,7 @@ def _save(figures: dict[str, Any]) -> None:
 
 def _machine() -> dict[str, Any]:
     machine: dict[str, Any] = call_apart("ours.machine", PRECISION.value)
+    machine["processor"] = processor_name()
     if PEERS.value:
         where = (1, "cuda") if machine["is_gpu"] else (machine["devices"], "cpu")
         theirs = call_apart("peer.machine", *where, PRECISION.value)
@@ -71,29 +84,54 @@ def _machine() -> dict[str, Any]:
     return machine
 
 
-def _line_up(task: str, preset: str, work: Work, machine: dict[str, Any]) -> Iterator[Any]:
-    """Each contender's name, its class, and the arguments of each of its processes."""
+def _line_up(task: str, preset: str, work: Work, machine: dict[str, Any]) -> Iterator[_Entry]:
     settings, is_gpu = {"precision": PRECISION.value}, machine["is_gpu"]
-    yield _OURS, "ours.Ours", [(task, preset, settings, False)]
-    yield _IN_TURN, "ours.Ours", [(task, preset, settings, True)]
+    flops = work.flops(saves_first=work.has_small_vocabulary, saves_last=True)
+    yield _Entry(_OURS, "ours.Ours", [(task, preset, settings, False)], flops)
+    if not QUICK.value:
+        yield _Entry(_IN_TURN, "ours.Ours", [(task, preset, settings, True)], flops)
     if is_gpu:
-        yield _INEXACT, "ours.Ours", [(task, preset, settings | {"exact_replay": False}, False)]
+        inexact = settings | {"exact_replay": False}
+        yield _Entry(_INEXACT, "ours.Ours", [(task, preset, inexact, False)], flops)
+    if PEERS.value:
+        yield from _peers(work, machine)
+
+
+def _peers(work: Work, machine: dict[str, Any]) -> Iterator[_Entry]:
+    is_gpu = machine["is_gpu"]
     cores, device = (1, "cuda") if is_gpu else (machine["devices"], "cpu")
-    count = min(cores, BRANCHES)
-    shares = [len(range(first, BRANCHES, count)) for first in range(count)]
-    for name, compiled in {"eager": False, "torch.compile": True}.items() if PEERS.value else ():
-        yield name, "peer.Peer", [(work, BRANCHES, cores, device, compiled, False)]
-        if count > 1:
-            each = [(work, share, cores // count, device, compiled, False) for share in shares]
-            yield f"{name}, a process a core", "peer.Peer", each
-        if is_gpu or not (compiled and QUICK.value):
-            yield f"{name}, vmap", "peer.Peer", [(work, BRANCHES, cores, device, compiled, True)]
+    most = min(cores, BRANCHES)
+    # Each is a style and a number of processes. Our savings do not always make PyTorch faster.
+    ways = [(Style(compiled=True), most), (Style(compiled=True, savings=False), most)]
+    if is_gpu or not QUICK.value:
+        ways += [
+            (Style(compiled=True, ensemble=True), 1),
+            (Style(compiled=False, ensemble=True), 1),
+        ]
+    if not QUICK.value:
+        ways += [
+            (Style(compiled=True), 1),
+            (Style(compiled=False), most),
+            (Style(compiled=False), 1),
+        ]
+    for style, processes in dict.fromkeys(ways):
+        name = "torch.compile" if style.compiled else "eager"
+        name += ", vmap" if style.ensemble else ", a process a core" if processes > 1 else ""
+        name += "" if style.savings else ", no savings"
+        shares = [len(range(first, BRANCHES, processes)) for first in range(processes)]
+        arguments = [(work, share, cores // processes, device, style) for share in shares]
+        flops = work.flops(
+            saves_first=style.savings and work.has_small_vocabulary,
+            saves_last=style.savings and work.has_few_scored,
+        )
+        yield _Entry(name, "peer.Peer", arguments, flops)
 
 
 def _measure(task: str, preset: str, *, machine: dict[str, Any]) -> dict[str, Any]:
     work = call_apart("ours.describe_work", task, preset, {"precision": PRECISION.value})
-    teams, failures = {}, {}
-    for name, kind, shares in _line_up(task, preset, work, machine):
+    teams, failures, flops = {}, {}, {}
+    for name, kind, shares, own_flops in _line_up(task, preset, work, machine):
+        flops[name] = own_flops
         say(f"{task}, {preset}: preparing {name}.")
         try:
             teams[name] = Team(kind, shares)
@@ -105,12 +143,11 @@ def _measure(task: str, preset: str, *, machine: dict[str, Any]) -> dict[str, An
     contenders = {}
     for name, team in teams.items():
         rate = statistics.median(rates[name])
-        flops = work.flops(as_ours=name.startswith(_OURS))
         contenders[name] = {
             "rate": rate,
             "spread": [min(rates[name]), max(rates[name])],
             "compile_seconds": team.compile_seconds,
-            "share_of_peak": rate * flops / machine["peak_flops"],
+            "share_of_peak": rate * flops[name] / machine["peak_flops"],
             "peak_bytes": team.close(),
         }
     peers = {name: c["rate"] for name, c in contenders.items() if not name.startswith(_OURS)}
@@ -124,7 +161,7 @@ def _measure(task: str, preset: str, *, machine: dict[str, Any]) -> dict[str, An
         "ratio": best and ours / peers[best],
         "ratio_spread": best and [min(ratios), max(ratios)],
         "best_peer": best,
-        "peer_products_over_ours": work.flops(as_ours=False) / work.flops(as_ours=True),
+        "peer_products_over_ours": best and flops[best] / flops[_OURS],
         "contenders": contenders,
         "failures": failures,
     }
@@ -176,7 +213,8 @@ def _summarise(figures: dict[str, Any]) -> Summary:
     peak = (
         f"The matmul peak at {figures['precision']} is {machine['peak_flops'] / 1e9:,.0f} GFLOP/s."
     )
-    return Summary(f"Six branches on {machine['device']}, {versions}", [peak], tables, findings)
+    context = [f"Processor: {machine['processor']}.", peak]
+    return Summary(f"Six branches on {machine['device']}, {versions}", context, tables, findings)
 
 
 if __name__ == "__main__":

@@ -32,29 +32,47 @@ class Work:
     batches: list[list[Block]]
     evaluation: list[Block]
 
-    def flops(self, *, as_ours: bool) -> float:
+    @property
+    def has_small_vocabulary(self) -> bool:
+        """Whether it pays to run the first layer's projections once for each token."""
+        tokens = sum(block.tokens.size for block in self.batches[0])
+        return 2 * len(self.weights["embed/embedding"]) <= tokens
+
+    @property
+    def has_few_scored(self) -> bool:
+        """Whether it can pay PyTorch to give up its causal kernel in the last layer."""
+        return all(2 * block.at.size <= block.tokens.size for block in self.batches[0])
+
+    def flops(self, *, saves_first: bool, saves_last: bool) -> float:
         """Those of an update's matrix products, with its share of evaluation.
 
-        Ours are fewer. Our last layer runs only where it is scored, and with a small vocabulary
-        our first one projects each token once.
+        Args:
+            saves_first: Whether the first layer projects each token of the vocabulary once.
+            saves_last: Whether the last layer runs only where it is scored.
         """
         layers, width = self.settings["model.layers"], self.settings["model.width"]
         after_attention = (1 + 3 * self.settings["model.mlp_ratio"]) * width**2
-        vocabulary, logits = (
-            len(self.weights["embed/embedding"]),
-            self.weights["unembed/kernel"].size,
-        )
+        vocabulary = len(self.weights["embed/embedding"])
+        logits = self.weights["unembed/kernel"].size
 
         def forward(block: Block) -> float:
             tokens, scored, length = block.tokens.size, block.at.size, block.tokens.shape[1]
-            queries = (layers - 1) * tokens + (scored if as_ours else tokens)
-            spared = tokens - vocabulary if as_ours and 2 * vocabulary <= tokens else 0
+            queries = (layers - 1) * tokens + (scored if saves_last else tokens)
+            spared = tokens - vocabulary if saves_first else 0
             projections = (queries + 2 * layers * tokens - 3 * spared) * width**2
             attention = queries * (2 * length * width + after_attention)
             return 2.0 * (projections + attention + scored * logits)
 
         evaluation = sum(map(forward, self.evaluation)) / self.settings["evaluation.every"]
         return 3 * sum(map(forward, self.batches[0])) + evaluation
+
+
+class Style(NamedTuple):
+    """One way to write the work in PyTorch."""
+
+    compiled: bool
+    ensemble: bool = False
+    savings: bool = True
 
 
 class Contender(Protocol):

@@ -14,6 +14,14 @@ import platformdirs
 
 from plateau_jax import memory
 
+LARGE = 250_000
+_ON_ONE_CORE = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # use each array while warm
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    # The first pass takes long sums out of the vector units, and the second shares loops out.
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
+}
 _DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '(\w+)'"
 
 
@@ -64,18 +72,30 @@ def has_unused_nvidia_card() -> bool:
 
 
 def compiler_options(
-    platform: str, hidden_weights: int = 0, exact_replay: bool = True
+    platform: str, *, is_large: bool = False, in_cache: bool = False, exact_replay: bool = True
 ) -> dict[str, Any]:
-    """What exact replay and bounded memory need from XLA, for a model of this size."""
+    """What speed, exact replay and bounded memory need from XLA.
+
+    Args:
+        is_large: Whether the model has over `LARGE` hidden weights.
+        in_cache: Whether each branch stays on one core, with activations that fit its cache.
+    """
     if platform in ("gpu", "cuda"):
-        return {"xla_gpu_exclude_nondeterministic_ops": exact_replay}
+        return {
+            "xla_gpu_exclude_nondeterministic_ops": exact_replay,
+            "xla_gpu_copy_insertion_use_region_analysis": True,  # update the weights in place
+            "xla_allow_excess_precision": False,  # or bfloat16 arrays are stored in float32 too
+        }
     if platform != "cpu":
         return {}
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has it
+    if in_cache:
+        options |= _ON_ONE_CORE
     # On JAX 0.12 the CPU's YNN fusions hold on to memory at each turn of a device loop. A small
-    # model needs their speed and loses little in a short call; a large one loses gigabytes.
-    if jax.__version_info__[:2] == (0, 12) and hidden_weights > 250_000:
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+    # model needs their products and loses little in a short call; a large one loses gigabytes.
+    if jax.__version_info__[:2] == (0, 12) and (is_large or in_cache):
+        kept = "" if is_large else "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+        options["xla_cpu_experimental_ynn_fusion_type"] = kept
     return options
 
 

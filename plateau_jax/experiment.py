@@ -48,7 +48,9 @@ class Experiment(Settings):
         learning_rate: An optax transform hides its rate. State it here for the doses that are
             relative to it; it does not change the transform.
         weight_decay: Likewise, for the levers that keep the experiment's decay.
-        precision: JAX's matmul precision. A CPU computes in float32 under either.
+        precision: `tensorfloat32` lets a GPU round what goes into each product. `bfloat16` does
+            that too, and keeps the built-in model's activations in that type. Its weights, the
+            optimizer, the norms' sums, the softmax and the loss stay in float32.
         exact_replay: Off, a GPU may use kernels whose results vary from run to run.
         tile_width: How many branches share one `vmap`. None chooses by the hardware.
         preset: The preset that the experiment started from, as a label.
@@ -65,7 +67,7 @@ class Experiment(Settings):
     baseline: Baseline = dataclasses.field(default_factory=Baseline)
     plateau: PlateauRule = dataclasses.field(default_factory=PlateauRule)
     test: Branching = dataclasses.field(default_factory=Branching)
-    precision: Literal["float32", "tensorfloat32"] = "float32"
+    precision: Literal["float32", "tensorfloat32", "bfloat16"] = "float32"
     exact_replay: bool = True
     tile_width: int | None = setting(None, at_least=1, at_most=1024)
     preset: Literal["small", "paper"] | None = None
@@ -75,6 +77,11 @@ class Experiment(Settings):
         for part, kind, example in zip(_PARTS, kinds, _EXAMPLES, strict=True):
             if not isinstance(given := getattr(self, part), kind):
                 raise UsageError(f"{part} must be one like {example}, not {type(given).__name__}.")
+        if self.precision == "bfloat16" and not isinstance(self.model, Transformer):
+            raise UsageError(
+                "precision=bfloat16 is for the built-in model. Give your own model's layers "
+                "dtype=jnp.bfloat16, and set precision to float32 or tensorfloat32."
+            )
         self.task.check_count("batch_size", self.batch_size)
         self.task.check_count("evaluation.rows", self.evaluation.rows)
         for name in ("learning_rate", "weight_decay"):
@@ -113,6 +120,16 @@ class Experiment(Settings):
     def batch_shapes(self) -> Batch:
         task, key = self.task, jax.eval_shape(lambda: keys.root("rows"))
         return jax.eval_shape(lambda key: task.draw(key, self.batch_size, task.knobs()), key)
+
+    @property
+    def compute_type(self) -> str:
+        """The type of the built-in model's activations."""
+        return "bfloat16" if self.precision == "bfloat16" else "float32"
+
+    @property
+    def matmul_precision(self) -> str:
+        """JAX's setting for products of float32 arrays."""
+        return "float32" if self.precision == "float32" else "tensorfloat32"
 
     @property
     def row_length(self) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -72,12 +73,12 @@ def muon(
     def blend(mean: jax.Array, gradient: jax.Array) -> jax.Array:
         return momentum * mean + (1 - momentum) * gradient
 
-    def direction(mean: jax.Array, gradient: jax.Array) -> jax.Array:
-        return 0.2 * math.sqrt(max(mean.shape)) * orthogonalise(blend(mean, gradient), steps)
+    def directions(stack: jax.Array) -> jax.Array:
+        return 0.2 * math.sqrt(stack.shape[-1]) * orthogonalise(stack, steps)
 
     def update(gradients: optax.Updates, state: Any, params: Any = None) -> tuple[Any, MuonState]:
         means = jax.tree.map(blend, state.momentum, gradients)
-        return jax.tree.map(direction, means, gradients), MuonState(means)
+        return map_stacked(directions, jax.tree.map(blend, means, gradients)), MuonState(means)
 
     return optax.chain(
         optax.GradientTransformation(init, update),
@@ -86,16 +87,38 @@ def muon(
     )
 
 
-def orthogonalise(matrix: jax.Array, steps: int = 5) -> jax.Array:
-    """Pushes the singular values toward 1 by Newton-Schulz steps, and keeps the vectors."""
+def orthogonalise(stack: jax.Array, steps: int = 5) -> jax.Array:
+    """Pushes each matrix's singular values toward 1 by Newton-Schulz steps. Its vectors stay."""
     a, b, c = _NEWTON_SCHULZ
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if is_tall else matrix  # wide side last, for the smaller Gram matrix
-    x = x / jnp.maximum(jnp.linalg.norm(x), 1e-7)
+    x = stack / jnp.maximum(jnp.linalg.norm(stack, axis=(-2, -1), keepdims=True), 1e-7)
     for _ in range(steps):
-        gram = x @ x.T
+        gram = x @ x.mT
         x = a * x + (b * gram + c * gram @ gram) @ x
-    return x.T if is_tall else x
+    return x
+
+
+def stack_by_shape(matrices: Sequence[jax.Array]) -> dict[tuple[int, ...], jax.Array]:
+    """Stacks matrices of one shape, so that one product serves them all.
+
+    Each lies with its wide side last, for the smaller Gram matrix.
+
+    Returns:
+        Each stack, by the indices of its matrices.
+    """
+    wide = [matrix.T if matrix.shape[0] > matrix.shape[1] else matrix for matrix in matrices]
+    members: dict[tuple[int, ...], list[int]] = {}
+    for index, matrix in enumerate(wide):
+        members.setdefault(matrix.shape, []).append(index)
+    return {tuple(group): jnp.stack([wide[i] for i in group]) for group in members.values()}
+
+
+def map_stacked(function: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
+    """Applies a function of a stack to a tree of matrices, and gives each its own shape back."""
+    matrices, structure = jax.tree.flatten(tree)
+    for indices, stack in stack_by_shape(matrices).items():
+        for index, result in zip(indices, jnp.unstack(function(stack)), strict=True):
+            matrices[index] = result if result.shape == matrices[index].shape else result.T
+    return jax.tree.unflatten(structure, matrices)
 
 
 def is_clock(node: Any) -> bool:

@@ -9,7 +9,6 @@ import plateau_jax as pj
 from benchmarks import ours
 from plateau_jax import keys
 from plateau_jax.engine.scoring import score
-from plateau_jax.models.base import attend
 
 SETTINGS = {"model.mlp_ratio": 2, "model.init_std": 0.2, "evaluation.rows": 64}
 
@@ -20,21 +19,25 @@ def our_loss(task):
     batch = jax.jit(lambda: experiment.task.draw(first, 32, experiment.task.knobs()))()
 
     def loss(params):
-        return score(params, experiment.model, batch, lambda _, scores: attend(scores))["loss"]
+        return score(params, experiment.model, batch)["loss"]
 
     return loss, jax.jit(experiment.init)(keys.root("weights"))[0]
 
 
 @pytest.mark.parametrize("task", ["mqar", "graded"])
-def test_the_peer_is_our_model_on_our_rows_and_its_work_is_counted_right(task):
+@pytest.mark.parametrize("savings", [False, True])
+def test_the_peer_is_our_model_on_our_rows_and_its_work_is_counted_right(task, savings):
     torch = pytest.importorskip("torch")
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
-    from benchmarks.peer import Network
+    from benchmarks.peer_model import Network
 
     work = ours.describe_work(task, "small", SETTINGS | TINY_TASKS[task])
-    network, batch = Network(work), [[*map(torch.tensor, block)] for block in work.batches[0]]
+    network, batch = (
+        Network(work, savings),
+        [[*map(torch.tensor, block)] for block in work.batches[0]],
+    )
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         (theirs := network(batch)[0]).backward()
     loss, params = our_loss(task)
@@ -45,7 +48,10 @@ def test_the_peer_is_our_model_on_our_rows_and_its_work_is_counted_right(task):
         network.embed.weight.grad, gradients["embed"]["embedding"], atol=1e-5
     )
     work.evaluation.clear()
-    assert work.flops(as_ours=False) == pytest.approx(counter.get_total_flops(), rel=1e-3)
+    assert network.saves_first == network.saves_last == savings
+    assert work.flops(saves_first=savings, saves_last=savings) == pytest.approx(
+        counter.get_total_flops(), rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("task", ["mqar", "graded"])
@@ -58,4 +64,6 @@ def test_our_work_is_counted_as_xla_counts_it(task):
     tokens, at, *_ = work.batches[0][0]
     gradient = jax.grad(lambda params: (experiment.model.logits(params, tokens, at) ** 2).sum())
     counted = jax.jit(gradient).trace(experiment.shapes[0]).lower(lowering_platforms=("cpu",))
-    assert work.flops(as_ours=True) == pytest.approx(counted.cost_analysis()["flops"], rel=0.03)
+    assert work.flops(saves_first=work.has_small_vocabulary, saves_last=True) == pytest.approx(
+        counted.cost_analysis()["flops"], rel=0.03
+    )

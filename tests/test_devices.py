@@ -55,7 +55,7 @@ def test_on_a_gpu_the_gradient_has_no_scatter(task):
 def test_either_gradient_of_a_lookup_sums_the_rows_that_were_used(form, monkeypatch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda **forms: forms[form]())
     random, expected = np.random.default_rng(0), np.zeros((7, 3), np.float32)
-    index, weights = random.integers(6, size=(4, 5)), random.integers(9, size=(4, 5, 3))
+    index, weights = random.integers(6, size=20), random.integers(9, size=(20, 3))
     np.add.at(expected, index, weights)
     found = jax.grad(lambda table: (look_up(table, index) * weights).sum())(np.ones_like(expected))
     np.testing.assert_array_equal(found, expected)

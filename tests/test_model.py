@@ -1,4 +1,5 @@
 import pathlib
+import types
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +8,9 @@ import pytest
 from flax import traverse_util
 
 import plateau_jax as pj
-from plateau_jax.engine.scoring import score
-from plateau_jax.models.base import attend
+from plateau_jax.engine.scoring import plain_gradient, score
+from plateau_jax.models import products
+from plateau_jax.models.base import Block, attend
 from plateau_jax.tasks.base import Rows
 
 
@@ -18,22 +20,47 @@ def oracle(name):
     return pj.Transformer(*stored["sizes"].tolist()), tree
 
 
-def mean_loss(params, model, batch):
-    return score(params, model, batch, lambda rows, scores: attend(scores))["loss"]
-
-
-@pytest.mark.parametrize("name", ["swiglu", "low_rank"])
-def test_loss_and_gradients_match_pytorch(name):
-    model, stored = oracle(name)
+def oracle_batch(stored):
     scored = stored["scored"]
     # Only the scored positions get logits here, while PyTorch computed them all.
     slots = np.argsort(~scored, axis=1, kind="stable")[:, : scored.sum(axis=1).max()]
     # Two blocks with unequal numbers of scored tokens must still weigh every token alike.
     rows = Rows(stored["tokens"], None, scored, scored, slots, None, None, {})
-    batch = tuple(jax.tree.map(lambda a, s=s: a[s], rows) for s in (slice(1), slice(1, None)))
+    return tuple(jax.tree.map(lambda a, s=s: a[s], rows) for s in (slice(1), slice(1, None)))
+
+
+@pytest.fixture(params=["cpu", "default"])
+def platform(request, monkeypatch):
+    """Takes the forms written for a CPU, or those for a GPU, on whatever device there is."""
+
+    def choose(*arguments, **forms):
+        return forms[request.param](*arguments)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", choose)
+    monkeypatch.setattr(products, "_SMALL_TABLE", 15)  # so that each kind of lookup is in use
+
+
+def differentiate(way, model, params, batch, dtype="float32"):
+    experiment = types.SimpleNamespace(model=model, compute_type=dtype)
+
+    def tapped(params):
+        return score(params, model, batch, lambda _, scores: attend(scores), dtype)["loss"]
+
+    def untapped(params):
+        chunk = 20 if way == "in chunks" else None
+        gradients, metrics = plain_gradient(params, experiment, batch, chunk)
+        return metrics["loss"], gradients
+
     with jax.default_matmul_precision("float32"):
-        differentiate = jax.jit(jax.value_and_grad(mean_loss), static_argnums=1)
-        loss, gradients = differentiate(stored["params"], model, batch)
+        return jax.jit(jax.value_and_grad(tapped) if way == "tapped" else untapped)(params)
+
+
+@pytest.mark.parametrize(
+    ("name", "way"), [("swiglu", "tapped"), ("swiglu", "in chunks"), ("low_rank", "whole")]
+)
+def test_loss_and_gradients_match_pytorch(name, way, platform):
+    model, stored = oracle(name)
+    loss, gradients = differentiate(way, model, stored["params"], oracle_batch(stored))
     assert float(loss) == pytest.approx(float(stored["loss"]), rel=1e-5)
     jax.tree.map(
         lambda ours, theirs: np.testing.assert_allclose(
@@ -42,6 +69,37 @@ def test_loss_and_gradients_match_pytorch(name):
         gradients,
         stored["gradients"],
     )
+
+
+@pytest.mark.parametrize("way", ["tapped", "whole"])
+def test_bfloat16_gives_the_loss_and_gradients_of_float32_up_to_its_rounding(way, platform):
+    model, stored = oracle("swiglu")
+    loss, gradients = differentiate(way, model, stored["params"], oracle_batch(stored), "bfloat16")
+    assert loss.dtype == np.float32 and float(loss) == pytest.approx(stored["loss"], rel=3e-3)
+    for ours, exact in zip(*map(jax.tree.leaves, (gradients, stored["gradients"])), strict=True):
+        error = np.linalg.norm(ours - exact) / np.linalg.norm(exact)
+        assert ours.dtype == np.float32 and 1e-4 < error < 0.06
+
+
+def test_rows_of_several_lengths_give_the_logits_of_each_alone():
+    model, stored = oracle("swiglu")
+    tokens, params = stored["tokens"], stored["params"]
+    blocks = [Block(tokens[:2, :5], np.array([[4], [1]])), Block(tokens[2:], tokens[2:, :3] % 14)]
+    with jax.default_matmul_precision("float32"):
+        together = jax.jit(lambda: model.forward(model.prepare(params, "float32", 0), blocks))()
+        alone = [jax.jit(model.logits)(params, block.tokens, block.at) for block in blocks]
+    np.testing.assert_allclose(together.ravel(), np.concatenate(alone, axis=None), atol=1e-4)
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 3), (16, 2), (37, 5), (40, 200)])
+def test_rows_are_summed_by_index_as_numpy_sums_them(count, size):
+    random, add_up = np.random.default_rng(0), jax.jit(products.sum_by_index, static_argnums=(2, 3))
+    for _ in range(20):
+        rows, index = random.normal(size=(count, 3)), random.integers(size, size=count)
+        expected = np.zeros((size, 3))
+        np.add.at(expected, index, rows)
+        with jax.default_matmul_precision("float32"):
+            np.testing.assert_allclose(add_up(rows, index, size, 4), expected, atol=1e-5)
 
 
 def test_a_first_layer_by_token_gives_the_logits_of_one_by_position():

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import jax
+import pandas as pd
 import pytest
 from helpers import STUCK, launch, tiny
 
@@ -61,7 +62,8 @@ def test_disjoint_orders_give_the_verdict_of_one_job():
     for name in ("format", "copy_level", "threshold", "notes"):
         assert pooled.result[name] == whole.result[name]
     assert pooled.result["timing"]["branch_updates"] == whole.result["timing"]["branch_updates"]
-    assert pooled.to_frame().drop(columns=["run", "test"]).equals(whole.to_frame())
+    frames = pooled.to_frame().drop(columns=["run", "test"]), whole.to_frame()
+    pd.testing.assert_frame_equal(*frames, rtol=1e-5)  # other programs round differently
 
 
 def test_an_arms_note_is_kept_only_if_every_job_has_it(tmp_path):

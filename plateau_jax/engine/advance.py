@@ -38,7 +38,7 @@ def build_advance(groups: Sequence[Group], mesh: Mesh, block: int) -> Callable[.
     """A function from each group's states and tiles to each group's new states and metrics."""
 
     def advance(states: Sequence[State], tiles: Sequence[Tile], call: Call) -> Any:
-        with jax.default_matmul_precision(groups[0].experiment.precision):
+        with jax.default_matmul_precision(groups[0].experiment.matmul_precision):
             results = [
                 _advance_tiles(group, block, call, state, tile)
                 for group, state, tile in zip(groups, states, tiles, strict=True)
@@ -102,7 +102,7 @@ def _advance_tile(
 
 
 def _report(group: Group, state: State, rows: EvaluationRows) -> Metrics:
-    metrics = evaluate(state.params, group.experiment, rows)
+    metrics = evaluate(state.params, group.experiment, rows, group.chunk)
     numbers = [metrics["loss"], *jax.tree.leaves(state.params)]
     is_finite = jnp.stack([state.finite, *(jnp.isfinite(a).all() for a in numbers)]).all()
     means = jax.tree.map(lambda sum_and_count: jnp.divide(*sum_and_count), state.readings)

@@ -24,6 +24,7 @@ from plateau_jax.tasks.base import Task
 
 Placed = tuple[State, ...]  # each group's state, tiled and on its devices
 _LONGEST_BLOCK = 50
+_CORES_TO_SHARE = 4
 
 
 class Branch(NamedTuple):
@@ -70,11 +71,15 @@ class Program:
         members: dict[Task, list[int]] = {}
         for index, branch in by_levers:
             members.setdefault(_task_of(branch, experiment.task), []).append(index)
+        self.tiles = Tiles([*members.values()], len(hardware), experiment.tile_width, is_cpu=is_cpu)
+        # With cores to spare, a large model's products are better shared out than kept in cache.
+        self._is_large = experiment.hidden_weights > devices.LARGE
+        is_shared_out = self._is_large and len(hardware) >= _CORES_TO_SHARE * self.tiles.devices
+        self._chunk = experiment.model.tokens_in_cache if is_cpu and not is_shared_out else None
         self.groups = [
             self._group(task, (slot for i in indices for slot in self._by_slot(branches[i])))
             for task, indices in members.items()
         ]
-        self.tiles = Tiles([*members.values()], len(hardware), experiment.tile_width, is_cpu=is_cpu)
         self._mesh = Mesh(np.array(hardware[: self.tiles.devices]), (AXIS,))
         self._compiled: Any = None
 
@@ -108,13 +113,15 @@ class Program:
         """Compiles for states of this shape, and returns the seconds that it took."""
         started = time.monotonic()
         self._treatment = self._build_treatment(first_update)
-        experiment = self.experiment
         advance = jax.jit(
             build_advance(self.groups, self._mesh, self.block),
             in_shardings=(self._sharding(AXIS), self._sharding(AXIS), self._sharding()),
             donate_argnums=0,
             compiler_options=devices.compiler_options(
-                self._platform, experiment.hidden_weights, experiment.exact_replay
+                self._platform,
+                is_large=self._is_large,
+                in_cache=self._chunk is not None,
+                exact_replay=self.experiment.exact_replay,
             ),
         )
         nobody = np.zeros(len(self.branches), bool)
@@ -146,6 +153,11 @@ class Program:
     def memory_bytes(self) -> int:
         """XLA's own count of the program's arrays, over all its devices."""
         return self.tiles.devices * memory.arrays_of(self._compiled)
+
+    @property
+    def compiled_text(self) -> str:
+        """The program as XLA will run it."""
+        return str(self._compiled.as_text())
 
     def place(self, state: State) -> Placed:
         return tuple(jax.device_put(self.tiles.split(state), self._sharding(AXIS), may_alias=False))
@@ -198,6 +210,7 @@ class Program:
             {slot: self._levers[slot] for slot in slots},
             self._measures,
             tuple(dict.fromkeys(m for lever in every for m in lever.start_measures)),
+            self._chunk,
         )
 
     def _build_treatment(self, first_update: int) -> Any:

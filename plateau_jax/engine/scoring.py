@@ -1,44 +1,90 @@
-"""The loss, and evaluation on fixed ordinary rows.
+"""The loss and its gradient, and evaluation on fixed ordinary rows.
 
-Shapes: B rows, Q slots a row, V logits.
+Shapes: B rows, L tokens a row, N slots of all rows, V logits.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.typing import DTypeLike
 
 from plateau_jax import devices, keys
 from plateau_jax.experiment import Experiment
-from plateau_jax.models.base import Model, Params, Scores, Tap, attend
+from plateau_jax.models.base import Block, Model, Params, Scores
 from plateau_jax.tasks.base import Batch, Rows, Task
 
 EvaluationRows = dict[str, Batch]  # by the suffix of their metrics
 ORDINARY = ""  # the set that decides takeoff
+Metrics = dict[str, jax.Array]
 Tally = dict[str, jax.Array]  # for each metric, a sum and a count
+BatchTap = Callable[[int, Scores], jax.Array]  # a tap that is told which block of rows it is on
 
 
 def score(
-    params: Params, model: Model, batch: Batch, tap: Callable[[Rows, Scores], jax.Array]
-) -> dict[str, jax.Array]:
+    params: Params,
+    model: Model,
+    batch: Batch,
+    tap: BatchTap | None = None,
+    dtype: DTypeLike = "float32",
+) -> Metrics:
     """The cross-entropy and the accuracies, each averaged over the whole batch."""
-    tallies = [_tally(params, model, rows, functools.partial(tap, rows)) for rows in batch]
-    sums = jax.tree.map(lambda *parts: sum(parts), *tallies)
-    return {name: total / jnp.maximum(count, 1) for name, (total, count) in sums.items()}
+    prepared = model.prepare(params, dtype, _tokens(batch))
+    return _means(_tally(prepared, model, batch, tap))
 
 
-def evaluate(params: Params, experiment: Experiment, sets: EvaluationRows) -> dict[str, jax.Array]:
+def plain_gradient(
+    params: Params, experiment: Experiment, batch: Batch, chunk: int | None
+) -> tuple[Params, Metrics]:
+    """The gradient of `score`'s loss with no tap, and its metrics.
+
+    With `chunk`, it takes about so many tokens at a time and adds their gradients up, which keeps
+    the activations in a CPU's cache. A GPU takes all rows at once, and so launches few kernels.
+    """
+    model = experiment.model
+    count = jnp.maximum(_at_slots(batch, lambda rows: rows.in_loss).sum(), 1)
+
+    def share_of_loss(prepared: Any, part: Batch) -> tuple[jax.Array, Tally]:
+        tally = _tally(prepared, model, part)
+        return tally["loss"][0] / count, tally
+
+    def add_chunk(total: Any, rows: Rows) -> tuple[Any, Tally]:
+        gradient, tally = differentiate(prepared, (rows,))
+        return jax.tree.map(jnp.add, total, gradient), tally
+
+    differentiate = jax.grad(share_of_loss, has_aux=True)
+    prepare = functools.partial(model.prepare, dtype=experiment.compute_type, tokens=_tokens(batch))
+    prepared, pull_back = jax.vjp(prepare, params)
+    if chunk and _tokens(batch) > chunk:
+        total, tallies = jax.tree.map(jnp.zeros_like, prepared), []
+        for rows in batch:
+            total, by_chunk = jax.lax.scan(add_chunk, total, _in_chunks(rows, chunk))
+            tallies.append(by_chunk)
+        tally = _add_up(tallies)
+    else:
+        total, tally = differentiate(prepared, batch)
+    return pull_back(total)[0], _means(tally)
+
+
+def evaluate(
+    params: Params, experiment: Experiment, sets: EvaluationRows, chunk: int | None = None
+) -> Metrics:
     """`loss`, `accuracy` (the takeoff metric), and the accuracy of each kind on each set."""
     # Chunks no larger than a training batch keep evaluation within training's memory.
-    most_tokens = _batch_tokens(experiment, sets)
-    tally = functools.partial(_tally, params, experiment.model)
+    model, most_tokens = experiment.model, _batch_tokens(experiment, sets)
+    prepared = model.prepare(params, experiment.compute_type, _tokens(sets[ORDINARY]))
+    if chunk:
+        most_tokens = min(most_tokens, chunk)
+
+    def tally_chunks(rows: Rows) -> Any:
+        chunks = _in_chunks(rows, most_tokens)
+        return jax.lax.map(lambda part: _tally(prepared, model, (part,)), chunks)
+
     metrics = {}
     for suffix, batch in sets.items():
-        tallies = [jax.lax.map(tally, _in_chunks(rows, most_tokens)) for rows in batch]
-        for name in tallies[0]:
-            total, count = jnp.concatenate([part[name] for part in tallies]).sum(axis=0)
+        for name, (total, count) in _add_up([tally_chunks(rows) for rows in batch]).items():
             if suffix == ORDINARY:
                 metrics[name] = total / count
             elif name.endswith("_accuracy"):
@@ -74,27 +120,51 @@ def _draw_evaluation_rows(task: Task, count: int) -> EvaluationRows:
     return dict(devices.run_once(draw))
 
 
-def _tally(params: Params, model: Model, rows: Rows, tap: Tap = attend) -> Tally:
-    def at_slots(array_BxL: jax.Array) -> jax.Array:
-        return jnp.take_along_axis(array_BxL, rows.slots, axis=1)
+def _tokens(batch: Batch) -> int:
+    return sum(rows.tokens.size for rows in batch)
 
-    def over(mask_BxL: jax.Array, values_BxQ: jax.Array) -> jax.Array:
-        mask_BxQ = at_slots(mask_BxL)
-        return jnp.array([jnp.where(mask_BxQ, values_BxQ, 0).sum(), mask_BxQ.sum()], jnp.float32)
 
-    logits_BxQxV = model.logits(params, rows.tokens, jnp.maximum(rows.slots - 1, 0), tap)
-    target_BxQ = at_slots(rows.tokens)
-    loss_BxQ = optax.softmax_cross_entropy(
-        logits_BxQxV, jax.nn.one_hot(target_BxQ, logits_BxQxV.shape[-1])
-    )
-    is_right_BxQ = logits_BxQxV.argmax(axis=-1) == target_BxQ
-    return {
-        "loss": over(rows.in_loss, loss_BxQ),
-        "accuracy": over(rows.is_answer, is_right_BxQ),
-    } | {
-        f"{kind}_accuracy": over(rows.is_answer & mask, is_right_BxQ)
-        for kind, mask in rows.kinds.items()
+def _at_slots(batch: Batch, field: Callable[[Rows], jax.Array]) -> jax.Array:
+    """A BxL field at the slots of all rows, in the order of the model's logits."""
+    parts = [jnp.take_along_axis(field(rows), rows.slots, axis=1, mode="clip") for rows in batch]
+    return jnp.concatenate(parts, axis=None)
+
+
+def _tally(prepared: Any, model: Model, batch: Batch, tap: BatchTap | None = None) -> Tally:
+    blocks = []
+    for index, rows in enumerate(batch):
+        own_tap = functools.partial(tap, index) if tap else None
+        blocks.append(Block(rows.tokens, jnp.maximum(rows.slots - 1, 0), own_tap))
+    logits_NxV = model.forward(prepared, blocks)
+    target_N = _at_slots(batch, lambda rows: rows.tokens)
+    is_target_NxV = target_N[:, None] == jnp.arange(logits_NxV.shape[-1])
+    shifted_NxV = logits_NxV - jax.lax.stop_gradient(logits_NxV.max(axis=-1, keepdims=True))
+    loss_N = jnp.log(jnp.exp(shifted_NxV).sum(axis=-1)) - shifted_NxV.sum(-1, where=is_target_NxV)
+    is_right_N = logits_NxV.argmax(axis=-1) == target_N
+
+    def over(mask: Callable[[Rows], jax.Array], values_N: jax.Array) -> jax.Array:
+        mask_N = _at_slots(batch, mask)
+        return jnp.array([jnp.where(mask_N, values_N, 0).sum(), mask_N.sum()], jnp.float32)
+
+    def is_answer_of(kind: str, rows: Rows) -> jax.Array:
+        return rows.is_answer & rows.kinds[kind]
+
+    tally = {
+        "loss": over(lambda rows: rows.in_loss, loss_N),
+        "accuracy": over(lambda rows: rows.is_answer, is_right_N),
     }
+    for kind in batch[0].kinds:
+        tally[f"{kind}_accuracy"] = over(functools.partial(is_answer_of, kind), is_right_N)
+    return tally
+
+
+def _add_up(tallies: list[Tally]) -> Tally:
+    """One tally from several, each stacked by chunk."""
+    return dict(jax.tree.map(lambda *parts: jnp.concatenate(parts).sum(axis=0), *tallies))
+
+
+def _means(tally: Tally) -> Metrics:
+    return {name: total / jnp.maximum(count, 1) for name, (total, count) in tally.items()}
 
 
 def _in_chunks(rows: Rows, most_tokens: int) -> Rows:

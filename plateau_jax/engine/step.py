@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 
 from plateau_jax.curves.curve import TRAIN_LOSS, TRAIN_TOKENS
 from plateau_jax.engine.gating import Gated, Treatment, choose, gate, through
-from plateau_jax.engine.scoring import score
+from plateau_jax.engine.scoring import plain_gradient, score
 from plateau_jax.experiment import Experiment
 from plateau_jax.keys import stream, wrap
-from plateau_jax.levers.base import Lever
+from plateau_jax.levers.base import Lever, fills
 from plateau_jax.levers.seen import (
     Attention,
     Departure,
@@ -25,7 +25,8 @@ from plateau_jax.levers.seen import (
     StartMeasure,
 )
 from plateau_jax.models.base import Model, Params, Scores, attend
-from plateau_jax.tasks.base import Batch, Knobs, Rows, Task, pad_like
+from plateau_jax.models.transformer import Transformer
+from plateau_jax.tasks.base import Batch, Knobs, Task, pad_like
 
 _Now = Callable[[Gated], Moment]
 
@@ -49,6 +50,7 @@ class Group:
     levers: Mapping[str, Lever]  # by slot
     measures: tuple[Measure, ...]
     start_measures: tuple[StartMeasure, ...]
+    chunk: int | None  # the most tokens that the model takes at a time; None for a whole batch
 
 
 def depart(
@@ -97,9 +99,10 @@ def step(
     # A shuffle lasts longer than an update, so its key is the data order's own.
     source = wrap(treatment.key) if experiment.task.is_finite else key
     knobs, batch = _draw(group, levers, now, source, update, stored)
+    batch = jax.lax.optimization_barrier(batch)  # or XLA draws the rows again in each reader
     model = experiment.model.in_training(stream(key, "dropout"))
     seen = Observation(experiment, clock, knobs, batch, state.params)
-    gradients, found = jax.grad(_loss, has_aux=True)(state.params, model, seen, levers, now)
+    gradients, found = _differentiate(group, model, seen, levers, now)
     seen = seen._replace(gradients=gradients, **found)
     proposed, optimizer = experiment.transform.update(
         gradients, state.optimizer, state.params, value=seen.metrics["loss"]
@@ -114,7 +117,7 @@ def step(
     seen = seen._replace(updates=through(levers, "update", proposed, change))
     values = {measure.__name__: measure(seen) for measure in group.measures}
     values[TRAIN_LOSS] = seen.metrics["loss"]
-    values[TRAIN_TOKENS] = jnp.stack([rows.is_real.sum() for rows in batch]).sum()
+    values[TRAIN_TOKENS] = jnp.concatenate([rows.is_real for rows in batch], axis=None).sum()
     readings = {name: _reading(value) + state.readings[name] for name, value in values.items()}
     return State(
         params=optax.apply_updates(state.params, seen.updates.final),
@@ -158,15 +161,34 @@ def _draw(
     return knobs, tuple(choose(is_treated, wider, pad_like(batch, wider)))
 
 
+def _differentiate(
+    group: Group, model: Model, seen: Observation, levers: Sequence[Gated], now: _Now
+) -> tuple[Params, dict[str, Any]]:
+    """The gradients, and the fields of `seen` that the forward pass fills in."""
+    hooks = ("scores", "weights", "loss")
+    is_tapped = any(fills(gated.lever, hook) for gated in levers for hook in hooks)
+    if is_tapped or not isinstance(model, Transformer):
+        gradients, found = jax.grad(_loss, has_aux=True)(seen.params, model, seen, levers, now)
+        return gradients, found
+    gradients, metrics = plain_gradient(seen.params, group.experiment, seen.batch, group.chunk)
+    # This pass shows the attention. Unless a measure or a hook reads that, XLA drops it.
+    _, found = _loss(seen.params, model, seen, levers, now)
+    return gradients, found | {"metrics": metrics}
+
+
 def _loss(
     params: Params, model: Model, seen: Observation, levers: Sequence[Gated], now: _Now
 ) -> tuple[jax.Array, dict[str, Any]]:
     """The loss to descend, and the fields of `seen` that the forward pass fills in."""
-    attention: list[Attention] = []
+    by_block: list[list[Attention]] = [[] for _ in seen.batch]
 
-    def tap(rows: Rows, layer: Scores) -> jax.Array:
+    def tap(block: int, layer: Scores) -> jax.Array:
+        rows, attention = seen.batch[block], by_block[block]
+
         def fresh(gated: Gated) -> Moment:
-            return now(gated)._replace(key=jax.random.fold_in(gated.key, len(attention)))
+            # Calls are numbered block by block, in whichever order the model makes them.
+            number = block * len(seen.experiment.tapped_layers) + len(attention)
+            return now(gated)._replace(key=jax.random.fold_in(gated.key, number))
 
         def change_scores(gated: Gated, old: jax.Array) -> Any:
             return gated.when_open(lambda: gated.lever.scores(old, visible, fresh(gated)), old)
@@ -183,7 +205,8 @@ def _loss(
         attention.append(Attention(rows, layer.layer, queries, visible, scores, weights))
         return jnp.asarray(weights.final)
 
-    metrics = score(params, model, seen.batch, tap)
+    metrics = score(params, model, seen.batch, tap, seen.experiment.compute_type)
+    attention = [layer for block in by_block for layer in block]
     seen = seen._replace(attention=attention, metrics=metrics)
 
     def add_loss(gated: Gated, added: jax.Array) -> Any:

@@ -13,7 +13,7 @@ from plateau_jax.levers.evidence import Check, Evidence
 from plateau_jax.levers.optimizer import OptimizerLever
 from plateau_jax.levers.seen import Observation
 from plateau_jax.levers.weights import movement, take, weight_rms
-from plateau_jax.optimizers import muon
+from plateau_jax.optimizers import muon, stack_by_shape
 
 
 def step_evenness(seen: Observation) -> jax.Array:
@@ -22,13 +22,13 @@ def step_evenness(seen: Observation) -> jax.Array:
     It is the participation ratio of the squared singular values, over their number.
     """
 
-    def evenness(step: jax.Array) -> jax.Array:
-        unit = step / jnp.linalg.norm(step)
-        gram = unit @ unit.T if unit.shape[0] < unit.shape[1] else unit.T @ unit
-        return 1 / (len(gram) * jnp.square(gram).sum())
+    def evenness(stack: jax.Array) -> jax.Array:
+        unit = stack / jnp.linalg.norm(stack, axis=(1, 2), keepdims=True)
+        gram = unit @ unit.mT
+        return 1 / (gram.shape[1] * jnp.square(gram).sum(axis=(1, 2)))
 
-    steps = take(seen.updates.replaced, seen.experiment, "hidden").values()
-    return jnp.nanmean(jnp.stack([evenness(step) for step in steps]))
+    steps = list(take(seen.updates.replaced, seen.experiment, "hidden").values())
+    return jnp.nanmean(jnp.concatenate([evenness(s) for s in stack_by_shape(steps).values()]))
 
 
 @dataclasses.dataclass(frozen=True)

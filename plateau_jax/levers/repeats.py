@@ -83,7 +83,11 @@ class Repeats(Lever):
         keys = cast(Mqar, now.experiment.task).keys
         pairs = knobs["pairs"] if self.keys is None else self.sightings * self.keys - 1
         pools = jnp.arange(1.0, min(keys, _LARGEST_LISTED_POOL) + 1)
-        pool = jnp.interp((pairs + 1) / self.sightings, _expected_keys(pools, pairs), pools)
+        wanted, given = (pairs + 1) / self.sightings, _expected_keys(pools, pairs)
+        # The pool at which `given` reaches `wanted`. On a GPU `jnp.interp` would search in a loop.
+        above = jnp.clip((given <= wanted).sum(), 1, len(pools) - 1)
+        rise = jnp.maximum(given[above] - given[above - 1], 1e-12)
+        pool = above + jnp.clip((wanted - given[above - 1]) / rise, 0, 1)
         return knobs | {"key_pool": pool, "pairs": pairs}
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:

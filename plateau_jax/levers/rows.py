@@ -17,7 +17,7 @@ from plateau_jax.tasks.sampling import chance
 
 def count_per_row(batch: Batch, marked: Callable[[Rows], jax.Array]) -> jax.Array:
     """The mean number of marked positions in a row."""
-    total = jnp.stack([marked(rows).sum() for rows in batch]).sum()
+    total = jnp.concatenate([marked(rows) for rows in batch], axis=None).sum()
     return total / sum(len(rows.tokens) for rows in batch)
 
 

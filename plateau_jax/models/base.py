@@ -1,16 +1,17 @@
 """What the engine asks of a model.
 
-Shapes: B rows, L tokens a row, Q queries a row, H heads, V logits.
+Shapes: B rows, L tokens a row, Q queries a row, H heads, V logits, N positions of all rows.
 """
 
 import abc
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 Params = Any
 Matrices = dict[str, tuple[int, int]]  # a leaf's path, and its shape as a matrix
@@ -36,6 +37,14 @@ class Scores(NamedTuple):
 
 # A tap turns scores into attention weights. It may read them, or change them, on the way.
 Tap = Callable[[Scores], jax.Array]
+
+
+class Block(NamedTuple):
+    """Rows of one length, as a model takes them."""
+
+    tokens: jax.Array  # BxL
+    at: jax.Array  # BxQ; the positions after which logits are wanted
+    tap: Tap | None = None  # None if nothing reads or changes the attention
 
 
 def attend(scores: Scores) -> jax.Array:
@@ -121,6 +130,23 @@ class Model(abc.ABC):
         self, params: Params, tokens_BxL: jax.Array, at_BxQ: jax.Array, tap: Tap = attend
     ) -> jax.Array:
         """BxQxV logits for the tokens that follow the positions `at_BxQ`."""
+
+    def prepare(self, params: Params, dtype: DTypeLike, tokens: int) -> Any:
+        """The work on the parameters alone, done once for a batch of so many tokens."""
+        return params
+
+    def forward(self, prepared: Any, blocks: Sequence[Block]) -> jax.Array:
+        """NxV logits: those of each block's BxQ positions, one block after another."""
+        parts = []
+        for block in blocks:
+            logits_BxQxV = self.logits(prepared, block.tokens, block.at, block.tap or attend)
+            parts.append(logits_BxQxV.reshape(block.at.size, -1))
+        return jnp.concatenate(parts)
+
+    @property
+    def tokens_in_cache(self) -> int | None:
+        """How many tokens a CPU should take at a time. None keeps a batch whole."""
+        return None
 
     def hidden_matrices(self, params: Params, vocab_size: int, output_size: int) -> Matrices:
         """The weight matrices between the embedding and the unembedding.

@@ -1,19 +1,23 @@
 """A pre-norm causal transformer: RMSNorm, QK-norm, rotary positions, SwiGLU and no biases.
 
-Shapes: B rows, L tokens a row, Q queries a row, D width, H heads, K size of a head, V logits.
+This file has its settings and its parameters. `network.py` has its forward pass.
 """
 
 import dataclasses
+from collections.abc import Sequence
+from typing import cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.typing import DTypeLike
 
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError
-from plateau_jax.models.base import Matrices, Model, Params, Scores, Tap, attend, shapes_by_path
-from plateau_jax.models.products import look_up, project
+from plateau_jax.models import network
+from plateau_jax.models.base import Block, Matrices, Model, Params, Tap, attend, shapes_by_path
+
+_NUMBERS_IN_CACHE = 3 * 2**14  # in one activation; about a dozen such are in use at a time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,16 +59,34 @@ class Transformer(Settings, Model):
             )
 
     def init(self, key: jax.Array, vocab_size: int, output_size: int) -> Params:
-        one = jnp.zeros((1, 1), jnp.int32)
-        return _Network(self, vocab_size, output_size).init(key, one, one, attend)["params"]
+        return _Network(self, vocab_size, output_size).init(key, jnp.float32)["params"]
 
     def logits(
         self, params: Params, tokens_BxL: jax.Array, at_BxQ: jax.Array, tap: Tap = attend
     ) -> jax.Array:
-        sizes = params["embed"]["embedding"].shape[0], params["unembed"]["kernel"].shape[1]
-        return jnp.asarray(
-            _Network(self, *sizes).apply({"params": params}, tokens_BxL, at_BxQ, tap)
-        )
+        weights = self.prepare(params, jnp.float32, tokens_BxL.size)
+        logits_NxV = self.forward(weights, [Block(tokens_BxL, at_BxQ, tap)])
+        return logits_NxV.reshape(*at_BxQ.shape, -1)
+
+    def prepare(self, params: Params, dtype: DTypeLike, tokens: int) -> network.Weights:
+        vocab_size = params["embed"]["embedding"].shape[0]
+        module = _Network(self, vocab_size, params["unembed"]["kernel"].shape[1])
+        weights = cast(network.Weights, module.apply({"params": params}, dtype))
+        # What the first layer makes of a token does not depend on its place. So with a small
+        # vocabulary that is computed once for each token, and then looked up.
+        if self.layers > 1 and not self.learned_positions and 2 * vocab_size <= tokens:
+            return network.with_first_layer(weights)
+        return weights
+
+    def forward(self, prepared: network.Weights, blocks: Sequence[Block]) -> jax.Array:
+        for block in blocks:
+            self.require_positions(block.tokens.shape[1])
+        return network.forward(prepared, blocks)
+
+    @property
+    def tokens_in_cache(self) -> int | None:
+        # A wider model's weights fill the cache themselves.
+        return _NUMBERS_IN_CACHE // self.width if self.width <= 256 else None
 
     def hidden_matrices(self, params: Params, vocab_size: int, output_size: int) -> Matrices:
         shapes = shapes_by_path(params)
@@ -74,88 +96,53 @@ class Transformer(Settings, Model):
 
 
 class _Network(nn.Module):
+    """Declares the parameters, and returns them as the forward pass takes them.
+
+    Each norm's gain goes into the kernels after it, which are far smaller than the activations.
+    """
+
     config: Transformer
     vocab_size: int
     output_size: int
 
     @nn.compact
-    def __call__(self, tokens_BxL: jax.Array, at_BxQ: jax.Array, tap: Tap) -> jax.Array:
+    def __call__(self, dtype: DTypeLike) -> network.Weights:
         config, width = self.config, self.config.width
-        x = _Weight("embedding", (self.vocab_size, width), config.init_std, name="embed")()
-        tokens: jax.Array | None = tokens_BxL
-        # What the first layer makes of a token does not depend on its place, so with a small
-        # vocabulary that is computed once for each token, and then looked up.
-        if config.learned_positions or config.layers == 1 or 2 * self.vocab_size > tokens_BxL.size:
-            x, tokens = look_up(x, tokens_BxL), None
+        embedding = _embedding(config, "embed", self.vocab_size)
+        positions = None
         if config.learned_positions:
-            config.require_positions(length := tokens_BxL.shape[1])
-            shape = config.learned_positions, width
-            x += _Weight("embedding", shape, config.init_std, name="positions")()[:length]
-        for layer in range(config.layers):
-            # Nothing reads the last layer except where logits are wanted.
-            at = at_BxQ if layer == config.layers - 1 else None
-            x = _Block(config, layer, name=f"block_{layer}")(x, None if layer else tokens, at, tap)
-        unembed = _gain("final_norm", width)[:, None] * _kernel(
-            config, "unembed", width, self.output_size
+            positions = _embedding(config, "positions", config.learned_positions)
+        layers = [_Block(config, name=f"block_{layer}")() for layer in range(config.layers)]
+        unembed = _kernel(config, "unembed", width, self.output_size)
+        unembed *= _gain("final_norm", width)[:, None]
+        return network.Weights(
+            embedding, positions, layers, unembed, None, config.heads, config.rotary_base, dtype
         )
-        return project(_normalise(x), unembed)
 
 
 class _Block(nn.Module):
     config: Transformer
-    layer: int
 
     @nn.compact
-    def __call__(
-        self, x: jax.Array, tokens_BxL: jax.Array | None, at_BxQ: jax.Array | None, tap: Tap
-    ) -> jax.Array:
-        """`x` is BxLxD, or with `tokens_BxL`, a row for each token of the vocabulary."""
+    def __call__(self) -> network.Layer:
         config, width, heads = self.config, self.config.width, self.config.heads
         rank, gain = config.qk_rank or width // heads, _gain("attention_norm", width)[:, None]
-
-        def spread(array: jax.Array) -> jax.Array:
-            return array if tokens_BxL is None else look_up(array, tokens_BxL)
-
-        def for_each_head(name: str, h: jax.Array, size: int) -> jax.Array:
-            # A norm's gain goes into the kernel after it, which is far smaller than `h`.
-            y = project(h, gain * _kernel(config, name, width, heads * size))
-            if name != "value":
-                y = _normalise(y.reshape(*y.shape[:-1], heads, size)).reshape(y.shape)
-            return spread(y).reshape(len(x_BxQxD), -1, heads, size)
-
-        x_BxQxD, asking = spread(x), (h := _normalise(x))
-        length = x_BxQxD.shape[1]
-        if at_BxQ is None:
-            at_BxQ = jnp.arange(length)[None]
-        else:
-            x_BxQxD = jax.vmap(look_up)(x_BxQxD, jnp.asarray(at_BxQ))
-            asking = _normalise(x_BxQxD)
-
-        angle_LxK = np.outer(np.arange(length), config.rotary_base ** -np.arange(0, 1, 2 / rank))
-        if config.learned_positions:
-            angle_LxK[:] = 0
-        turn_LxK = jnp.asarray(np.hstack([np.cos(angle_LxK), np.sin(angle_LxK)]), jnp.float32)
-        q_BxQxHxK = for_each_head("query", asking, rank) * (_gain("query_norm", rank) * rank**-0.5)
-        k_BxLxHxK = for_each_head("key", h, rank) * _gain("key_norm", rank)
-        v_BxLxHxK = for_each_head("value", h, width // heads)
-        scores_BxHxQxL = jnp.einsum(
-            "bqhk,blhk->bhql",
-            _rotate(q_BxQxHxK, turn_LxK[at_BxQ]),
-            _rotate(k_BxLxHxK, turn_LxK[None]),
-        )
-        visible = jnp.arange(length) <= at_BxQ[:, None, :, None]
-        weights_BxHxQxL = tap(Scores(self.layer, scores_BxHxQxL, visible, at_BxQ))
-        read = jnp.einsum("bhql,blhk->bqhk", weights_BxHxQxL, v_BxLxHxK).reshape(x_BxQxD.shape)
-        x_BxQxD += project(read, _kernel(config, "output", width, width))
-
+        mlp = None
         if hidden := config.mlp_ratio * width:
-            h, gain = _normalise(x_BxQxD), _gain("mlp_norm", width)[:, None]
-            gate, up = (
-                project(h, gain * _kernel(config, name, width, hidden))
-                for name in ("mlp_gate", "mlp_up")
+            both = [_kernel(config, name, width, hidden) for name in ("mlp_gate", "mlp_up")]
+            mlp = network.Mlp(
+                gate_and_up=_gain("mlp_norm", width)[:, None] * jnp.hstack(both),
+                down=_kernel(config, "mlp_down", hidden, width),
             )
-            x_BxQxD += project(nn.silu(gate) * up, _kernel(config, "mlp_down", hidden, width))
-        return x_BxQxD
+        return network.Layer(
+            query=gain * _kernel(config, "query", width, heads * rank),
+            key=gain * _kernel(config, "key", width, heads * rank),
+            value=gain * _kernel(config, "value", width, width),
+            output=_kernel(config, "output", width, width),
+            query_gain=_gain("query_norm", rank) * rank**-0.5,
+            key_gain=_gain("key_norm", rank),
+            mlp=mlp,
+        )
 
 
 class _Weight(nn.Module):
@@ -179,13 +166,5 @@ def _gain(name: str, size: int) -> jax.Array:
     return _Weight("scale", (size,), name=name)()
 
 
-def _normalise(x: jax.Array) -> jax.Array:
-    """RMSNorm, but for its gain."""
-    return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-6)
-
-
-def _rotate(x_BxLxHxK: jax.Array, turn_BxLxK: jax.Array) -> jax.Array:
-    """Rotary positions. Coordinate i pairs with i + K/2; `turn` holds cosines, then sines."""
-    a, b = jnp.split(x_BxLxHxK, 2, axis=-1)
-    cos, sin = jnp.split(turn_BxLxK[:, :, None], 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+def _embedding(config: Transformer, name: str, rows: int) -> jax.Array:
+    return _Weight("embedding", (rows, config.width), config.init_std, name=name)()

@@ -36,7 +36,9 @@ def read_each(
         jax.shard_map(
             batched, mesh=mesh, in_specs=(split, shared), out_specs=split, check_vma=False
         ),
-        compiler_options=devices.compiler_options(jax.default_backend(), experiment.hidden_weights),
+        compiler_options=devices.compiler_options(
+            jax.default_backend(), is_large=experiment.hidden_weights > devices.LARGE
+        ),
     )
     waiting = iter(weights)
     while some := list(itertools.islice(waiting, width)):
@@ -59,7 +61,7 @@ def _answer(experiment: Experiment, params: Params, parts: Sequence[Questions]) 
         )
         return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], answers)
 
-    with jax.default_matmul_precision(experiment.precision):
+    with jax.default_matmul_precision(experiment.matmul_precision):
         return jax.tree.map(lambda *each: jnp.concatenate(each), *map(in_chunks, parts))
 
 
