@@ -1,6 +1,7 @@
 """The machine: setting JAX up, naming the device, and compiling the same way everywhere."""
 
 import contextlib
+import importlib.util
 import os
 import pathlib
 import re
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import platformdirs
 
-from plateau_jax import memory
+from plateau_jax import grants, memory
 
 LARGE = 250_000
 _ON_ONE_CORE = {
@@ -32,22 +33,19 @@ def setup() -> None:
     set yourself. Call it before any JAX operation: after one, the device count is fixed.
     """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("PJRT_NPROC", str(grants.cores()))  # the size of XLA's thread pools
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)  # set-up work too
         is_level_set = jax.config.values["jax_logging_level"] not in (None, "NOTSET")
-        if jax.__version_info__ < (0, 11) and not is_level_set:
+        has_plugin = importlib.util.find_spec("jax_plugins")  # whose failure to start must show
+        if jax.__version_info__ < (0, 11) and not is_level_set and not has_plugin:
             # It logs a false alarm about the CPU's features for each program that the cache has.
             jax.config.update("jax_logging_level", "CRITICAL")
     is_count_set = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 0 and not is_count_set:
         with contextlib.suppress(RuntimeError):  # JAX has started; its devices will do
-            jax.config.update("jax_num_cpu_devices", _usable_cores())
-
-
-def _usable_cores() -> int:
-    # A batch scheduler grants cores through the affinity mask, which only Linux has.
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            jax.config.update("jax_num_cpu_devices", grants.cores())
 
 
 def cache_folder() -> pathlib.Path:

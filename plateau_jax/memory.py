@@ -1,13 +1,12 @@
 """Refusing a job that cannot fit, before the system kills it with no message."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-import psutil
 
+from plateau_jax import grants
 from plateau_jax.errors import UsageError
 
 _FIXES = "Lower batch_size, the model's size, the rows' length, or the number of branches."
@@ -23,11 +22,10 @@ def arrays_of(compiled: Any) -> int:
 def require_room(needed: float, devices: int = 1) -> None:
     """`needed` is the bytes over so many devices. A CPU's devices share one memory."""
     if (stats := jax.local_devices()[0].memory_stats()) and "bytes_limit" in stats:
-        room, holder = devices * stats["bytes_limit"], "its devices have"
-    elif granted := os.environ.get("SLURM_MEM_PER_NODE", "").lstrip("0"):
-        room, holder = int(granted) * 2**20, "Slurm has granted it"
+        room = devices * stats["bytes_limit"]
+        holder = "JAX, which takes 75% of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION is set, has"
     else:
-        room, holder = psutil.virtual_memory().total, "this machine has"
+        room, holder = grants.memory()
     if needed > room:
         raise UsageError(
             f"This job needs at least {needed / 1e9:,.2f} GB of memory, and {holder} "

@@ -37,7 +37,7 @@ def announce(experiment: Experiment) -> None:
     if devices.has_unused_nvidia_card():
         say(
             "Warning: this machine has an NVIDIA driver, but JAX cannot use the card. "
-            'In the checkout, run: pip install ".[cuda12]"'
+            'In the checkout, with Python 3.12 or later, run: pip install ".[cuda12]"'
         )
 
 

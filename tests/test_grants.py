@@ -1,0 +1,48 @@
+import os
+
+import pytest
+
+import plateau_jax as pj
+from plateau_jax import devices, grants, memory
+
+
+@pytest.fixture(autouse=True)
+def cgroups(tmp_path, monkeypatch):
+    """A machine with 64 cores, and a process in the cgroup `jobs/ours`."""
+    (tmp_path / "jobs" / "ours").mkdir(parents=True)
+    (tmp_path / "own").write_text("1:cpu:/\n0::/jobs/ours\n")
+    monkeypatch.setattr(grants, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(grants, "_OWN_CGROUP", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
+    return tmp_path
+
+
+def test_the_lowest_grant_of_cores_counts(cgroups, monkeypatch):
+    (cgroups / "jobs/ours/cpu.max").write_text("max 100000\n")
+    assert grants.cores() == 64
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "8")
+    assert grants.cores() == 8
+    (cgroups / "jobs/cpu.max").write_text("250000 100000\n")
+    assert grants.cores() == 3
+
+
+def test_the_lowest_grant_of_memory_counts(cgroups, monkeypatch):
+    (cgroups / "jobs/ours/memory.max").write_text("max\n")
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "0")  # which means all of it
+    assert grants.memory()[1] == "this machine has"
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "100")
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "4")
+    assert grants.memory() == (400 * 2**20, "Slurm has granted it")
+    (cgroups / "memory.max").write_text("300000000\n")
+    assert grants.memory() == (300_000_000, "its container allows")
+
+
+def test_a_job_over_its_grant_is_refused(cgroups):
+    if not devices.is_cpu():
+        pytest.skip("a card has its own limit")
+    (cgroups / "memory.max").write_text("300000000\n")
+    memory.require_room(2.9e8)
+    with pytest.raises(pj.UsageError, match=r"0\.31 GB of memory, and its container allows 0\.30"):
+        memory.require_room(3.1e8)
