@@ -7,6 +7,7 @@ from helpers import TINY_TASKS
 
 import plateau_jax as pj
 from benchmarks import ours
+from benchmarks.kernels import Hlo
 from plateau_jax import keys
 from plateau_jax.engine.scoring import score
 
@@ -67,3 +68,17 @@ def test_our_work_is_counted_as_xla_counts_it(task):
     assert work.flops(saves_first=work.has_small_vocabulary, saves_last=True) == pytest.approx(
         counted.cost_analysis()["flops"], rel=0.03
     )
+
+
+def test_the_kernels_of_a_loop_are_counted_with_their_products_bytes_and_waits():
+    def turn(x, _):
+        x = jax.lax.while_loop(lambda x: x[0, 0] > 9, lambda x: x / 2, x)
+        return x @ np.ones((64, 64), "f4").cumsum(0) @ np.eye(64, k=1, dtype="f4"), None
+
+    program = jax.jit(lambda x: jax.lax.scan(turn, x, length=47)[0])
+    hlo = Hlo(program.lower(np.ones((32, 64), "f4")).compile().as_text())
+    body = hlo.loop_body(47)
+    products = [kernel for kernel in hlo.kernels(body) if kernel.products]
+    assert [kernel.flops for kernel in products] == [2 * 32 * 64 * 64] * 2
+    assert {kernel.bytes for kernel in products} == {4 * (2 * 32 * 64 + 64 * 64)}
+    assert hlo.waits(body) == 1

@@ -73,3 +73,10 @@ def test_a_restart_clears_moments_and_bias_correction_but_the_schedule_goes_on(b
     steps, _ = steps_of(optimizer, weight, np.ones((1, 3), "f4"), restart(optimizer, warm, weight))
     # A fresh Adam's first step is exactly its rate, here the schedule's at update 40.
     np.testing.assert_allclose(steps, -0.4, rtol=1e-4)
+
+
+def test_muon_takes_fifteen_products_for_each_shape_however_many_matrices_have_it():
+    shapes = [(4, 4), (4, 12), (12, 4)] * 3
+    params, muon = [np.ones(shape, "f4") for shape in shapes], pj.muon(0.1)
+    text = jax.jit(muon.update).lower(params, muon.init(params), params).as_text()
+    assert text.count("stablehlo.dot_general") == 2 * 15

@@ -65,9 +65,13 @@ def swiglu(x_Nx2xF: jax.Array) -> jax.Array:
 def _swiglu_back(x_Nx2xF: jax.Array, g_NxF: jax.Array) -> tuple[jax.Array]:
     gate, up = x_Nx2xF[:, :1], x_Nx2xF[:, 1:]
     opening = jax.nn.sigmoid(x_Nx2xF[:, 0])[:, None]
-    is_gate = jnp.arange(2)[:, None] == 0  # stacking the two gradients would copy them
-    slope = jnp.where(is_gate, up * (1 + gate * (1 - opening)), gate)
-    return (g_NxF[:, None] * opening * slope,)
+    passed, slope = g_NxF[:, None] * opening, up * (1 + gate * (1 - opening))
+    # A GPU would copy the two gradients to stack them, and a CPU is slow to choose between them.
+    gradient = jax.lax.platform_dependent(
+        cpu=lambda: jnp.concatenate([passed * slope, passed * gate], axis=1),
+        default=lambda: passed * jnp.where(jnp.arange(2)[:, None] == 0, slope, gate),
+    )
+    return (gradient,)
 
 
 swiglu.defvjp(lambda x: (swiglu(x), x), _swiglu_back)
