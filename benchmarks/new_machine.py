@@ -2,8 +2,8 @@
 
 python -m benchmarks.new_machine --out=results/h100
 
-Each step leaves one JSON file in --out, ready to commit, and is skipped once it has. The exit status
-is 75 while steps are left, and then 1 if any failed.
+Each step leaves one JSON file in --out, ready to commit, and is skipped once it has. The exit
+status is 75 while steps are left, and then 1 if any failed.
 """
 
 import contextlib
@@ -119,7 +119,7 @@ def _time(tasks: list[str], precision: str, peers: str, piece: _Piece) -> dict[s
 
 
 def _branch_test(arm: str, piece: _Piece) -> dict[str, Any]:
-    """The whole test, with its baseline. It saves at the end of a piece, and goes on in the next."""
+    """The whole test, with its baseline. It saves when a piece ends, and goes on in the next."""
     words = ["launch.branch_test", f"--arm={arm}", f"--preset={PRESET.value}"]
     words.append("--set=precision=bfloat16")
     folder, limit = piece.work / arm, int(piece.seconds_left - _SECONDS_TO_SAVE)

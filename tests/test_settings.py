@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 import plateau_jax as pj
 from plateau_jax import arms as arm_names
-from plateau_jax import presets
+from plateau_jax import config, presets
 from plateau_jax.arms import resolve_arms
 from plateau_jax.engine.stopping import parse_duration
+from plateau_jax.protocol import Evaluation
 
 
 def read_arms(arms):
@@ -66,3 +67,20 @@ def test_a_relative_dose_needs_the_rate_of_an_optax_transform():
 )
 def test_durations(text, seconds):
     assert parse_duration(text) == seconds
+
+
+def test_an_added_setting_is_part_of_a_job_only_once_it_is_changed():
+    @dataclasses.dataclass(frozen=True)
+    class Later(Evaluation):
+        smoothing: float = config.setting(0.0, added=True)
+
+    before = dataclasses.replace(pj.preset(), evaluation=Evaluation())
+    after = dataclasses.replace(before, evaluation=Later())
+    assert after.identity() == before.identity() != after.describe()
+    assert after.override({"evaluation.smoothing": 1}).identity()["evaluation.smoothing"] == 1
+
+
+def test_bfloat16_is_refused_for_a_users_model():
+    model = pj.Model.from_functions(lambda key: {}, lambda params, tokens: tokens)
+    with pytest.raises(pj.UsageError, match="bfloat16 is for the built-in model"):
+        dataclasses.replace(pj.preset(), model=model, precision="bfloat16")
