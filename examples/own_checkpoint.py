@@ -16,7 +16,8 @@ from own_model import Net
 import plateau_jax as pj
 
 pj.setup()
-net, optimizer = Net(own_task.VOCAB), optax.adam(optax.linear_schedule(0, 1e-3, 200))
+schedule = optax.linear_schedule(0, 1e-3, 200)
+net, optimizer = Net(own_task.VOCAB), optax.adam(schedule)
 
 
 @jax.jit
@@ -40,7 +41,9 @@ with ocp.StandardCheckpointer() as saver:
     saver.save(path, {"params": params, "opt_state": opt_state, "step": 1000}, force=True)
 
 task = pj.Task.from_sampler(own_task.sample, own_task.VOCAB)
-experiment = pj.Experiment(task, pj.Model.from_linen(net), optimizer, batch_size=32)
+model = pj.Model.from_linen(net)
+# Muon follows the schedule, which the optimizer hides.
+experiment = pj.Experiment(task, model, optimizer, batch_size=32, learning_rate=schedule)
 cap = int(sys.argv[1]) if sys.argv[1:] else 2000
 # With the experiment in a file: python -m launch.branch_test --checkpoint=my_checkpoint ...
 print(pj.branch_test(path, "muon:lr=3e-3", experiment=experiment, cap=cap, retention=cap // 4))

@@ -27,12 +27,11 @@ class Net(nn.Module):
 
 
 def experiment():
-    task, rate = pj.preset("mqar").task, 1e-3
+    task, schedule = pj.preset("mqar").task, optax.linear_schedule(0, 1e-3, 200)
     return pj.Experiment(
         task=task,
         model=pj.Model.from_linen(Net(task.vocab_size)),
-        optimizer=optax.adamw(optax.linear_schedule(0, rate, 200), weight_decay=0.01),
+        optimizer=optax.adamw(schedule, weight_decay=0.01),
         batch_size=32,
-        learning_rate=rate,
-        weight_decay=0.01,
+        learning_rate=schedule,  # so that an arm such as muon follows it
     ).override({"evaluation.every": 125, "baseline.branch_at": 1000, "test.cap": 4000})

@@ -8,7 +8,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, cast
 
-from plateau_jax import levers, presets
+import jax
+
+from plateau_jax import levers, optimizer_state, presets
 from plateau_jax.config import parse_value
 from plateau_jax.curves.curve import CONTROL
 from plateau_jax.errors import UsageError, blaming, unknown, users_code
@@ -37,12 +39,20 @@ def known_levers(experiment: Experiment | None) -> dict[str, type[Lever]]:
     return {**(experiment.file.levers if experiment and experiment.file else {}), **LEVERS}
 
 
-def is_ours(lever: Lever) -> bool:
-    return LEVERS.get(lever.name) is type(lever)
+def changes_optimizer(arms: Sequence[Arm], experiment: Experiment) -> bool:
+    """Whether a lever brings fresh moments, so that the control's must restart too."""
+    used = [lever for arm in arms for lever in arm.levers]
+    if any(OPTIMIZER in lever.sets for lever in used):
+        return True
+    replacing = [lever for lever in used if not levers.is_ours(lever) and fills(lever, "update")]
+    states = [state_of(lever, experiment) for lever in replacing]
+    return bool(optimizer_state.find(states, optimizer_state.is_moments))
 
 
-def changes_optimizer(arms: Sequence[Arm]) -> bool:
-    return any(OPTIMIZER in lever.sets for arm in arms for lever in arm.levers)
+def state_of(lever: Lever, experiment: Experiment) -> Any:
+    """The shapes of the state that a lever carries."""
+    with users_code(f"The init of {lever.name}"):
+        return jax.eval_shape(lambda params: lever.init(params, experiment), experiment.shapes[0])
 
 
 def read_arms(

@@ -1,9 +1,13 @@
 """Numbered Orbax checkpoints, each with a checksum. The only module that imports Orbax."""
 
+import contextlib
 import hashlib
 import json
+import logging
 import pathlib
 import shutil
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -41,11 +45,14 @@ class Store:
         )
         self._drop_unfinished()
         try:
-            _checkpointer().save(path, args=items)
+            with _libraries_quiet():
+                _checkpointer().save(path, args=items)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as the second
             self._drop_unfinished()
             cause = str(error).partition(" [")[0].strip()
             raise OSError(f"Could not write the checkpoint {path}: {cause}") from error
+        for mark in path.rglob("commit_success.txt"):  # Orbax writes the whole path into each
+            mark.write_bytes(b"")
         for old in self.updates()[: -self._latest] if self._latest else ():
             shutil.rmtree(self._path(old))
 
@@ -57,7 +64,8 @@ class Store:
             arrays=ocp.args.StandardRestore(), manifest=ocp.args.JsonRestore()
         )
         try:
-            restored = _checkpointer().restore(path, args=items)
+            with _libraries_quiet():
+                restored = _checkpointer().restore(path, args=items)
             arrays, manifest = restored["arrays"], dict(restored["manifest"])
         except MemoryError:
             raise
@@ -86,6 +94,24 @@ class Store:
     def _drop_unfinished(self) -> None:
         for path in self.folder.glob("*.orbax-checkpoint-tmp*"):
             shutil.rmtree(path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _libraries_quiet() -> Iterator[None]:
+    """Orbax's threads each print a traceback for the one error that it raises."""
+    level, hook = logging.root.manager.disable, sys.unraisablehook
+
+    def report(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            hook(unraisable)
+
+    logging.disable(logging.ERROR)
+    sys.unraisablehook = report
+    try:
+        yield
+        sys.unraisablehook = hook  # after an error it stays, since some threads come later
+    finally:
+        logging.disable(level)
 
 
 def _checkpointer() -> ocp.Checkpointer:

@@ -6,7 +6,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 from plateau_jax.errors import UsageError, unknown
@@ -126,6 +126,8 @@ def _is_plain(value: Any) -> bool:
 def _coerce(value: Any, kind: Any, bounds: Mapping[str, Any]) -> Any:
     origin, args = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
+        if callable(value) and any(typing.get_origin(each) is Callable for each in args):
+            return value
         return None if value is None else _coerce(value, args[0], bounds)
     if origin is tuple:
         items = value if isinstance(value, list | tuple | range) else [value]

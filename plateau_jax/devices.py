@@ -24,6 +24,7 @@ _ON_ONE_CORE = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
 }
 _DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '(\w+)'"
+_UNSAVED_ENTRY = "Error writing persistent compilation cache"
 
 
 def setup() -> None:
@@ -118,6 +119,6 @@ def compile_lowered(lowered: jax.stages.Lowered) -> Any:
         if found := re.match(_DAMAGED_ENTRY, str(warning.message)):
             for entry in (cache_folder() / "xla").glob(f"{found[1]}-*"):  # it does not say which
                 entry.unlink(missing_ok=True)
-        else:
+        elif not str(warning.message).startswith(_UNSAVED_ENTRY):  # which only costs time
             warnings.warn(warning.message, stacklevel=2)
     return compiled

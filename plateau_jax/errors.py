@@ -3,15 +3,20 @@
 import contextlib
 import difflib
 import pathlib
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class UsageError(ValueError):
     """Bad input. The message names the cause and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("\n".join(map(printable, message.split("\n"))))
 
 
 class Damaged(UsageError):
@@ -20,6 +25,11 @@ class Damaged(UsageError):
 
 class Stopped(RuntimeError):
     """The job saved and stopped early. The same call goes on from there."""
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, so that a name cannot drive a terminal."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:

@@ -5,18 +5,20 @@ import dataclasses
 import functools
 import math
 import pathlib
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, cast
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
-from plateau_jax import config, keys
+from plateau_jax import config, keys, optimizer_probe
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, users_code
 from plateau_jax.models import probing
 from plateau_jax.models.base import Matrices, Model, Params, Scores, attend, shapes_by_path
 from plateau_jax.models.transformer import Transformer
+from plateau_jax.optimizer_probe import CLOCKS, Behaviour, Treatment
 from plateau_jax.optimizers import AdamW
 from plateau_jax.protocol import Baseline, Branching, Evaluation, PlateauRule
 from plateau_jax.run_folder import fingerprint
@@ -45,9 +47,11 @@ class Experiment(Settings):
 
     Attributes:
         optimizer: Any optax transform.
-        learning_rate: An optax transform hides its rate. State it here for the doses that are
-            relative to it; it does not change the transform.
-        weight_decay: Likewise, for the levers that keep the experiment's decay.
+        learning_rate: The transform's rate or schedule, for the levers that bring their own
+            optimizer. Their default doses and their schedules follow it. It does not change the
+            transform.
+        weight_decay: Likewise. Adam's is found without it.
+        accumulate: Likewise: how many batches make one step, under `optax.MultiSteps`.
         precision: `tensorfloat32` lets a GPU round what goes into each product. `bfloat16` does
             that too, and keeps the built-in model's activations in that type. Its weights, the
             optimizer, the norms' sums, the softmax and the loss stay in float32.
@@ -61,8 +65,9 @@ class Experiment(Settings):
     optimizer: AdamW | optax.GradientTransformation
     batch_size: int = setting(64, at_least=1, at_most=65_536)
     _: dataclasses.KW_ONLY
-    learning_rate: float | None = setting(None, at_least=0)
+    learning_rate: float | Callable[..., Any] | None = setting(None, at_least=0)  # noqa: RUF009
     weight_decay: float | None = setting(None, at_least=0)
+    accumulate: int = setting(1, at_least=1, added=True)
     evaluation: Evaluation = dataclasses.field(default_factory=Evaluation)
     baseline: Baseline = dataclasses.field(default_factory=Baseline)
     plateau: PlateauRule = dataclasses.field(default_factory=PlateauRule)
@@ -146,15 +151,26 @@ class Experiment(Settings):
     @functools.cached_property
     def transform(self) -> optax.GradientTransformationExtraArgs:
         """The optimizer as an optax transform, which may be told the loss as `value`."""
-        given = self.optimizer.transform() if isinstance(self.optimizer, AdamW) else self.optimizer
-        if isinstance(given, optax.MultiSteps):
-            return optax.GradientTransformationExtraArgs(given.init, given.update)
-        return optax.with_extra_args_support(given)
+        return _as_transform(self.optimizer)
 
-    def optimizer_setting(self, name: Literal["learning_rate", "weight_decay"]) -> float | None:
-        """The optimizer's rate or decay, if it is known, for a lever whose dose follows it."""
+    @functools.cached_property
+    def behaviour(self) -> Behaviour:
+        """What the optimizer does to each array of weights."""
+        if not isinstance(adamw := self.optimizer, AdamW):
+            return optimizer_probe.probe(self.transform, self.shapes[0])
+        each = Treatment(adamw.learning_rate, adamw.weight_decay, np.ones(len(CLOCKS)))
+        trained = dict.fromkeys(shapes_by_path(self.shapes[0]), each)
+        return Behaviour(trained, betas=(adamw.b1, adamw.b2))
+
+    @property
+    def stated_rate(self) -> float | Callable[..., Any] | None:
+        """The optimizer's rate or schedule, if the experiment says."""
         holder = self.optimizer if isinstance(self.optimizer, AdamW) else self
-        return cast(float | None, getattr(holder, name))
+        return holder.learning_rate
+
+    def with_parts(self, **parts: Any) -> "Experiment":
+        """The same experiment, from the same file, with parts that a checkpoint has filled in."""
+        return dataclasses.replace(self, **parts).from_file(self.file)
 
     def next_checkpoint(self, update: int) -> int:
         """The first update from this one on at which training keeps a checkpoint."""
@@ -176,6 +192,11 @@ class Experiment(Settings):
     def shapes(self) -> tuple[Params, optax.OptState]:
         """What `init` returns, as shapes."""
         return jax.eval_shape(lambda: self.init(keys.root("seed")))
+
+    @functools.cached_property
+    def variables(self) -> dict[str, Any]:
+        """The shapes of the model's arrays that are not parameters, by path."""
+        return dict(jax.eval_shape(lambda: self.model.variables(keys.root("seed"))))
 
     @functools.cached_property
     def hidden_matrices(self) -> Matrices:
@@ -203,3 +224,11 @@ class Experiment(Settings):
             lambda params, at: self.model.logits(params, at, at, tap), self.shapes[0], row
         )
         return tapped
+
+
+@functools.lru_cache(maxsize=8)  # so that copies of an experiment share what was found about it
+def _as_transform(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    given = optimizer.transform() if isinstance(optimizer, AdamW) else optimizer
+    if isinstance(given, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(given.init, given.update)
+    return optax.with_extra_args_support(given)

@@ -1,9 +1,13 @@
 """Hashes of what settings cannot describe: data, and what a user's code computes."""
 
+import argparse
+import functools
 import hashlib
 import inspect
+import pathlib
+import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -68,21 +72,24 @@ def of_computation(function: Callable[..., Any], *inputs: Any, with_gradient: bo
 
 def of_class(kind: type) -> str:
     """Its methods that run on the host and are never traced, with the names that they use."""
-    seen: list[Any] = []
+    seen: dict[int, Any] = {}
 
-    def describe(value: Any) -> Any:
+    def describe(value: Any, names: Collection[str] = ()) -> Any:
+        """`names` are those that the code at hand uses, and so may look up in a module."""
+        if value is None or isinstance(value, int | float | complex | str | bytes | pathlib.Path):
+            return repr(value)
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            return of_arrays(value)
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_names, [*map(describe, value.co_consts)]
-        if isinstance(value, list | tuple):
-            return [*map(describe, value)]
-        if not inspect.isfunction(value):
-            return value if isinstance(value, int | float | str) else None
-        # Our functions, and libraries', do not change with a user's edit.
-        if value in seen or is_library(value.__code__.co_filename):
+        if isinstance(value, types.ModuleType):
+            is_theirs = not is_library(getattr(value, "__file__", None) or np.__file__)
+            used = [name for name in names if is_theirs and name in vars(value)]
+            return [describe(vars(value)[name]) for name in used]
+        if id(value) in seen:
             return None
-        seen.append(value)
-        used = inspect.getclosurevars(value)
-        return describe([value.__code__, *used.globals.values(), *used.nonlocals.values()])
+        seen[id(value)] = value  # kept alive, so that its id is not reused
+        return [describe(part, _names_used(value) or names) for part in _parts_of(value)]
 
     # What it inherits from our classes is left out, so that they can gain members.
     members: dict[str, Any] = {}
@@ -91,6 +98,56 @@ def of_class(kind: type) -> str:
             names = [name for name in vars(base) if not name.startswith("__")]
             members |= {name: describe(getattr(kind, name)) for name in names}
     return of_arrays(repr(sorted(members.items())).encode())
+
+
+def mentions(function: Any, name: str) -> bool:
+    """Whether a function, or one of the user's that it names, has this name in its code."""
+    waiting, seen = [function], []
+    while waiting:
+        seen.append(waiting.pop())
+        if name in _names_used(seen[-1]):
+            return True
+        waiting += [f for f in _parts_of(seen[-1]) if inspect.isfunction(f) and f not in seen]
+    return False
+
+
+def _parts_of(value: Any) -> list[Any]:
+    """What a function or an object holds. Our code, and libraries', holds nothing of a user's."""
+    if isinstance(value, Mapping):
+        return [part for item in value.items() for part in item]
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value) if isinstance(value, list | tuple) else sorted(map(repr, value))
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, property):
+        return [value.fget]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if inspect.isfunction(value):
+        if is_library(value.__code__.co_filename):
+            return [getattr(value, "__wrapped__", None)]
+        named = [value.__globals__[n] for n in _names_used(value) if n in value.__globals__]
+        enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *named, *enclosed]
+    kind = value if isinstance(value, type) else type(value)
+    module = sys.modules.get(kind.__module__)
+    is_theirs = kind.__module__ == "__main__" or not is_library(
+        getattr(module, "__file__", None) or np.__file__
+    )
+    holds_settings = is_theirs or isinstance(value, types.SimpleNamespace | argparse.Namespace)
+    if not holds_settings:
+        return []
+    held = getattr(value, "__dict__", {})
+    own = [{name: part for name, part in held.items() if not name.startswith(("__", "_abc"))}]
+    return [*own, kind] if is_theirs and kind is not value else own
+
+
+def _names_used(value: Any) -> list[str]:
+    """The global names and attributes in a function, also in its comprehensions and lambdas."""
+    code = value.__code__ if inspect.isfunction(value) else value
+    if not isinstance(code, types.CodeType):
+        return []
+    return [*code.co_names, *(name for inner in code.co_consts for name in _names_used(inner))]
 
 
 def _used_inputs(jaxpr: core.Jaxpr, names: list[str]) -> list[str]:

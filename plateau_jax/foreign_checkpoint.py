@@ -3,21 +3,24 @@
 import dataclasses
 import pathlib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from flax import traverse_util
 
-from plateau_jax import checkpoints, devices, optimizers
+from plateau_jax import checkpoints, devices, keys, optimizer_state
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.models.base import path_name, shapes_by_path
 from plateau_jax.protocol import MOST_UPDATES
+from plateau_jax.stats.start import UNKNOWN
 
-UNKNOWN = "unknown"
 _Stored = Mapping[str, np.ndarray]
 _OPTIMIZERS = re.compile(r"(^|/)(opt|optim|optimi[sz]er|opt_state|optimi[sz]er_state)/")
+_MOMENTS = re.compile(r"(^|/)(\d+|inner_state)/(mu|nu|trace)/")  # an optax state, under any name
+_WRAPPED = re.compile(r"(?<=.)/\d+/$|(^|/)inner_(opt_)?states?/")
 _AVERAGES = re.compile(r"(^|/|_)(ema|avg|average)(/|_)")
 _NUMBERED = re.compile(r"(?:[a-z]+[-_]?)?(\d+)")  # a manager's steps
 _STEP = re.compile(r"(.*/)?(step|global_step|update|iteration)(/value)?")
@@ -29,7 +32,9 @@ class ForeignCheckpoint:
 
     run: pathlib.Path
     update: int
-    arrays: dict[str, Any]  # `params` and `optimizer`, in the experiment's structure
+    arrays: dict[
+        str, Any
+    ]  # `params`, `optimizer` and any `variables`, in the experiment's structure
     has_optimizer: bool
     reason: str = ""
     seed: None = None
@@ -52,50 +57,100 @@ def read_foreign(
     update = max(steps) if steps and update is None else update
     path = steps[update or 0] if steps else path
     stored, (weights, state) = checkpoints.read_foreign(path), experiment.shapes
-    params = _take_params(stored, weights, path)
-    optimizer = _take_optimizer(stored, state, path, is_wanted=not experiment.test.fresh_optimizer)
+    params, where = _take_params(stored, weights, experiment.variables, path)
+    is_wanted = not experiment.test.fresh_optimizer
+    optimizer = _take_optimizer(stored, state, where, path, is_wanted=is_wanted)
     update = _step_of(stored, path) if update is None else update
-    has_clock = any(map(optimizers.is_clock, jax.tree.leaves(state, is_leaf=optimizers.is_clock)))
-    if (update is None and has_clock and optimizer is None) or (update or 0) > MOST_UPDATES:
+    needs_step = optimizer is None and optimizer_state.find(state, optimizer_state.is_clock)
+    if (update is None and needs_step) or (update or 0) > MOST_UPDATES:
         raise UsageError(
             f"{path} does not say at which update it was saved, and the schedule must go on from "
             f"there. Name it: --checkpoint={path}:update=5500"
         )
+    if needs_step and optimizer_state.find(state, optimizer_state.is_accumulator):
+        raise UsageError(
+            f"{path} has no optimizer state, and its step may count batches or accumulated steps, "
+            "so the schedule cannot go on from it. Save the optimizer's state too."
+        )
     fresh = optimizer is None and devices.run_once(
-        lambda p: optimizers.start_at(experiment.transform, p, update or 0), params
+        lambda p: optimizer_state.start_at(experiment.transform, p, update or 0), params
     )
     arrays = {"params": params, "optimizer": fresh if optimizer is None else optimizer}
+    if variables := _take_variables(stored, experiment, path):
+        arrays["variables"] = traverse_util.unflatten_dict(variables, sep="/")
     return ForeignCheckpoint(path, update or 0, arrays, has_optimizer=optimizer is not None)
 
 
-def _take_params(stored: _Stored, template: Any, path: pathlib.Path) -> Any:
-    stored = {name: array for name, array in stored.items() if not _OPTIMIZERS.search(name)}
+def _is_optimizers(name: str) -> bool:
+    return bool(_OPTIMIZERS.search(name) or _MOMENTS.search(name))
+
+
+def _take_params(
+    stored: _Stored, template: Any, variables: Mapping[str, Any], path: pathlib.Path
+) -> tuple[Any, str]:
+    """The weights, and where in the checkpoint's tree they lie."""
     wanted = shapes_by_path(template)
+    is_a_name = _is_optimizers if not any(map(_is_optimizers, wanted)) else _OPTIMIZERS.search
+    stored = {name: array for name, array in stored.items() if not is_a_name(name)}
     prefixes = _best_prefixes(stored, wanted)
     prefixes = [prefix for prefix in prefixes if not _AVERAGES.search(prefix)] or prefixes
-    problem = _misfit(stored, wanted, prefixes[0]) or _surplus(stored, wanted, prefixes[0])
+    problem = _misfit(stored, wanted, prefixes[0])
+    problem = problem or _surplus(stored, {*wanted, *variables}, prefixes[0])
     if problem or prefixes[1:]:
         problem = problem or f"it has several sets of weights, under {' and '.join(prefixes)}"
         raise UsageError(
             f"The checkpoint {path} does not fit the model: {problem}. Use the model that saved "
-            "it, or save just its parameters again."
+            "it, or save it again with one set of weights and the optimizer's state."
         )
-    return _take(stored, template, prefixes[0])
+    return _take(stored, template, prefixes[0]), prefixes[0]
 
 
-def _take_optimizer(stored: _Stored, template: Any, path: pathlib.Path, *, is_wanted: bool) -> Any:
+def _take_optimizer(
+    stored: _Stored, template: Any, weights_at: str, path: pathlib.Path, *, is_wanted: bool
+) -> Any:
     """None if it has no optimizer state, or one that does not fit and is not wanted."""
-    if not (wanted := shapes_by_path(template)):
-        return template
+    wanted = shapes_by_path(template)
+    theirs = [name for name in stored if _is_optimizers(name) and not _STEP.fullmatch(name)]
     prefix = _best_prefixes(stored, wanted)[0]
-    if not (problem := _misfit(stored, wanted, prefix)):
+    problem = _misfit(stored, wanted, prefix)
+    if not problem:
+        # A state that fits only a part of theirs would drop their schedule, or their clipping.
+        taken = {prefix + name + end for name in wanted for end in ("", "/value")}
+        inside = [name for name in stored if prefix and wanted and name.startswith(prefix)]
+        left = [name for name in inside or ([] if wanted else theirs) if name not in taken]
+        is_beside_weights = weights_at.rstrip("/0123456789") == prefix.rstrip("/0123456789")
+        if left:
+            problem = f"the optimizer has no place for its {left[0]}"
+        elif wanted and _WRAPPED.search(prefix) and not is_beside_weights:
+            problem = f"the optimizer is only the part {prefix} of the one that saved it"
+    if not problem:
         return _take(stored, template, prefix)
-    if is_wanted and any(map(_OPTIMIZERS.search, stored)):
+    if is_wanted and (theirs or not _misfit(stored, wanted, prefix)):
         raise UsageError(
             f"The optimizer state in {path} does not fit the optimizer: {problem}. Use the one "
-            "that saved it, or start afresh with --set=test.fresh_optimizer=true."
+            "that saved it. To train on with another, pass --set=test.fresh_optimizer=true."
         )
     return None
+
+
+def _take_variables(stored: _Stored, experiment: Experiment, path: pathlib.Path) -> dict[str, Any]:
+    """The model's arrays that are not parameters. One that is never random may be left out."""
+    if not (wanted := {name: leaf.shape for name, leaf in experiment.variables.items()}):
+        return {}
+    prefix, found = _best_prefixes(stored, wanted)[0], {}
+    one, other = devices.run_once(
+        lambda: [experiment.model.variables(keys.root("seed", seed)) for seed in (1, 2)]
+    )
+    for name, shape in wanted.items():
+        array, problem = _find(stored, prefix + name), _misfit(stored, {name: shape}, prefix)
+        if problem and (array is not None or not np.array_equal(one[name], other[name])):
+            raise UsageError(
+                f"The checkpoint {path} lacks a variable of the model: {problem}. Save every "
+                "variable with the parameters, as nnx.state(model) does."
+            )
+        if array is not None:
+            found[name] = np.asarray(array, one[name].dtype)
+    return found
 
 
 def _find(stored: _Stored, name: str) -> np.ndarray | None:
@@ -121,11 +176,13 @@ def _misfit(stored: _Stored, wanted: Mapping[str, Any], prefix: str) -> str | No
     return None
 
 
-def _surplus(stored: _Stored, wanted: Mapping[str, Any], prefix: str) -> str | None:
+def _surplus(stored: _Stored, wanted: Collection[str], prefix: str) -> str | None:
     """Weights that the model would leave out, as when the checkpoint has more layers."""
     for name, array in stored.items():
         own = name.removeprefix(prefix)
-        is_weight = name.startswith(prefix) and array.ndim > 1 and not _AVERAGES.search(own)
+        is_bias = bool(prefix) and array.ndim == 1 and array.dtype.kind == "f"
+        is_weight = name.startswith(prefix) and (array.ndim > 1 or is_bias)
+        is_weight = is_weight and not _AVERAGES.search(own)
         if is_weight and own not in wanted and own.removesuffix("/value") not in wanted:
             return f"the model has no place for its {name}"
     return None
@@ -145,5 +202,6 @@ def _step_of(stored: _Stored, path: pathlib.Path) -> int | None:
         *(value for name, value in scalars.items() if _STEP.fullmatch(name)),
         *([int(in_name[1])] if in_name else []),
         *(value for name, value in scalars.items() if _OPTIMIZERS.search(name)),
+        *(value for name, value in scalars.items() if re.search(r"\d/count$", name)),
     ]
     return found[0] if found else None

@@ -32,6 +32,16 @@ def memory() -> tuple[int, str]:
     return min(limits)
 
 
+def memory_left() -> tuple[int, str]:
+    """As `memory`, less what this process holds, and within any limit on its address space."""
+    process, (most, holder) = psutil.Process(), memory()
+    limits = [(most - process.memory_info().rss, holder)]
+    limits.append((psutil.virtual_memory().available, "this machine has"))
+    if hasattr(psutil, "RLIMIT_AS") and (space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        limits.append((space - process.memory_info().vms, "`ulimit -v` leaves"))
+    return min(limits)
+
+
 def _slurm(name: str) -> int:
     """Zero if Slurm sets no such limit."""
     return int(os.environ.get(f"SLURM_{name}") or 0)

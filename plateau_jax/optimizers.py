@@ -1,4 +1,4 @@
-"""Muon, the presets' AdamW, and restarting any optax state."""
+"""Muon, and the presets' AdamW."""
 
 import dataclasses
 import math
@@ -25,9 +25,8 @@ class AdamW(Settings):
     b2: float = setting(0.999, at_least=0, at_most=0.999999)
     eps: float = setting(1e-8, above=0)
 
-    def transform(self, learning_rate: Any = None) -> optax.GradientTransformation:
-        """The optax transform, at its own rate or at this one, which may be traced."""
-        rate = self.learning_rate if learning_rate is None else learning_rate
+    def transform(self) -> optax.GradientTransformation:
+        rate = self.learning_rate
         return optax.adamw(rate, self.b1, self.b2, self.eps, weight_decay=self.weight_decay)
 
 
@@ -119,29 +118,3 @@ def map_stacked(function: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
         for index, result in zip(indices, jnp.unstack(function(stack)), strict=True):
             matrices[index] = result if result.shape == matrices[index].shape else result.T
     return jax.tree.unflatten(structure, matrices)
-
-
-def is_clock(node: Any) -> bool:
-    """In optax, a state that holds a count and nothing else is a schedule's clock."""
-    return getattr(node, "_fields", None) == ("count",)
-
-
-def start_at(optimizer: optax.GradientTransformation, params: Any, update: int) -> Any:
-    """A fresh state whose schedules stand at this update."""
-
-    def wind(node: Any) -> Any:
-        return node._replace(count=node.count + update) if is_clock(node) else node
-
-    return jax.tree.map(wind, optimizer.init(params), is_leaf=is_clock)
-
-
-def restart(optimizer: optax.GradientTransformation, state: Any, params: Any) -> Any:
-    """A fresh state whose schedules go on from where `state` left them.
-
-    Moments restart together with the count that corrects their bias.
-    """
-
-    def choose(fresh: Any, old: Any) -> Any:
-        return old if is_clock(fresh) else fresh
-
-    return jax.tree.map(choose, optimizer.init(params), state, is_leaf=is_clock)

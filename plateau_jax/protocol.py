@@ -9,7 +9,7 @@ from plateau_jax.errors import UsageError
 MOST_UPDATES = 100_000_000  # several of these must add up within an int32
 MOST_BRANCHES = 1024
 MOST_ORDERS = 100  # of one arm, for the exact p
-MOST_INPUT_BYTES = 2 * 10**9  # of all logs, or of unpacked rows: reading takes several times that
+MOST_INPUT_BYTES = 2 * 10**9  # of all logs, or of unpacked rows
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,8 +40,14 @@ def _git_commit() -> str | None:
     checkout = pathlib.Path(plateau_jax.__file__).parents[1]
     if not (checkout / ".git").exists():
         return None
-    command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40"]
-    try:
+
+    def git(*words: str) -> str:
+        # Without that option it would lock and rewrite the checkout's index.
+        command = ["git", "--no-optional-locks", "-C", str(checkout), *words]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+    try:
+        is_dirty = git("status", "--porcelain", "--untracked-files=no")
+        return git("rev-parse", "HEAD") + ("-dirty" if is_dirty else "")
     except (OSError, subprocess.CalledProcessError):
         return None

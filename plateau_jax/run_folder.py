@@ -1,21 +1,26 @@
 """A run folder's files. Each is replaced whole, so a reader never sees half of one."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import pathlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import filelock
+import numpy as np
 
-from plateau_jax.curves.curve import Record
+from plateau_jax.curves.curve import Record, split_curves
 from plateau_jax.errors import Damaged, UsageError
+from plateau_jax.stats.marks import with_marks
 
 FORMAT = 1
+OWN_RUN = "plateau_jax_run"  # in the `attrs` of a DataFrame: the folder that it came from
 PathLike = str | os.PathLike[str]
+_METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 _PARTIAL = ".partial"
 _RESTORE = "Restore it, or use another folder."
@@ -62,9 +67,35 @@ class RunFolder:
         return result
 
     def records(self) -> list[Record]:
-        path = self.path / "metrics.jsonl"
+        """Those of `metrics.jsonl`, or where that is cut short or damaged, of the last save."""
+        result = self.result()
+        try:
+            records = self._read_records()
+        except Damaged as error:
+            records, damage = [], str(error)
+        else:
+            damage = f"{self.path / _METRICS} lacks curves that its result has. Copy it again."
+            if result and self._is_whole(records, result):
+                return with_marks(records, result)
+            if not result:
+                return max(records, self._saved_records(), key=len)
+        saved = self._saved_records()
+        if saved and (not result or self._is_whole(saved, result)):
+            return with_marks(saved, result or {})
+        raise Damaged(damage)
+
+    def mend_records(self) -> None:
+        """Writes `metrics.jsonl` again if it had to be rebuilt. The folder must be claimed."""
+        records = self.records()
+        with contextlib.suppress(Damaged):
+            if len(self._read_records()) == len(records):
+                return
+        self.write_records(records)
+
+    def _read_records(self) -> list[Record]:
+        path = self.path / _METRICS
         with _reading(path):
-            lines = path.read_text("utf-8-sig").splitlines() if path.exists() else []
+            lines = path.read_text("utf-8-sig").split("\n") if path.exists() else []
             records = [json.loads(line) for line in lines if line.strip()]
         for record in records:
             if not (isinstance(record, dict) and record.keys() >= {"arm", "update"}):
@@ -72,21 +103,42 @@ class RunFolder:
             require_known_format({"format": record.pop("format", FORMAT)}, path)
         return records
 
+    def _saved_records(self) -> list[Record]:
+        saves = [int(path.name) for path in self.saves.glob("*") if path.name.isdecimal()]
+        try:
+            manifest = self._parse(f"{self.saves.name}/{max(saves, default=0)}/manifest/metadata")
+            return [record for branch in manifest["info"]["records"] for record in branch]
+        except (Damaged, KeyError, TypeError):
+            return []
+
+    def _is_whole(self, records: Sequence[Record], result: Mapping[str, Any]) -> bool:
+        job = self.require_config()["job"]
+        if len(records) != result.get("lines", len(records)):
+            return False
+        if job["kind"] not in ("train", "branch_test"):
+            return True
+        curves, every = split_curves(records).values(), job["evaluation.every"]
+        if any(np.diff(curve.updates, prepend=-every).max() > every for curve in curves):
+            return False
+        if job["kind"] == "branch_test":
+            return [c.final for c in curves] == [branch["final"] for branch in result["branches"]]
+        return bool(sum(c.updates[-1] for c in curves) == result["timing"]["branch_updates"])
+
     def write_records(self, records: Iterable[Record]) -> None:
         lines = (json.dumps(record | {"format": FORMAT}, allow_nan=False) for record in records)
-        self.write("metrics.jsonl", "".join(f"{line}\n" for line in lines))
+        self.write(_METRICS, (f"{line}\n" for line in lines))
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
-        self.write(
-            name, json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False) + "\n"
-        )
+        shared = without_home({"format": FORMAT, **content})
+        self.write(name, json.dumps(shared, indent=2, allow_nan=False) + "\n")
 
-    def write(self, name: str, content: str | bytes) -> None:
+    def write(self, name: str, content: str | bytes | Iterable[str]) -> None:
         path, partial = self.path / name, self.path / _PARTIAL
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
-                file.write(content.encode() if isinstance(content, str) else content)
+                for part in [content] if isinstance(content, str | bytes) else content:
+                    file.write(part.encode() if isinstance(part, str) else part)
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:  # it would name the partial file, or none
@@ -143,9 +195,27 @@ class RunFolder:
             return json.loads(path.read_text("utf-8-sig")) if path.is_file() else None
 
 
+def without_home(value: Any) -> Any:
+    """The same JSON or text, with `~` for the home folder, so that a run folder can be shared."""
+    if isinstance(value, Mapping):
+        return {without_home(key): without_home(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_home(item) for item in value]
+    if isinstance(value, str) and "/" in value:
+        for home in _homes(os.path.expanduser("~")):  # noqa: PTH111
+            value = re.sub(rf"(?<![\w.~/-]){re.escape(home)}(?![\w.-])", "~", value)
+    return value
+
+
+@functools.cache
+def _homes(home: str) -> list[str]:
+    """On a cluster, the home folder is often a link to another path."""
+    return [path for path in {home.rstrip("/"), os.path.realpath(home).rstrip("/")} if path]
+
+
 def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> str:
     """The first few settings that differ, in words. Empty if none does."""
-    there, here = (json.loads(json.dumps(side)) for side in (stored, asked))
+    there, here = (json.loads(json.dumps(without_home(side))) for side in (stored, asked))
     changed = [key for key in there | here if there.get(key) != here.get(key)]
     shown = [f"{key} is {there.get(key)!r} there and {here.get(key)!r} here" for key in changed[:4]]
     return "; ".join(shown) + (f"; and {len(changed) - 4} more" if changed[4:] else "")

@@ -7,14 +7,14 @@ import pathlib
 from typing import TYPE_CHECKING, Any
 
 from plateau_jax.curves.curve import Record, split_curves
-from plateau_jax.curves.plateau import DIVERGED
-from plateau_jax.errors import Damaged, UsageError, unknown
+from plateau_jax.errors import Damaged, UsageError, printable, unknown
 from plateau_jax.report import figure, page, read_figures
 from plateau_jax.report.diagnosis import summarise_diagnosis
 from plateau_jax.report.summary import summarise, summarise_pool
 from plateau_jax.report.text import Summary
-from plateau_jax.run_folder import PathLike, RunFolder
+from plateau_jax.run_folder import OWN_RUN, PathLike, RunFolder, without_home
 from plateau_jax.stats.endings import BranchResult
+from plateau_jax.stats.marks import with_marks
 from plateau_jax.stats.verdict import Verdict
 from plateau_jax.studies import evidence, figures, post
 from plateau_jax.studies.summary import summarise_campaign
@@ -51,7 +51,9 @@ class Run:
         """`metrics.jsonl`: one row for each evaluation of each branch."""
         import pandas as pd
 
-        return pd.DataFrame(self._records)
+        frame = pd.DataFrame(self._records)
+        frame.attrs[OWN_RUN] = str(self._folder.path)  # so that `judge` goes by this run's rules
+        return frame
 
     def plot(self) -> Figure:
         """The curves, with the copy level and the threshold drawn in."""
@@ -61,32 +63,20 @@ class Run:
         """Writes `report.html` and the figures again."""
         with self._folder.claim(self.config["job"]):
             try:
-                self._require_curves()
+                self._folder.mend_records()
                 self._publish()
             except KeyError as error:
                 raise Damaged(
                     f"{self.path} is damaged: its files have no {error}. Copy it again."
                 ) from error
 
-    def _require_curves(self) -> None:
-        """Refuses a finished test or `train` run whose `metrics.jsonl` was lost or cut."""
-        if not (self.result and isinstance(self, BranchTest | TrainRun)):
-            return
-        curves = split_curves(self._records)
-        for end in self.result["branches" if isinstance(self, BranchTest) else "runs"]:
-            curve = curves.get((end["arm"], end.get("order", end.get("seed"))))
-            length = 0 if end["status"] == DIVERGED else self.result.get("updates", 0)
-            least = end.get("waited", end.get("stopped_at") or length)
-            if not curve or curve.final != end["final"] or curve.updates[-1] < least:
-                path = self.path / "metrics.jsonl"
-                raise Damaged(f"{path} lacks curves that its result has. Copy it again.")
-
     def _publish(self) -> None:
         page.publish(self._folder, self._summary(), self._figures())
 
     def __repr__(self) -> str:
         drawn = [f"Figure: {path}" for path in sorted(self.path.glob("figures/*.png"))]
-        return "\n".join([self._summary().to_text(), "", f"Run folder: {self.path}", *drawn])
+        places = map(printable, [f"Run folder: {self.path}", *drawn])
+        return "\n".join([self._summary().to_text(), "", *places])
 
     def _repr_html_(self) -> str:
         return page.fragment(self._summary(), self._figures())
@@ -274,6 +264,9 @@ def load(path: PathLike) -> Any:
 def finish(folder: RunFolder, result: dict[str, Any]) -> None:
     """Writes the figures and the page, and `result.json` last: it marks the run as finished."""
     run = load(folder.path)
-    run.result = result
+    records = with_marks(run._records, result)
+    if records != run._records:
+        folder.write_records(records)
+    run.result = result = without_home(result | {"lines": len(records)})
     run._publish()
     folder.write_json("result.json", result)

@@ -221,6 +221,7 @@ BAD_FILES = [
 def test_a_bad_file_is_named_and_nothing_changes(refusal, tmp_path, name, spoil, words, message):
     shutil.copytree(CHECKOUT / "tests/format_1", tmp_path, dirs_exist_ok=True)
     (tmp_path / name).parent.mkdir(exist_ok=True)
+    shutil.rmtree(tmp_path / "train/resume")  # from which cut curves would be rebuilt
     spoil(tmp_path / name)
     assert message in refusal(*words.split())
 

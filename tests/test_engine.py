@@ -158,8 +158,11 @@ class Foreign(Model):
 
 
 def test_a_foreign_model_and_a_schedule_match_a_plain_loop():
-    optimizer = optax.sgd(optax.linear_schedule(0.0, 0.5, 8), momentum=0.9)
-    experiment = dataclasses.replace(tiny(), model=Foreign(), optimizer=optimizer, weight_decay=0)
+    rate = optax.linear_schedule(0.0, 0.5, 8)
+    optimizer = optax.sgd(rate, momentum=0.9)
+    experiment = dataclasses.replace(
+        tiny(), model=Foreign(), optimizer=optimizer, learning_rate=rate
+    )
     muon = pj.levers.Muon(lr=1e-2).resolve(experiment)
     driver = Driver(experiment, [branch(2), branch(2, muon)], first_update=100)
     state, metrics = driver.run(12)

@@ -1,8 +1,11 @@
 """A user's experiment file: its levers, its commands, and that no edit gets an old verdict."""
 
+import dataclasses
+import functools
 import shlex
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
@@ -104,10 +107,15 @@ def test_a_lever_is_an_arm_its_pass_can_be_confirmed_and_an_edit_is_refused(fold
         with monkeypatch.context() as patch:
             launch(patch, command, words)
 
-    run(
-        "train", "--experiment=mine.py", "--seeds=1", "--cap=10", "--set=batch_size=8", "--out=base"
-    )
-    words = ["--experiment=mine.py", "--checkpoint=base:seed=1,update=10", "--arm=faster"]
+    flat = [
+        "--set=plateau.least_fall=1e-6",
+        "--set=plateau.flatness=1",
+        "--set=plateau.standard_errors=9",
+        "--set=plateau.window=2",
+    ]
+    baseline = ["--seeds=1", "--cap=40", "--set=batch_size=8", "--out=base", *flat]
+    run("train", "--experiment=mine.py", *baseline)
+    words = ["--experiment=mine.py", "--checkpoint=base:seed=1,update=40", "--arm=faster"]
     run("branch_test", *words, "--cap=100", "--retention=20", "--out=test")
     (verdict,) = pj.load("test").verdicts
     assert verdict.outcome == "pass" and (folder / "test/experiment.py").read_text() == FILE
@@ -124,20 +132,20 @@ def test_a_lever_is_an_arm_its_pass_can_be_confirmed_and_an_edit_is_refused(fold
     edit(folder / "mine.py", 'adam(beside["RATE"])', "inject_hyperparams(optax.sgd)(0.1)")
     brief = {"experiment": "mine.py", "orders": 1, "cap": 1, "retention": 0}
     with pytest.raises(pj.UsageError, match="fresh_optimizer=true"):
-        pj.branch_test("base:seed=1,update=10", "placebo", **brief)
+        pj.branch_test("base:seed=1,update=40", "placebo", **brief)
     fresh = {"test.fresh_optimizer": True}
-    assert pj.branch_test("base:seed=1,update=10", "placebo", settings=fresh, **brief).result
+    assert pj.branch_test("base:seed=1,update=40", "placebo", settings=fresh, **brief).result
     (folder / "mine.py").write_text(FILE)
 
     again = {"experiment": "mine.py", "cap": 100, "retention": 20, "out": "test"}
     edit(folder / "beside.py", "factor: factor", "factor: 1")
     with pytest.raises(pj.UsageError, match="holds a different job: levers is"):
-        pj.branch_test("base:seed=1,update=10", "faster", **again)
+        pj.branch_test("base:seed=1,update=40", "faster", **again)
     edit(folder / "beside.py", "tokens[3]", "tokens[2]")
     with pytest.raises(pj.UsageError, match="trained with another task or model"):
-        pj.branch_test("base:seed=1,update=10", "faster", **again)
+        pj.branch_test("base:seed=1,update=40", "faster", **again)
     with pytest.raises(pj.UsageError, match=r"pass --experiment=.*mine\.py"):
-        pj.branch_test("base:seed=1,update=10", "placebo")
+        pj.branch_test("base:seed=1,update=40", "placebo")
 
 
 @pytest.mark.parametrize(
@@ -161,6 +169,26 @@ def test_a_bad_file_gets_one_message(old, new, cause, folder):
 def test_check_warns_of_a_lever_that_does_nothing(folder):
     edit(folder / "beside.py", "factor: factor", "factor: 1")
     assert "faster: WARNING" in str(pj.check(open_experiment("mine.py")))
+
+
+def test_a_value_that_a_check_reads_is_part_of_the_lever_wherever_it_is_kept():
+    @dataclasses.dataclass
+    class Limits:
+        most: float = 1.0
+
+    table, spaced, limits = {"most": 1}, types.SimpleNamespace(most=1), Limits()
+    array, bound = np.ones(3), functools.partial(max, 1, key=abs)
+
+    class Checked:
+        def check(self):
+            return [table["most"] + spaced.most + limits.most + bound(each) for each in array]
+
+    hashes = [fingerprints.of_class(Checked)]
+    for change in (table, vars(spaced), vars(limits), bound.keywords):
+        change["most"] = 2
+        hashes.append(fingerprints.of_class(Checked))
+    array[1] = 2
+    assert len({*hashes, fingerprints.of_class(Checked), fingerprints.of_class(Checked)}) == 6
 
 
 def test_an_edit_to_the_engine_leaves_the_job_the_same(monkeypatch):

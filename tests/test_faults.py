@@ -151,7 +151,6 @@ def cut_short(file):
     [
         ("checkpoints/400", flip),
         pytest.param("checkpoints/400", shutil.rmtree, marks=pytest.mark.slow),
-        pytest.param("metrics.jsonl", cut_short, marks=pytest.mark.slow),
         pytest.param("config.json", cut_short, marks=pytest.mark.slow),
     ],
 )
@@ -160,6 +159,25 @@ def test_a_damaged_cached_baseline_is_rebuilt(whole, entry, tmp_path, capsys, na
     assert metrics(branch_test(tmp_path / "out")) == metrics(whole)
     said = capsys.readouterr().err
     assert "trained again" in said and str(entry / name) in said
+
+
+@pytest.mark.parametrize("kept", [0, 2, 2.5, -1])
+def test_cut_curves_are_rebuilt_from_the_save_and_else_refused_by_all(entry, tmp_path, kept):
+    run, file = pj.load(entry), entry / "metrics.jsonl"
+    whole, lines = run.to_frame(), file.read_text().splitlines(keepends=True)
+    file.write_text("".join(lines[: int(kept)]) + (lines[2][:20] if kept % 1 else ""))
+    assert pj.load(entry).to_frame().equals(whole)
+    shutil.rmtree(entry / "resume")
+    for command in (
+        lambda: pj.load(entry).redraw(),
+        lambda: pj.diagnose(entry, out=tmp_path / "out"),
+        lambda: pj.diagnose(file, out=tmp_path / "out"),
+        lambda: pj.judge(entry, out=tmp_path / "out"),
+        lambda: pj.pool([entry], out=tmp_path / "out"),
+        lambda: pj.branch_test(entry, "repeats", out=tmp_path / "out"),
+    ):
+        with pytest.raises(pj.UsageError, match=r"metrics\.jsonl (lacks curves|is not JSON)"):
+            command()
 
 
 def test_a_damaged_compiled_program_is_replaced(tmp_path):
@@ -257,6 +275,18 @@ def test_a_full_disk_stops_a_test_and_loses_no_save(whole, stopped, tmp_path, sp
         (disk / "filler").unlink()
         resumed = branch_test(out)
         assert metrics(resumed) == metrics(whole) and resumed.verdicts == whole.verdicts
+
+
+def test_a_failed_save_prints_one_message(tmp_path):
+    code = (
+        "import resource, runpy, signal; signal.signal(signal.SIGXFSZ, signal.SIG_IGN);"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000));"
+        "runpy.run_module('launch.train', run_name='__main__', alter_sys=True)"
+    )
+    job = python("-c", code, *FLAGS[1:], "--cap=50", f"--out={tmp_path}/out", cache=tmp_path)
+    said = job.communicate()[1]
+    assert job.returncode == 2 and "Error: Could not write the checkpoint" in said
+    assert "Traceback" not in said and said.count("Error") <= 2, said
 
 
 def test_a_job_that_only_the_compiler_finds_too_large_is_refused(tmp_path, monkeypatch, capsys):

@@ -8,6 +8,7 @@ import pytest
 from helpers import flat
 
 import plateau_jax as pj
+from plateau_jax.workflows import identity
 from plateau_jax.workflows.origins import rebuild
 from plateau_jax.workflows.training import Training
 
@@ -72,7 +73,7 @@ def assert_ends_as_it_would_have(run, logged):
         for name, value in theirs.items():
             if isinstance(value, float):
                 theirs[name] = pytest.approx(value, rel=2e-4, abs=1e-6)
-        assert ours == theirs
+        assert {name: ours[name] for name in theirs} == theirs
 
 
 def test_settings_added_since_leave_a_job_the_same_job(stored):
@@ -92,6 +93,12 @@ def test_an_unfinished_job_with_a_users_code_goes_on(unfinished):
     run = pj.train("mine.py", arms="faster", seeds=[1], cap=6)
     assert run.path.name == "echo-5789e060da"
     assert_ends_as_it_would_have(run, "mine_to_its_end.jsonl")
+
+
+def test_a_job_whose_rule_has_been_corrected_is_not_spliced_on(unfinished, monkeypatch):
+    monkeypatch.setattr(identity, "_penalises_weights", lambda _: True)
+    with pytest.raises(pj.UsageError, match=r"by an earlier rule.*checkpoints stay usable"):
+        pj.train("mine.py", arms="faster", seeds=[1], cap=6, out="runs/echo-5789e060da")
 
 
 def test_code_that_cannot_be_checked_is_not_spliced_on(unfinished, capsys):

@@ -58,7 +58,7 @@ def test_a_pass_needs_a_retention_check_that_holds():
 
 def test_takeoffs_count_from_the_branch_point_and_a_spike_is_none():
     spiked = CLEAN.assign(accuracy=CLEAN.accuracy.mask(CLEAN.step == 500, 0.9))
-    judged = pj.judge(spiked.assign(step=spiked.step + 5500), copy_level=0.1)
+    judged = pj.judge(spiked.assign(step=spiked.step + 5500), copy_level=0.1, branch_at=5500)
     assert [b.takeoff for b in judged.branches] == [3000, 4000, 3500, 1000, 2000, 1500]
     with pytest.raises(pj.UsageError, match="so it was not stuck"):
         pj.judge(CLEAN, copy_level=0.1, branch_at=3250)
@@ -70,13 +70,10 @@ def test_controls_that_stopped_early_cannot_lose():
     assert (verdict, p) == ("inconclusive", 1) and "control, order 1, ends at" in reason
 
 
-def test_a_glance_at_retention_is_no_check_and_copies_of_a_run_are_flagged():
+def test_a_glance_at_retention_is_no_check():
     glanced = CLEAN[(CLEAN.arm == "control") | (CLEAN.step <= 5250)]
     verdict, _, reason = outcome(glanced, retention_from=5000)
     assert verdict == "inconclusive" and "fix, order 1, ends too soon" in reason
-    copies = pd.concat([CLEAN[CLEAN.order == 1].assign(order=order) for order in (1, 2, 3)])
-    assert "very same curve" in pj.judge(copies).verdicts[0].notes[0]
-    assert not pj.judge(CLEAN).verdicts[0].notes
 
 
 def test_a_finer_grid_is_no_head_start():

@@ -1,11 +1,13 @@
 """The contract that every lever keeps. A new lever is covered by being listed."""
 
 import contextlib
+import dataclasses
 import functools
 import types
 
 import jax
 import numpy as np
+import optax
 import pytest
 from helpers import Driver, assert_same_path, branch, flat, is_delivered, ready, tiny
 
@@ -15,6 +17,7 @@ from plateau_jax.engine import advance
 from plateau_jax.levers.base import code_key
 
 UPDATES = 30
+SCHEDULE = optax.warmup_cosine_decay_schedule(0, 1e-3, 5, UPDATES)
 CONTROL, CLOSED, OPEN, OTHER = range(4)
 every_lever = pytest.mark.parametrize("kind", LEVERS.values(), ids=list(LEVERS))
 
@@ -29,6 +32,12 @@ def two_doses(kind, experiment):
     return doses[0], doses[-1]
 
 
+def scheduled(task, **settings):
+    """A warm-up and a cosine, which is the harder case. Other tests train at a fixed rate."""
+    optimizer = optax.adamw(SCHEDULE, weight_decay=0.01)
+    return dataclasses.replace(tiny(task, **settings), optimizer=optimizer, learning_rate=SCHEDULE)
+
+
 @functools.cache
 def screen(task):
     """Every lever of a task, closed, open and at another dose, in two programs.
@@ -36,7 +45,7 @@ def screen(task):
     One batches its branches, and the other runs each alone. Two programs a lever would do the
     same, at ten times the compilation.
     """
-    experiment = tiny(task, tile_width=4)
+    experiment = scheduled(task, tile_width=4)
     kinds = [kind for kind in LEVERS.values() if (kind.tasks or ("mqar",))[0] == task]
     doses = {kind: two_doses(kind, experiment) for kind in kinds}
     branches = [branch(1, *v) for a, b in doses.values() for v in ((), (a,), (a,), (b,))]
@@ -50,7 +59,8 @@ def screen(task):
     is_closed = np.arange(len(branches)) % 4 == CLOSED
     first = jax.tree.map(lambda array: array[np.arange(len(branches)) - is_closed], driver.start)
     state, curves = driver.record(UPDATES, first, treated=~is_closed)
-    alone, _ = Driver(tiny(task, tile_width=1), branches[OPEN::4]).run(UPDATES)
+    alone, _ = Driver(scheduled(task, tile_width=1), branches[OPEN::4]).run(UPDATES)
+    after_the_end, _ = driver.run(10, state, clock=UPDATES)
     return {
         kind: types.SimpleNamespace(
             experiment=experiment,
@@ -59,6 +69,7 @@ def screen(task):
             start=flat(driver.shared[0]),
             weights=[flat(state.params, 4 * index + role) for role in range(4)],
             curves=curves[4 * index : 4 * index + 4],
+            after_the_end=flat(after_the_end.params, 4 * index + OPEN),
             alone=flat(alone.params, index),
             traced=[v for group in traces for v in group.levers.values() if type(v) is kind],
             is_padded=doses[kind][0].reshape(experiment.task) != experiment.task,
@@ -95,6 +106,11 @@ def test_its_check_passes_only_when_it_acted_at_the_dose_asked_for(trial):
     assert not passes(trial.lever, CLOSED)
     if trial.other != trial.lever:
         assert not passes(trial.lever, OTHER) and not passes(trial.other, OPEN)
+
+
+def test_it_moves_nothing_once_the_schedule_has_ended(trial):
+    is_still = np.array_equal(trial.after_the_end, trial.weights[OPEN])
+    assert is_still or trial.lever.name == "weight_noise"  # which is no step of an optimizer
 
 
 def test_batched_it_matches_alone(trial):

@@ -6,7 +6,8 @@ import optax
 import pytest
 
 import plateau_jax as pj
-from plateau_jax.optimizers import orthogonalise, restart
+from plateau_jax.optimizer_state import restart
+from plateau_jax.optimizers import orthogonalise
 
 ORACLE = np.load(pathlib.Path(__file__).parent / "oracles" / "muon.npz")
 

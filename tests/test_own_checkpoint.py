@@ -67,7 +67,7 @@ def test_bare_weights_need_their_step_and_the_schedule_goes_on_from_it(arrays, t
         out = tmp_path / f"from_{update}"
         test = pj.branch_test(f"{path}:update={update}", "placebo", out=out, **options)
         assert (flat(test.params("control", 1)) != flat(arrays[0])).any() == moves
-    assert "fresh moments" in str(test) and "on trust" in str(test)
+    assert "fresh moments" in str(test) and "came with no curve" in str(test)
     read = pj.diagnose(test, settings={"reads.questions": 16}, out=tmp_path / "read").to_frame()
     assert read.forced_lead.notna().tolist() == [True] * 4
 
@@ -90,6 +90,30 @@ def test_a_checkpoint_that_does_not_fit_is_refused(saved_by, cause, tmp_path):
     with pytest.raises(pj.UsageError, match=cause):
         pj.branch_test(path, "placebo", experiment=LATE, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["state", "adam", "optimizer"])
+def test_the_optimizers_state_is_found_under_any_name(name, arrays, tmp_path):
+    found = read_foreign(save(tmp_path / "c", {"params": arrays[0], name: arrays[1]}), None, LATE)
+    assert (found.update, found.has_optimizer) == (500, True)
+    np.testing.assert_array_equal(flat(found.arrays["optimizer"]), flat(arrays[1]))
+
+
+@pytest.mark.parametrize(
+    ("saved_by", "stated"),
+    [
+        (LATE.optimizer, optax.adam(0.01)),
+        (optax.chain(optax.clip(1.0), optax.adam(0.01)), optax.adam(0.01)),
+        (optax.MultiSteps(optax.adam(0.01), 2), optax.adam(0.01)),
+        (optax.adam(0.01), optax.sgd(0.01)),
+    ],
+)
+def test_an_optimizer_that_is_only_a_part_of_the_saved_one_is_refused(
+    saved_by, stated, arrays, tmp_path
+):
+    path = save(tmp_path / "7", {"params": arrays[0], "opt_state": saved_by.init(arrays[0])})
+    with pytest.raises(pj.UsageError, match="does not fit the optimizer"):
+        read_foreign(path, None, dataclasses.replace(LATE, optimizer=stated))
 
 
 def test_weights_that_have_learned_the_task_are_refused(tmp_path):

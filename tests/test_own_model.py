@@ -155,6 +155,9 @@ class Stateful(nn.Module):
 
 
 BAD_MODELS = {
+    "depend on the answer at position 15": from_apply(
+        lambda p, t: (p["embed"][t].at[:, -2].add(p["embed"][t[:, -1]])) @ p["head"]
+    ),
     "is not causal": functions(softmax=jax.nn.softmax),
     r"returns \(\d+, 32\)": from_apply(lambda p, t: p["embed"][t[:, -1]] @ p["head"]),
     "gives 8 logits, and the task has 32": from_apply(lambda p, t: p["embed"][t]),

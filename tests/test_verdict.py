@@ -69,15 +69,17 @@ OUTCOMES = {
         "",
     ),
     "fell back": ([1, 2, (3, 0.2)], ending_at(0.77, LATE), {}, "fail", "did not stay"),
-    "under the floor alone": ([1, 2, (3, 0.944)], LATE, {}, "fail", "1 of 3 treated"),
+    "under the floor alone": ([1, 2, (3, 0.944)], LATE, {}, "fail", "but 1 of 3 treated"),
+    "just under the floor": ([1, 2, (3, 0.9499)], LATE, {}, "fail", "order 3 ended at 0.949"),
+    "a floor under the threshold": (ending_at(0.2, EARLY), LATE, {"floor": 0}, "fail", "did not"),
     "half the controls are not most": (
         [1, 2, 3, (4, 0.9)],
         [7, 8, (9, 0.9), (9, 0.9)],
         {},
         "fail",
-        "did not stay",
+        "but 1 of 4 treated branches missed",
     ),
-    "one in five may miss": ([1, 2, 3, 4, (5, 0.5)], [6, 7, 8, 9, 10], {}, "pass", ""),
+    "one in five may miss": ([1, 2, 3, 4, (5, 0.5)], [6, 7, 8, 9, 10], {}, "pass", "at 0.500"),
     "two in five may not": ([1, 2, 3, (4, 0.5), (5, 0.5)], [6, 7, 8, 9, 10], {}, "fail", "2 of 5"),
 }
 
@@ -89,6 +91,11 @@ def test_outcome(treated, control, options, outcome, words):
     verdict = judge(treated, control, **options)
     assert verdict.outcome == outcome
     assert words in verdict.reason
+
+
+def test_the_skill_is_said_to_stay_only_if_none_missed_and_to_be_lost_only_if_one_fell_back():
+    assert "stay" not in judge([1, 2, 3, 4, (5, 0.1)], [6, 7, 8, 9, 10]).reason
+    assert "stay" not in judge([1, 2, (3, 0.94)], LATE).reason
 
 
 def test_three_against_three_passes_exactly_where_the_posts_rule_does():

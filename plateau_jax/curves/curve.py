@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,32 @@ import numpy as np
 Record = dict[str, Any]  # one line of metrics.jsonl
 CONTROL = "control"
 TRAIN_LOSS, TRAIN_TOKENS = "train_loss", "train_tokens"
+ACTED, ACTED_AT_START = "acted", "acted_at_start"  # logged beside a user's lever
+
+
+class Columns(Sequence[Record]):
+    """Records that are held as arrays, since a log may have millions."""
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self._arrays = arrays
+
+    def __len__(self) -> int:
+        return len(self._arrays["update"])
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self[each] for each in range(len(self))[index])
+        return {name: array[[index]].tolist()[0] for name, array in self._arrays.items()}
+
+    def column(self, name: str) -> Any:
+        return self._arrays.get(name, np.broadcast_to(np.nan, len(self)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Curve:
     """The records of one branch, in order."""
 
-    records: tuple[Record, ...] = ()
+    records: Sequence[Record] = ()
 
     def __len__(self) -> int:
         return len(self.records)
@@ -24,17 +43,23 @@ class Curve:
     def __getitem__(self, metric: str) -> np.ndarray:
         """A metric at each evaluation, with NaN where it has no value."""
         if metric not in self._columns:
-            self._columns[metric] = np.array([r.get(metric) for r in self.records], float)
+            self._columns[metric] = np.asarray(self.labels(metric), float).view()
             self._columns[metric].flags.writeable = False
         return self._columns[metric]
+
+    def labels(self, field: str) -> Sequence[Any]:
+        """A field of any type at each evaluation."""
+        if isinstance(self.records, Columns):
+            return self.records.column(field)
+        return [record.get(field) for record in self.records]
 
     @functools.cached_property
     def _columns(self) -> dict[str, np.ndarray]:
         return {}
 
-    @property
+    @functools.cached_property
     def updates(self) -> np.ndarray:
-        return self["update"].astype(int)
+        return np.asarray(self.labels("update"), int)
 
     @property
     def diverged(self) -> bool:

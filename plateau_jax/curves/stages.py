@@ -48,7 +48,7 @@ def stage_of_log(plateau: Plateau, curve: Curve) -> Stage:
     takeoff = find_takeoff(curve, plateau.threshold, plateau.hold)
     # Any three evaluations that are close enough together look flat.
     stride = math.ceil(len(curve) / _MOST_EVALUATIONS)
-    curve = Curve(curve.records[:-1:stride] + curve.records[-1:])
+    curve = Curve((*curve.records[:-1:stride], curve.records[-1]))
     line, loss = plateau.summarise(curve) | {"takeoff": takeoff}, curve["loss"]
     if np.ptp(loss) == 0 or abs(loss[-1] - loss[0]) > plateau.rule.least_fall * loss[0]:
         stuck = _short_of_takeoff(plateau, curve, line["loss_flat_from"], math.inf)

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,9 @@ from plateau_jax.engine.step import Group, State, depart, step
 from plateau_jax.engine.tiles import Tiles
 from plateau_jax.experiment import Experiment
 from plateau_jax.keys import wrap
-from plateau_jax.levers.base import Lever, code_key, traced_doses
+from plateau_jax.levers import is_ours
+from plateau_jax.levers.base import OPTIMIZER, Lever, code_key, traced_doses
+from plateau_jax.levers.following import is_paced, rate_share
 from plateau_jax.levers.seen import Measure
 from plateau_jax.tasks.base import Task
 
@@ -63,8 +65,8 @@ class Program:
         }
 
         # Every branch takes every measure, so that a control can stand beside any arm.
-        asked = (measure for lever in self._levers.values() for measure in lever.measures)
-        self._measures = tuple(dict.fromkeys(asked if measures is None else measures))
+        self._measures = _measures_for(experiment, self._levers.values(), measures)
+        self._is_watched = not all(map(is_ours, self._levers.values()))
 
         # Arms with the same levers sit together, so that a tile can skip the others'.
         by_levers = sorted(enumerate(branches), key=lambda pair: sorted(self._by_slot(pair[1])))
@@ -210,6 +212,7 @@ class Program:
             {slot: self._levers[slot] for slot in slots},
             self._measures,
             tuple(dict.fromkeys(m for lever in every for m in lever.start_measures)),
+            self._is_watched,
             self._chunk,
         )
 
@@ -224,6 +227,15 @@ class Program:
             )
 
         return jax.tree.map(lambda *leaves: np.stack(leaves), *map(numbers, self.branches))
+
+
+def _measures_for(
+    experiment: Experiment, levers: Collection[Lever], asked: Iterable[Measure] | None
+) -> tuple[Measure, ...]:
+    measures = [m for lever in levers for m in lever.measures] if asked is None else [*asked]
+    if is_paced(experiment) and any(OPTIMIZER in lever.sets for lever in levers):
+        measures.append(rate_share)
+    return tuple(dict.fromkeys(measures))
 
 
 def _name_slots(levers: Sequence[Lever]) -> dict[Hashable, str]:

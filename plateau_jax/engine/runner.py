@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from plateau_jax import checkpoints, memory
@@ -77,6 +78,8 @@ def run(job: Job, start: State, folder: RunFolder, stopper: Stopper) -> tuple[St
     state, log = start, Log([[] for _ in job.names])
     if saved := saves.newest():
         arrays, info = saved
+        # A release may log more than the one that saved. Such a reading starts empty.
+        arrays["readings"] = jax.tree.map(np.zeros_like, dict(start.readings)) | arrays["readings"]
         state, log = checkpoints.fit(arrays, start), Log(**info)
         log.resumed_from.append(log.clock)
         say(f"{job.title}: going on from the save at update {log.clock:,}.")

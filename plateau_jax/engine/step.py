@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from plateau_jax.curves.curve import TRAIN_LOSS, TRAIN_TOKENS
+from plateau_jax.curves.curve import ACTED, ACTED_AT_START, TRAIN_LOSS, TRAIN_TOKENS
+from plateau_jax.engine.acting import has_acted, has_changed
 from plateau_jax.engine.gating import Gated, Treatment, choose, gate, through
 from plateau_jax.engine.scoring import plain_gradient, score
 from plateau_jax.experiment import Experiment
@@ -23,6 +24,7 @@ from plateau_jax.levers.seen import (
     Observation,
     Start,
     StartMeasure,
+    Trail,
 )
 from plateau_jax.models.base import Model, Params, Scores, attend
 from plateau_jax.models.transformer import Transformer
@@ -50,6 +52,7 @@ class Group:
     levers: Mapping[str, Lever]  # by slot
     measures: tuple[Measure, ...]
     start_measures: tuple[StartMeasure, ...]
+    is_watched: bool  # whether to log in which updates a hook changed anything
     chunk: int | None  # the most tokens that the model takes at a time; None for a whole batch
 
 
@@ -67,6 +70,9 @@ def depart(
     seen = Departure(experiment, through(levers, "start", params, start))
     names = [TRAIN_LOSS, TRAIN_TOKENS, *(measure.__name__ for measure in group.measures)]
     readings = {measure.__name__: _reading(measure(seen)) for measure in group.start_measures}
+    if group.is_watched:
+        names.append(ACTED)
+        readings[ACTED_AT_START] = _reading(has_changed([seen.params]))
     return State(
         params=seen.params.final,
         optimizer=(),
@@ -94,18 +100,30 @@ def step(
     levers, lever_states = gate(group.levers, treatment, key, needed), dict(state.levers)
 
     def now(gated: Gated) -> Moment:
-        return Moment(experiment, clock, gated.key, state.levers[gated.slot])
+        return Moment(experiment, clock, gated.key, lever_states[gated.slot])
 
     # A shuffle lasts longer than an update, so its key is the data order's own.
     source = wrap(treatment.key) if experiment.task.is_finite else key
-    knobs, batch = _draw(group, levers, now, source, update, stored)
+    rows_key, knobs, batch = _draw(group, levers, now, source, update, stored)
     batch = jax.lax.optimization_barrier(batch)  # or XLA draws the rows again in each reader
     model = experiment.model.in_training(stream(key, "dropout"))
-    seen = Observation(experiment, clock, knobs, batch, state.params)
-    gradients, found = _differentiate(group, model, seen, levers, now)
-    seen = seen._replace(gradients=gradients, **found)
+    seen = Observation(experiment, clock, knobs.final, batch, state.params, state.optimizer, update)
+    found_gradients, found = _differentiate(group, model, seen, levers, now)
+    seen = seen._replace(untouched_gradients=found_gradients, gradients=found_gradients, **found)
+
+    def change_gradients(gated: Gated, old: Params) -> Params:
+        def call() -> Any:
+            new = gated.lever.gradients(old, seen, now(gated))
+            has_no_state = jax.tree.map(jnp.shape, new) == jax.tree.map(jnp.shape, old)
+            return (new, now(gated).state) if has_no_state else new
+
+        new, lever_states[gated.slot] = gated.when_open(call, (old, now(gated).state))
+        return new
+
+    gradients = through(levers, "gradients", found_gradients, change_gradients)
+    seen = seen._replace(gradients=gradients.final)
     proposed, optimizer = experiment.transform.update(
-        gradients, state.optimizer, state.params, value=seen.metrics["loss"]
+        seen.gradients, state.optimizer, state.params, value=seen.metrics["loss"]
     )
 
     def change(gated: Gated, updates: optax.Updates) -> optax.Updates:
@@ -118,6 +136,8 @@ def step(
     values = {measure.__name__: measure(seen) for measure in group.measures}
     values[TRAIN_LOSS] = seen.metrics["loss"]
     values[TRAIN_TOKENS] = jnp.concatenate([rows.is_real for rows in batch], axis=None).sum()
+    if group.is_watched:
+        values[ACTED] = has_acted(levers, seen, [rows_key, knobs, gradients, seen.updates])
     readings = {name: _reading(value) + state.readings[name] for name, value in values.items()}
     return State(
         params=optax.apply_updates(state.params, seen.updates.final),
@@ -139,7 +159,9 @@ def _draw(
     source: jax.Array,
     update: jax.Array,
     stored: Any,
-) -> tuple[Knobs, Batch]:
+) -> tuple[Trail, Trail, Batch]:
+    """The key of the rows, the knobs, and the rows."""
+
     def turn_key(gated: Gated, key: jax.Array) -> Any:  # neither is worth a jump
         moment = now(gated)._replace(key=stream(source, gated.lever.name))
         return gated.select(gated.lever.rows_key(key, moment), key)
@@ -148,17 +170,18 @@ def _draw(
         return gated.select(gated.lever.knobs(dict(knobs), now(gated)), knobs)
 
     task, count = group.experiment.task, group.experiment.batch_size
-    key = through(levers, "rows_key", stream(source, "rows"), turn_key).final
-    knobs = through(levers, "knobs", task.knobs_at(update), turn_knobs).final
+    key_trail = through(levers, "rows_key", stream(source, "rows"), turn_key)
+    knob_trail = through(levers, "knobs", task.knobs_at(update), turn_knobs)
+    key, knobs = key_trail.final, knob_trail.final
     batch = (
         task.deal(key, update, count, stored) if task.is_finite else task.draw(key, count, knobs)
     )
     if group.task == task:
-        return knobs, batch
+        return key_trail, knob_trail, batch
     # Every arm of this group widens the rows. Its closed gate draws the control's, padded.
     wider = group.task.draw(key, count, knobs)
     is_treated = jnp.stack([gated.is_open for gated in levers]).any()
-    return knobs, tuple(choose(is_treated, wider, pad_like(batch, wider)))
+    return key_trail, knob_trail, tuple(choose(is_treated, wider, pad_like(batch, wider)))
 
 
 def _differentiate(
@@ -207,7 +230,7 @@ def _loss(
 
     metrics = score(params, model, seen.batch, tap, seen.experiment.compute_type)
     attention = [layer for block in by_block for layer in block]
-    seen = seen._replace(attention=attention, metrics=metrics)
+    seen = seen._replace(params=params, attention=attention, metrics=metrics)
 
     def add_loss(gated: Gated, added: jax.Array) -> Any:
         return gated.when_open(lambda: gated.lever.loss(added, seen, now(gated)), added)

@@ -1,6 +1,7 @@
 """The levers. Each is one class in one file; `__all__` is the list that `--arm` knows."""
 
 from plateau_jax.levers.attention_dropout import AttentionDropout
+from plateau_jax.levers.base import Lever
 from plateau_jax.levers.dense_restatements import DenseRestatements
 from plateau_jax.levers.fixed_map import FixedMap
 from plateau_jax.levers.fresh_adamw import FreshAdamW
@@ -49,3 +50,8 @@ __all__ = [
     "SwapHalf",
     "WeightNoise",
 ]
+
+
+def is_ours(lever: Lever) -> bool:
+    """Whether it is built in. A user's subclass of such a one is not."""
+    return any(type(lever) is globals()[name] for name in __all__)

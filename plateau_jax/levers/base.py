@@ -19,7 +19,10 @@ from plateau_jax.models.base import Params
 from plateau_jax.tasks.base import Knobs, Task
 
 OPTIMIZER = "the optimizer"
-HOOKS = ("start", "rows_key", "knobs", "reshape", "scores", "weights", "loss", "update")
+HOOKS = (
+    *("start", "rows_key", "knobs", "reshape"),
+    *("scores", "weights", "loss", "gradients", "update"),
+)
 FROM_SCRATCH, FROM_CHECKPOINT = "train", "branch_test"
 
 # Trains each lever alone for so many updates, on rows that no test uses, and returns the curves.
@@ -95,7 +98,7 @@ class Lever(Settings):
         return params
 
     def init(self, params: Params, experiment: Experiment) -> Any:
-        """The state that `update` carries, and that other hooks find in `now.state`."""
+        """The state that `gradients` and `update` carry. Every hook finds it in `now.state`."""
         return ()
 
     # At every update, in this order.
@@ -117,8 +120,12 @@ class Lever(Settings):
         return weights
 
     def loss(self, added: jax.Array, seen: Observation, now: Moment) -> jax.Array:
-        """What is added to the task's loss."""
+        """What is added to the task's loss. Its gradient flows through `seen.params` too."""
         return added
+
+    def gradients(self, gradients: Params, seen: Observation, now: Moment) -> Any:
+        """What the experiment's optimizer is given. With a state, the pair of that and its next."""
+        return gradients, now.state
 
     def update(
         self, updates: optax.Updates, seen: Observation, now: Moment

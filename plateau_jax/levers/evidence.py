@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plateau_jax.curves.curve import TRAIN_LOSS, Curve
+from plateau_jax.curves.curve import ACTED, ACTED_AT_START, TRAIN_LOSS, Curve
 
 Measured = Callable[[Any], Any]  # a measure of either kind, which stands for its name
 
@@ -51,6 +51,14 @@ class Evidence:
         """Delivered if the branch trained otherwise than its control."""
         ours, theirs = (_mean(TRAIN_LOSS, curve) for curve in (self.treated, self.control))
         return Check(TRAIN_LOSS, ours, theirs, "not the control's", self.differs())
+
+    def acted(self) -> Check:
+        """Delivered if a hook of a user's lever ever changed something by more than rounding."""
+        ours, theirs = (_mean(ACTED, curve) for curve in (self.treated, self.control))
+        has_acted = ours > 0 or _mean(ACTED_AT_START, self.treated) > 0
+        is_unread = np.isnan(self.treated[ACTED_AT_START][0])  # an earlier release began the test
+        wanted = "above 0: no hook changed anything by more than rounding"
+        return Check(ACTED, ours, theirs, wanted, bool(has_acted or is_unread))
 
     def report(self, measure: Measured) -> Check:
         """The measure's mean on both sides, with no demand on it."""

@@ -1,7 +1,7 @@
 """A fresh AdamW at another rate: the control for "Muon only takes larger steps"."""
 
 import dataclasses
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,24 @@ import optax
 
 from plateau_jax.config import setting
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers import following
 from plateau_jax.levers.evidence import Check, Evidence
 from plateau_jax.levers.optimizer import OptimizerLever
-from plateau_jax.levers.seen import Observation
-from plateau_jax.levers.weights import hidden_or_all, movement
+from plateau_jax.levers.seen import Moment, Observation
+from plateau_jax.levers.weights import hidden_or_all, movement, part_names, put, take
 from plateau_jax.optimizers import AdamW
 
 
 def first_step(seen: Observation) -> jax.Array:
-    """The largest change to a hidden weight in the first update. A fresh Adam's is its rate."""
+    """The largest change to a hidden weight in the first step. A fresh Adam's is its rate.
+
+    Under a schedule it is scaled to the peak rate, and a warm-up may make it the second step.
+    """
     steps = jax.tree.leaves(hidden_or_all(seen.updates.replaced, seen.experiment))
     largest = jnp.stack([jnp.abs(step).max() for step in steps]).max()
-    return jnp.where(seen.clock == 0, largest, jnp.nan)
+    share = following.rate_share(seen)
+    window = 2 * seen.experiment.accumulate if following.is_paced(seen.experiment) else 1
+    return jnp.where((seen.clock < window) & (share > 0), largest / share, jnp.nan)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +44,27 @@ class FreshAdamW(OptimizerLever):
         return self.leaves
 
     def transform(self, experiment: Experiment) -> optax.GradientTransformation:
-        if isinstance(experiment.optimizer, AdamW):
-            return experiment.optimizer.transform(self.lr)
-        return AdamW(weight_decay=experiment.weight_decay or 0).transform(self.lr)
+        if _is_fresh_adam(experiment):
+            return optax.identity()
+        eps = experiment.optimizer.eps if isinstance(experiment.optimizer, AdamW) else AdamW.eps
+        return optax.adamw(1.0, *experiment.behaviour.betas, eps, weight_decay=0.0)
+
+    def update(
+        self, updates: optax.Updates, seen: Observation, now: Moment
+    ) -> tuple[optax.Updates, Any]:
+        experiment = now.experiment
+        if not _is_fresh_adam(experiment):
+            return super().update(updates, seen, now)
+        # The control's optimizer is this one but for its rate, so at that rate nothing differs.
+        paths = part_names(experiment, "hidden") or part_names(experiment, "all")
+        ratio = cast(float, self.lr) / following.adam_rate(experiment, paths)
+        factor = jnp.where(abs(ratio - 1) < 0.01, 1, ratio)
+        steps = take(updates, experiment, self.part)
+        return put(updates, {path: factor * step for path, step in steps.items()}), now.state
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
         return [evidence.near(first_step, cast(float, self.lr), 0.1), evidence.report(movement)]
+
+
+def _is_fresh_adam(experiment: Experiment) -> bool:
+    return experiment.behaviour.is_adam and experiment.test.fresh_optimizer is not False

@@ -83,8 +83,7 @@ class Knob(Lever):
         return knobs | {k: v.astype(jnp.result_type(knobs[k])) for k, v in self.doses.items()}
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
-        turned = [evidence.near(_reading(name), value, 1e-3) for name, value in self.doses.items()]
-        return turned if evidence.differs() else [*turned, evidence.changed()]  # it may be ignored
+        return [evidence.near(_reading(name), value, 1e-3) for name, value in self.doses.items()]
 
     def describe(self, experiment: Experiment) -> dict[str, Any]:
         return self.doses

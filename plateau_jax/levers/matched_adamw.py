@@ -43,6 +43,7 @@ class MatchedAdamW(Lever):
 
     def resolve(self, experiment: Experiment) -> Self:
         muon_lr = Muon(self.muon_lr).resolve(experiment).lr
+        FreshAdamW(muon_lr, self.leaves).resolve(experiment)
         every = experiment.evaluation.every
         pilot = self.pilot or max(share_of_wait(experiment, 1 / 8), 2 * every)
         # The check compares the same updates, so the pilot ends on an evaluation.

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.evidence import Check, Evidence
+from plateau_jax.levers.evidence import Check, Evidence, mean
+from plateau_jax.levers.following import is_paced, rate_share
 from plateau_jax.levers.optimizer import OptimizerLever
 from plateau_jax.levers.seen import Observation
 from plateau_jax.levers.weights import movement, take, weight_rms
@@ -40,13 +41,14 @@ class Muon(OptimizerLever):
     measures = (movement, weight_rms, step_evenness)
 
     def transform(self, experiment: Experiment) -> optax.GradientTransformation:
-        decay = experiment.optimizer_setting("weight_decay") or 0
-        return muon(cast(float, self.lr), weight_decay=decay)
+        return muon(1.0)
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
         evenness = evidence.report(step_evenness)
         # Newton-Schulz leaves the singular values that it reaches between about 0.7 and 1.2.
         target = 0.2 * cast(float, self.lr) * math.sqrt(evenness.treated)
+        if is_paced(experiment):
+            target *= mean(rate_share, evidence.treated)
         # Size alone would not tell Muon from a faster AdamW.
         is_more_even = evenness.treated > evenness.control
         return [

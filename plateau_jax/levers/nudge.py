@@ -11,13 +11,14 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import Lever
 from plateau_jax.levers.evidence import Check, Evidence
 from plateau_jax.levers.seen import ADDS, Departure, Start
-from plateau_jax.levers.weights import normal_like
+from plateau_jax.levers.weights import normal_like, put, take
 from plateau_jax.models.base import Params
 
 
 def nudge_distance(seen: Departure) -> jax.Array:
     """How far a weight moved, in its own size: the RMS over those that are not zero."""
-    old, new = (ravel_pytree(params)[0] for params in (seen.params.scaled, seen.params.final))
+    both = seen.params.scaled, seen.params.final
+    old, new = (ravel_pytree(take(params, seen.experiment, "all"))[0] for params in both)
     return jnp.sqrt(jnp.nanmean(jnp.square((new - old) / old)))
 
 
@@ -39,7 +40,8 @@ class Nudge(Lever):
 
     def start(self, params: Params, at: Start) -> Params:
         noise = normal_like(at.key, params)
-        return jax.tree.map(lambda w, normal: w + w * self.size * normal, params, noise)
+        nudged = jax.tree.map(lambda w, normal: w + w * self.size * normal, params, noise)
+        return put(params, take(nudged, at.experiment, "all"))
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
         return [evidence.near(nudge_distance, self.size, 0.15)]

@@ -2,13 +2,14 @@
 
 import abc
 import dataclasses
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import optax
 
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers import following
 from plateau_jax.levers.base import OPTIMIZER, Lever
 from plateau_jax.levers.seen import REPLACES, Moment, Observation
 from plateau_jax.levers.weights import part_names, put, require_part, take
@@ -17,11 +18,11 @@ from plateau_jax.models.base import Params
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerLever(Lever, abc.ABC):
-    """Replaces the updates of some leaves with those of a fresh optimizer at the rate `lr`.
+    """Replaces the updates of some leaves with those of a fresh optimizer at the peak rate `lr`.
 
+    It keeps the experiment's schedule, clipping, accumulation, weight decay and frozen leaves.
     The experiment's optimizer still sees every gradient, so retention finds its moments warm.
-    `lr` defaults to three times the experiment's rate, and the weight decay is the experiment's,
-    or none if that is unknown.
+    `lr` defaults to three times the experiment's rate.
     """
 
     sets = (OPTIMIZER,)
@@ -31,7 +32,7 @@ class OptimizerLever(Lever, abc.ABC):
 
     @abc.abstractmethod
     def transform(self, experiment: Experiment) -> optax.GradientTransformation:
-        """The optimizer, at the rate `self.lr`."""
+        """The optimizer, at a rate of 1 and with no weight decay."""
 
     @property
     def part(self) -> str:
@@ -40,7 +41,8 @@ class OptimizerLever(Lever, abc.ABC):
 
     def resolve(self, experiment: Experiment) -> Self:
         require_part(experiment, self.part)
-        rate = experiment.optimizer_setting("learning_rate")
+        following.require_followable(experiment, part_names(experiment, self.part))
+        rate = following.stated_rate(experiment)
         if self.lr is None and rate is None:
             raise UsageError(
                 "an optax transform hides its learning rate, and the default dose follows it. "
@@ -58,7 +60,13 @@ class OptimizerLever(Lever, abc.ABC):
     def update(
         self, updates: optax.Updates, seen: Observation, now: Moment
     ) -> tuple[optax.Updates, Any]:
-        gradients = take(seen.gradients, now.experiment, self.part)
-        params = take(seen.params, now.experiment, self.part)
-        ours, state = self.transform(now.experiment).update(gradients, now.state, params)
-        return put(updates, ours), state
+        experiment = now.experiment
+        gradients = take(following.gradients_as_taken(seen), experiment, self.part)
+        params = take(seen.params, experiment, self.part)
+        directions, state = self.transform(experiment).update(gradients, now.state, params)
+        rate, steps = cast(float, self.lr) * following.rate_share(seen), {}
+        for path, direction in directions.items():
+            steps[path] = rate * (direction - following.decay_of(experiment, path) * params[path])
+        if experiment.accumulate > 1:
+            state = optax.tree.where(following.takes_step(seen), state, now.state)
+        return put(updates, steps), state

@@ -59,17 +59,20 @@ class Attention:
 
 
 class Observation(NamedTuple):
-    """One update. The fields after `params` are filled in as the update gets to them."""
+    """One update. The fields after `update` are filled in as the update gets to them."""
 
     experiment: Experiment
     clock: jax.Array
     knobs: Knobs
     batch: Batch
     params: Params  # before the update
+    optimizer: Any  # the state of the experiment's optimizer, before the update
+    update: jax.Array  # updates since training began
     attention: Sequence[Attention] = ()
     metrics: Any = None  # the loss and accuracies on this batch, named as in evaluation
     added_loss: Any = None
-    gradients: Params = None
+    untouched_gradients: Params = None
+    gradients: Params = None  # after the hook `gradients`
     updates: Any = None  # a Trail; its final value is added to the weights
 
 

@@ -13,7 +13,7 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import Lever
 from plateau_jax.levers.evidence import Check, Evidence, mean
 from plateau_jax.levers.seen import SCALES, Departure, Start
-from plateau_jax.levers.weights import hidden_or_all, rms
+from plateau_jax.levers.weights import hidden_or_all, put, rms, take
 from plateau_jax.models.base import Params
 
 
@@ -60,7 +60,8 @@ class ShrinkPerturb(Lever):
 
     def start(self, params: Params, at: Start) -> Params:
         fresh, _ = at.experiment.init(at.key)
-        return jax.tree.map(lambda old, new: self.keep * old + self.fresh * new, params, fresh)
+        mixed = jax.tree.map(lambda old, new: self.keep * old + self.fresh * new, params, fresh)
+        return put(params, take(mixed, at.experiment, "all"))
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
         before = mean(start_rms, evidence.treated) / mean(size_left, evidence.treated)

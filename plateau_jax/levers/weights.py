@@ -10,30 +10,36 @@ import jax.numpy as jnp
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.seen import Observation
-from plateau_jax.models.base import Params, path_name
+from plateau_jax.models.base import Params, by_path, path_name
 
 HALVES = ("copy", "match")
 
 
 def part_names(experiment: Experiment, part: str) -> list[str]:
-    """The leaves of `all` weights, of the `hidden` matrices, or of the `copy` or `match` half."""
+    """The leaves of `all` weights, of the `hidden` matrices, or of the `copy` or `match` half.
+
+    Those that the optimizer leaves frozen are in no part.
+    """
+    trained, hidden = experiment.behaviour.trained, experiment.hidden_matrices
     if part == "all":
-        return [path_name(path) for path, _ in jax.tree.leaves_with_path(experiment.shapes[0])]
-    hidden = experiment.hidden_matrices
-    return list(hidden) if part == "hidden" else experiment.model.half(part, hidden)
+        return [path for path in by_path(experiment.shapes[0]) if path in trained]
+    paths = hidden if part == "hidden" else experiment.model.half(part, hidden)
+    return [path for path in paths if path in trained]
 
 
 def require_part(experiment: Experiment, part: str) -> None:
+    if not part_names(experiment, "all"):
+        raise UsageError("the optimizer moves no weight. Give it a rate above 0.")
     if not part_names(experiment, part):
         raise UsageError(
-            f"the model has no {part} weight matrix that its names give away. Make it with "
+            f"the model trains no {part} weight matrix that its names give away. Make it with "
             f"parts={{{part!r}: REGEX}}, for paths such as {part_names(experiment, 'all')[-1]}."
         )
 
 
 def take(tree: Params, experiment: Experiment, part: str) -> dict[str, jax.Array]:
     """One part of a tree shaped like the parameters, by name. Hidden matrices come as 2-D."""
-    leaves = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    leaves = by_path(tree)
     shapes = experiment.hidden_matrices
     return {
         name: leaves[name].reshape(shapes.get(name, leaves[name].shape))

@@ -6,13 +6,25 @@ import pandas as pd
 from plateau_jax.errors import UsageError
 
 _MISSING = ("", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none")
+TRUE = ("true", "yes", "1", "1.0")
 _SPACES = "[\\s\u00a0\u202f'\u2019_]"
 
 
 def text(cells: pd.Series) -> pd.Series:
     """Stripped text, which is empty where the file has nothing."""
-    codes, distinct = pd.factorize(cells.astype(str).where(cells.notna(), ""))
-    return pd.Series(distinct.str.strip().to_numpy(object)[codes], cells.index, name=cells.name)
+    return labels(cells).astype(object)
+
+
+def labels(cells: pd.Series) -> pd.Series:
+    """As `text`, with each distinct one held once."""
+    if cells.dtype == object:  # it may hold lists, which have no hash
+        cells = cells.astype(str).where(cells.notna())
+    codes, distinct = pd.factorize(cells)
+    whole = cells.dtype.kind == "f"  # a column of whole numbers with gaps
+    typed = [str(cell).strip().removesuffix(".0" * whole) for cell in distinct.tolist()]
+    merged, names = pd.factorize(np.array([*typed, ""], object))
+    held = pd.Categorical.from_codes(merged.astype(np.int32)[codes], names)
+    return pd.Series(held, cells.index, name=cells.name)
 
 
 def measures(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
@@ -20,6 +32,10 @@ def measures(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
 
     An accuracy or a loss has no thousands, so a comma in one is a decimal comma.
     """
+    if cells.dtype.kind in "iuf":
+        values = cells.dropna().astype(float)
+        return values, pd.Series(False, values.index)
+    cells = cells.astype(object)
     dotted = cells.map(lambda cell: cell.replace(",", ".") if isinstance(cell, str) else cell)
     plain = pd.to_numeric(dotted, errors="coerce").astype(float).dropna()
     odd = _logged(text(cells.drop(plain.index)))
@@ -30,6 +46,10 @@ def measures(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
 
 def counts(cells: pd.Series) -> pd.Series:
     """The whole numbers that were logged. In them, `1,000` and `1.000` are a thousand."""
+    if cells.dtype.kind in "iuf":
+        numbers = cells.dropna().astype(np.float64 if cells.dtype.kind == "f" else np.int64)
+        if ((numbers % 1 == 0) & (numbers >= 0) & (numbers < 2**53)).all():
+            return numbers.astype(np.int64)
     logged = _logged(text(cells))
     codes, distinct = pd.factorize(logged)
     typed = pd.Series(distinct, dtype=str).str.replace(_SPACES, "", regex=True)

@@ -16,10 +16,14 @@ PHASE = ("phase",)
 SPLIT = ("split", "mode", "dataset", "subset")
 METRIC, VALUE = ("metric", "tag", "key"), ("value",)
 TAKEOFF = ("takeoff", "take_off", "takeoff_step", "takeoff_update", "takeoff_time")
+RATE = ("learning_rate", "lr", "train_learning_rate", "train_lr")
 TIME = ("wall_time", "timestamp", "time", "_timestamp", "_runtime")
 
 _ACCURACY = {"acc", "accuracy", "exact", "em", "top"}
-_NO_ACCURACY = {"loss", "perplexity", "ppl", "error", "err"}
+_NO_ACCURACY = {
+    *("loss", "perplexity", "ppl", "nll", "xent", "entropy", "bpb", "bpc", "kl", "cost"),
+    *("error", "err", "mse", "rmse", "mae", "mape", "wer", "cer"),
+}
 _HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
 _TRAINING = {"train", "training"}
 
@@ -33,6 +37,12 @@ def find(names: Iterable[str], wanted: Sequence[str]) -> str | None:
     """The first of the `wanted` columns that there is, as the file spells it."""
     spelled = {plain(name): name for name in names}
     return next((spelled[name] for name in map(plain, wanted) if name in spelled), None)
+
+
+def is_text(name: str, step: str | None) -> bool:
+    """Whether `1.000` or `1,5` in this column may be anything but a measured number."""
+    known = (*STEP, *TAKEOFF, *ARM, *ORDER, *RUN, *RUN_ID, "waited", step or "step")
+    return bool(find([name, name.rpartition(" - ")[2]], known))
 
 
 def is_accuracy(name: str) -> bool:

@@ -73,13 +73,14 @@ def split_runs(table: pd.DataFrame, name: FileName, step: str | None) -> tuple[s
 def _long(table: pd.DataFrame, name: FileName, step: str, labels: dict[str, str]) -> Iterator[Run]:
     """A row for each evaluation, or for each metric of one."""
     steps, find = cells.counts(table[step]), functools.partial(columns.find, table.columns)
-    table = table.loc[steps.index]
+    table = table if len(steps) == len(table) else table.loc[steps.index]
     split, phase, in_retention = find(columns.SPLIT), find(columns.PHASE), None
     if phase:
-        phases = cells.text(table[phase])
+        phases = cells.labels(table[phase])
         spelled = {text: text.casefold() for text in phases.unique()}
         if {*spelled.values()} <= {TRAINING, TREATMENT, RETENTION, ""}:
-            in_retention = phases.map(spelled) == RETENTION
+            if {TREATMENT, RETENTION} & {*spelled.values()}:
+                in_retention = phases.isin([t for t, word in spelled.items() if word == RETENTION])
         elif {TREATMENT, RETENTION} & {*spelled.values()}:
             raise UsageError(f"{phase} must be treatment or retention, not {', '.join(spelled)}.")
         else:
@@ -99,11 +100,12 @@ def _long(table: pd.DataFrame, name: FileName, step: str, labels: dict[str, str]
 
     for values, rows in _groups(table, list(labels.values())):
         named = _labels(labels, values, rows.index[0])
-        yield Run(named, steps[rows.index], metrics(rows), in_retention)
+        own_steps = steps if len(rows) == len(steps) else steps[rows.index]
+        yield Run(named, own_steps, metrics(rows), in_retention)
 
 
 def _takeoffs(table: pd.DataFrame, labels: dict[str, str]) -> Iterator[Run]:
-    for line, row in table.apply(cells.text).iterrows():
+    for line, row in table.astype(object).apply(cells.text).iterrows():
         if row.any():
             named = _labels(labels, [row[column] for column in labels.values()], line)
             yield Run(named | {"id": line}, None, {c: table.loc[[line], c] for c in table.columns})
@@ -133,6 +135,11 @@ def _chart(table: pd.DataFrame, step: str | None) -> tuple[str, list[Run]]:
     for (run, count), metrics in runs.items():
         own_steps = steps(run, metrics) if shared is None else shared
         metrics.pop("_step", None)
+        # The rows are those of all runs. This one's end at its last value.
+        logged = [cells.text(values) != "" for values in metrics.values()]
+        is_own = pd.concat(logged, axis=1).any(axis=1) if logged else own_steps < 0
+        metrics = {name: values[is_own] for name, values in metrics.items()}
+        own_steps = own_steps[own_steps.index.isin(is_own.index[is_own])]
         found.append(Run({"run": run, "id": count}, own_steps, metrics))
     return f"a Weights & Biases chart; steps from {step or x!r}; runs from the columns", found
 
@@ -157,7 +164,11 @@ def _is_chart(names: Sequence[str]) -> bool:
 
 def _groups(table: pd.DataFrame, by: list[str]) -> Iterator[tuple[tuple[str, ...], pd.DataFrame]]:
     if by:
-        yield from table.groupby([cells.text(table[column]) for column in by], sort=False)
+        keys = [cells.labels(table[column]) for column in by]
+        for values, rows in pd.Series(False, table.index).groupby(keys, sort=False, observed=True):
+            first, last = table.index.get_loc(rows.index[0]), table.index.get_loc(rows.index[-1])
+            is_one_block = last - first + 1 == len(rows)  # which needs no copy
+            yield values, table.iloc[first : last + 1] if is_one_block else table.loc[rows.index]
     elif len(table):
         yield (), table
 

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
+from plateau_jax import grants
 from plateau_jax.curves.curve import CONTROL
 from plateau_jax.errors import UsageError, blaming
-from plateau_jax.logs import files, layouts, names
+from plateau_jax.logs import columns, files, layouts, names
 from plateau_jax.protocol import MOST_INPUT_BYTES
-from plateau_jax.run_folder import PathLike, RunFolder
+from plateau_jax.run_folder import OWN_RUN, PathLike, RunFolder
 
 Source: TypeAlias = PathLike | pd.DataFrame
+_BYTES_FOR_A_BYTE, _BYTES_TO_DRAW, _ALWAYS_FITS = 12, 250e6, 1e6
 _SUMMARIES = ("total", "grand total", "sum", "mean", "average", "median")
 
 
@@ -36,12 +38,16 @@ class Logs:
     Attributes:
         branches: By arm and order, sorted.
         accounts: For each file, how it was read.
-        own_run: The run folder, if the one file is our own `metrics.jsonl`.
+        own_run: The run folder, if the one file or DataFrame is that of our own `metrics.jsonl`.
+        doubtful: The files whose last line may have been cut short.
+        own_runs: How many of the files and DataFrames are our own.
     """
 
     branches: dict[tuple[str, int], list[Piece]]
     accounts: dict[str, str]
     own_run: RunFolder | None
+    doubtful: Sequence[str] = ()
+    own_runs: int = 0
 
     @property
     def is_takeoff_table(self) -> bool:
@@ -55,41 +61,81 @@ def as_sources(given: Any) -> list[Source]:
     return sources
 
 
-def read_logs(sources: Sequence[Source], step: str | None, name_pattern: str | None) -> Logs:
+def read_logs(
+    sources: Sequence[Source],
+    step: str | None,
+    name_pattern: str | None,
+    *,
+    drops_doubtful: bool = False,
+) -> Logs:
     paths = [pathlib.Path(s).expanduser() for s in sources if not isinstance(s, pd.DataFrame)]
     found = {
         file.resolve(): file  # a file that is named twice is read once
         for path in paths
         for file in ([path / "metrics.jsonl"] if RunFolder(path).is_run else files.find_files(path))
     }
-    if (size := sum(file.stat().st_size for file in found if file.exists())) > MOST_INPUT_BYTES:
-        raise UsageError(
-            f"The logs hold {size / 1e9:,.1f} GB, and the limit is {MOST_INPUT_BYTES / 1e9:g} GB. "
-            "Export only the evaluations, and only the step, the accuracy and the loss."
-        )
+    _require_room([file for file in found if file.exists()])
     tables: list[tuple[str, names.FileName, Any]] = [
         (str(file), name, file)
         for file, name in zip(found.values(), names.name_files([*found.values()]), strict=True)
     ]
     for number, frame in enumerate((s for s in sources if isinstance(s, pd.DataFrame)), 1):
-        numbered = frame.set_axis(range(1, len(frame) + 1)).rename(columns=str)
-        tables.append((f"DataFrame {number}", names.FileName(f"table_{number}"), numbered))
+        tables.append((f"DataFrame {number}", names.FileName(f"table_{number}"), frame))
+    ours = [folder for *_, source in tables if (folder := _own_run(source))]
 
-    accounts, runs = {}, dict[Hashable, list[Piece]]()
-    for file, name, table in tables:
+    accounts, runs, doubtful = {}, dict[Hashable, list[Piece]](), []
+    for file, name, source in tables:
         with blaming(file):
-            if isinstance(table, pathlib.Path):
-                table = files.read_table(table, functools.partial(layouts.is_header, step=step))
-            accounts[file], own_runs = layouts.split_runs(table, name, step)
+            table = _read(source, step)
+            is_dropped = table.may_be_cut and drops_doubtful
+            cells = table.cells.iloc[:-1] if is_dropped else table.cells
+            accounts[file], own_runs = layouts.split_runs(cells, name, step)
+        if table.was_cut:
+            accounts[file] += "; without its last line, which was cut short"
+        if table.may_be_cut and any(run.steps is not None for run in own_runs):
+            doubtful.append(file)
+        if name_pattern and own_runs and {"arm", "order"} <= own_runs[0].labels.keys():
+            raise UsageError(f"{file} has the columns arm and order. Leave --name_pattern out.")
         for run in own_runs:
             runs.setdefault(_identify(run, name, name_pattern), []).append(Piece(file, run))
     if not runs:
         raise UsageError(f"{', '.join(accounts)} has no rows. Name a log that has.")
     if len({piece.run.steps is None for pieces in runs.values() for piece in pieces}) > 1:
         raise UsageError("Some files hold curves, and some takeoff times. Name one kind alone.")
-    (only, *others) = found.values() or [None]
-    is_ours = only and not others and only.name == "metrics.jsonl" and RunFolder(only.parent).is_run
-    return Logs(_number(runs), accounts, RunFolder(only.parent) if only and is_ours else None)
+    is_one_run = len({folder.path.resolve() for folder in ours}) == 1 and len(ours) == len(tables)
+    return Logs(_number(runs), accounts, ours[0] if is_one_run else None, doubtful, len(ours))
+
+
+def _require_room(paths: Sequence[pathlib.Path]) -> None:
+    size = sum(path.stat().st_size for path in paths)
+    room, holder = grants.memory_left()
+    most = max(_ALWAYS_FITS, (room - _BYTES_TO_DRAW) / _BYTES_FOR_A_BYTE)
+    limit = f"{most / 1e6:,.0f} MB, as {holder} {room / 1e9:,.1f} GB to spare"
+    if size > MOST_INPUT_BYTES:
+        most, limit = MOST_INPUT_BYTES, f"{MOST_INPUT_BYTES / 1e9:g} GB"
+    if size > most:
+        raise UsageError(
+            f"The logs hold {size / 1e6:,.0f} MB, and the limit is {limit}. "
+            "Export only the evaluations, and only the step, the accuracy and the loss."
+        )
+
+
+def _own_run(source: pathlib.Path | pd.DataFrame) -> RunFolder | None:
+    """The run folder that a file or a DataFrame holds the curves of."""
+    if isinstance(source, pd.DataFrame):
+        path = source.attrs.get(OWN_RUN)
+    else:
+        path = source.parent if source.name == "metrics.jsonl" else None
+    return RunFolder(path) if path and RunFolder(path).is_run else None
+
+
+def _read(source: pathlib.Path | pd.DataFrame, step: str | None) -> files.Table:
+    if not isinstance(source, pd.DataFrame):
+        if not (folder := _own_run(source)):
+            is_header = functools.partial(layouts.is_header, step=step)
+            return files.read_table(source, is_header, lambda name: columns.is_text(name, step))
+        source = pd.DataFrame(folder.records())  # which is checked against its result
+    return files.Table(source.set_axis(range(1, len(source) + 1)).rename(columns=str))
 
 
 class _Identity(NamedTuple):
@@ -106,6 +152,8 @@ def _identify(run: layouts.Run, file: names.FileName, pattern: str | None) -> _I
         in_name, order = names.split_name(name, pattern)
         # With the order in a column, a number at the end of the name belongs to the arm.
         arm = arm or (name if typed and pattern is None and str(order) != typed else in_name)
+    if run.steps is None and "arm" in labels and "run" not in labels:
+        order = None  # a number in the file's name is not that of each of its rows
     if typed is not None:
         number = re.fullmatch(r"\D*(\d{1,10})([.,]0+)?", typed)
         order, typed = (int(number[1]), None) if number else (None, typed.casefold())

@@ -1,6 +1,5 @@
 """From a branch's raw cells to its curve: one metric, in fractions, with each step once."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,35 +7,42 @@ import numpy as np
 import pandas as pd
 
 from plateau_jax.curves.curve import TRAIN_TOKENS
+from plateau_jax.curves.standstill import STOOD_STILL, find_logged_standstill
 from plateau_jax.errors import UsageError, blaming
-from plateau_jax.logs import cells, columns
+from plateau_jax.logs import cells, columns, divergence
 from plateau_jax.logs.reader import Logs, Piece
+from plateau_jax.stats.marks import MARKS
 
 _ALSO_READ = (TRAIN_TOKENS, "forced_lead", "preference")
+Tables = dict[tuple[str, int], pd.DataFrame]
 _CLOSE = 0.05  # two values of one step that are this near tell the same story
 
 
 class Curves(NamedTuple):
-    """Each table has `step`, `accuracy`, `in_retention` and `diverged`, and what else was found."""
+    """Each table has `step`, `accuracy`, `in_retention`, `stood_still`, `diverged` and more."""
 
     metric: str
-    tables: dict[tuple[str, int], pd.DataFrame]
+    tables: Tables
     remarks: list[str]
 
 
 def read_curves(logs: Logs, metric: str | None, percent: bool | None) -> Curves:
     pieces = [piece for each in logs.branches.values() for piece in each]
-    known = list({columns.plain(n): n for p in pieces for n in p.run.metrics}.values())
+    spelled = {columns.plain(name): name for piece in pieces for name in piece.run.metrics}
+    known = [name for plain, name in spelled.items() if plain not in MARKS]
     metric = columns.choose_metric(known, metric)
     others = columns.choose_losses(known) | {n: n for n in _ALSO_READ if columns.find(known, [n])}
     is_percent = _is_percent(pieces, metric) if percent is None else percent
     tables, repeats = {}, 0
     for (arm, order), own in logs.branches.items():
         with blaming(f"{own[0].file}, {arm}, order {order}"):
-            accuracy = _gather(own, metric, 100 if is_percent else 1).dropna()
-            table = _each_step_once(_in_range(accuracy, metric))
-            repeats += len(accuracy) - len(table)
-            tables[arm, order] = _with_others(table, own, others | {"accuracy": metric})
+            accuracy = _gather(own, metric, 100 if is_percent else 1)
+            accuracy = accuracy[np.isfinite(accuracy.value.to_numpy(float))]
+            tables[arm, order] = _each_step_once(_in_range(accuracy, metric))
+            repeats += len(accuracy) - len(tables[arm, order])
+    _require_no_fall(tables, metric)
+    rate = {"rate": name} if (name := columns.find(known, columns.RATE)) else {}
+    tables = _with_others(tables, logs, others | rate | {"accuracy": metric})
     if all(len(table) == 1 for table in tables.values()):
         raise UsageError(
             "Each run has one row, so these are no curves. Export a chart, not the table of runs."
@@ -84,10 +90,13 @@ def _gather(pieces: Sequence[Piece], metric: str, scale: int = 1) -> pd.DataFram
         if run.steps is not None and (name := columns.find(run.metrics, [metric])):
             values, has_sign = cells.measures(run.metrics[name].rename(name))
             values = (values / np.where(has_sign, 100, scale)).round(12)
-            rows = values.index.intersection(run.steps.index)
-            is_late = False if run.in_retention is None else run.in_retention[rows]
-            part = {"step": run.steps[rows], "value": values[rows], "in_retention": is_late}
-            parts.append(pd.DataFrame(part))
+            steps = run.steps
+            if not values.index.equals(steps.index):
+                rows = values.index.intersection(steps.index)
+                steps, values = steps[rows], values[rows]
+            is_late = False if run.in_retention is None else run.in_retention[steps.index]
+            part = {"step": steps, "value": values, "in_retention": is_late}
+            parts.append(pd.DataFrame(part, copy=False))
     empty = pd.DataFrame({"step": [], "value": [], "in_retention": []})
     return pd.concat(parts, ignore_index=True) if parts else empty
 
@@ -105,6 +114,8 @@ def _in_range(accuracy: pd.DataFrame, metric: str) -> pd.DataFrame:
 
 def _each_step_once(rows: pd.DataFrame) -> pd.DataFrame:
     """After a restart the later row holds. Any other reason for two values is refused."""
+    if _is_rising(rows.step):
+        return rows.reset_index(drop=True).rename(columns={"value": "accuracy"})
     is_repeat = rows.step.duplicated()
     if is_repeat.any():
         by_step = rows.groupby("step").value
@@ -131,37 +142,81 @@ def _each_step_once(rows: pd.DataFrame) -> pd.DataFrame:
     return latest.rename(columns={"value": "accuracy"})
 
 
-def _with_others(
-    table: pd.DataFrame, pieces: Sequence[Piece], others: Mapping[str, str]
-) -> pd.DataFrame:
-    """Adds each other metric as it last stood, and ends the curve where it diverged."""
-    diverged_at = min((_flagged(piece) for piece in pieces), default=math.inf)
+def _require_no_fall(tables: Tables, metric: str) -> None:
+    """A metric whose name does not say that it is an accuracy must not move like an error."""
+    ends = [(table.accuracy.iloc[0], table.accuracy.iloc[-1]) for table in tables.values()]
+    fall, rise = (max(sign * (first - last) for first, last in ends) for sign in (1, -1))
+    if not columns.is_accuracy(metric) and fall > max(_CLOSE, 2 * rise):
+        raise UsageError(
+            f"Takeoff is read from an accuracy, and {metric} falls, as an error does. Log an "
+            "accuracy and pass it as --metric, or write a table of takeoff times, with the "
+            "columns arm and takeoff."
+        )
+
+
+def _with_others(tables: Tables, logs: Logs, others: Mapping[str, str]) -> Tables:
+    """Adds each other metric as it last stood, and ends each curve where it diverged."""
+    ends = {branch: divergence.flagged(pieces) for branch, pieces in logs.branches.items()}
+    is_still = {
+        branch: np.isin(table.step, divergence.steps_where(logs.branches[branch], STOOD_STILL))
+        for branch, table in tables.items()
+    }
     for role, name in others.items():
-        rows = _gather(pieces, name).drop_duplicates("step", keep="last").sort_values("step")
-        is_finite = np.isfinite(rows.value.to_numpy(float))
-        # Some logs write NaN for "not logged", but then numbers follow it.
-        has_blown_up = is_finite[:1].any() and not is_finite[-1] and np.diff(is_finite).sum() == 1
-        if role.endswith(("loss", "accuracy")) and has_blown_up:
-            diverged_at = min(diverged_at, rows.step.iloc[is_finite.argmin()])
-        if role != "accuracy":
-            latest = rows[is_finite].set_index("step").value.astype(float)
-            table[role] = (
-                latest.reindex(table.step, method="ffill").to_numpy() if len(latest) else None
-            )
-    table["diverged"] = False
-    if diverged_at < math.inf:
-        table = table[table.step < diverged_at]
-        was_late = bool(table.in_retention.any())
-        last = {"step": [int(diverged_at)], "in_retention": was_late, "diverged": True}
-        table = pd.concat([table, pd.DataFrame(last)], ignore_index=True)
-    return table
+        logged = {
+            branch: _by_step(pieces, name, branch) for branch, pieces in logs.branches.items()
+        }
+        is_anywhere = any(np.isfinite(rows.value.to_numpy(float)).any() for rows in logged.values())
+        gaps = {}
+        for branch, table in tables.items():
+            rows, steps = logged.pop(branch), table.step.to_numpy()
+            finite = rows[np.isfinite(rows.value.to_numpy(float))].set_index("step").value
+            if role.endswith(("loss", "accuracy")):
+                blown_up = divergence.blown_up(rows, from_the_start=is_anywhere)
+                ends[branch] = min(ends[branch], blown_up)
+            if role == "accuracy":
+                if not divergence.has_risen(table):
+                    empty = _empty_rows(logs.branches[branch], steps[-1])
+                    ends[branch] = min(ends[branch], divergence.gone_missing(steps, empty))
+                continue
+            latest = finite.astype(float).reindex(steps, method="ffill").to_numpy()
+            if role == "rate":
+                is_still[branch][1:] |= (latest[1:] == 0) & (latest[:-1] == 0)
+                continue
+            table[role] = latest
+            if role.endswith("loss") and len(finite):
+                gaps[branch] = divergence.gone_missing(finite.index.to_numpy(), steps)
+            if role == "loss":
+                own = finite.astype(float).reindex(steps).to_numpy()
+                is_still[branch] |= find_logged_standstill(table.accuracy.to_numpy(), own)
+        for branch, gap in divergence.believed_gaps(gaps, tables).items():
+            ends[branch] = min(ends[branch], gap)
+    return {
+        branch: divergence.end_at(table.assign(**{STOOD_STILL: is_still[branch]}), ends[branch])
+        for branch, table in tables.items()
+    }
 
 
-def _flagged(piece: Piece) -> float:
-    """The first step at which a column `diverged` is true."""
-    run = piece.run
-    if run.steps is None or not (name := columns.find(run.metrics, ["diverged"])):
-        return math.inf
-    flags = cells.text(run.metrics[name])
-    true = [flag for flag in flags.unique() if flag.casefold() in ("true", "yes", "1", "1.0")]
-    return float(min(run.steps[flags.index[flags.isin(true)]], default=math.inf))
+def _by_step(pieces: Sequence[Piece], metric: str, branch: tuple[str, int]) -> pd.DataFrame:
+    with blaming("{}, {}, order {}".format(pieces[0].file, *branch)):
+        rows = _gather(pieces, metric)[["step", "value"]]
+    if _is_rising(rows.step):
+        return rows
+    return rows.drop_duplicates("step", keep="last").sort_values("step")
+
+
+def _is_rising(steps: pd.Series) -> bool:
+    """Most logs are, which spares them the memory that sorting takes."""
+    return bool((steps.to_numpy()[1:] > steps.to_numpy()[:-1]).all())
+
+
+def _empty_rows(pieces: Sequence[Piece], after: int) -> np.ndarray:
+    """The step `after`, and those of the run's later rows in which no accuracy or loss stands."""
+    empty = [np.array([after])]
+    for _, run in pieces:
+        if run.steps is not None:
+            later = run.steps[run.steps > after]
+            for name, raw in run.metrics.items():
+                if len(later) and (columns.is_accuracy(name) or columns.choose_losses([name])):
+                    later = later.drop(cells.measures(raw)[0].index, errors="ignore")
+            empty.append(later.to_numpy())
+    return np.unique(np.concatenate(empty))

@@ -1,6 +1,7 @@
 """A table of takeoff times, as the endings of branches."""
 
 import re
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -10,37 +11,68 @@ from plateau_jax.logs.reader import Logs
 from plateau_jax.stats.endings import BranchResult
 
 _NEVER = ("never", "censored", "no", "no takeoff", "inf", "\u221e", "nan", "diverged")
+_STATUSES = {
+    **dict.fromkeys(("", "ok", "done", "finished", "complete", "completed")),  # the time decides
+    **dict.fromkeys(("took_off", "takeoff", "take_off"), "took_off"),
+    **dict.fromkeys(("censored", "stuck", "never", "no_takeoff", "timeout", "running"), "censored"),
+    **dict.fromkeys(("diverged", "nan"), "diverged"),
+}
 _AFTER = re.compile(r"(>|after|not by|none by)\s*", re.IGNORECASE)
 
 
-def read_takeoffs(logs: Logs, branch_at: int, *, with_finals: bool) -> list[BranchResult]:
+class _Row(NamedTuple):
+    time: int | None  # its takeoff, or with none, how long it waited
+    status: str
+    final: float | None
+
+
+def read_takeoffs(
+    logs: Logs, branch_at: int, cap: int | None, *, with_finals: bool
+) -> list[BranchResult]:
     """A branch with no takeoff waited longest, unless it says how long, as in `>4000`."""
-    rows = []
-    for (arm, order), ((file, run),) in logs.branches.items():
+    rows = {}
+    for branch, ((file, run),) in logs.branches.items():
         with blaming(file):
-            raw = cells.text(run.metrics[columns.find(run.metrics, columns.TAKEOFF) or ""])
-            typed, status = raw.iloc[0], columns.find(run.metrics, ["status"])
-            words = [typed, *(cells.text(run.metrics[status]) if status else ())]
-            is_never = typed.casefold() in _NEVER
-            times = cells.counts(raw.map(lambda t, no=is_never: "" if no else _AFTER.sub("", t)))
-            time = int(times.iloc[0]) - branch_at if len(times) else None
-            if time is not None and time < 0:
-                raise UsageError(f"{arm} takes off at {typed}, before --branch_at={branch_at}.")
-            final = _final(run.metrics) if with_finals else None
-        is_diverged = "diverged" in map(str.casefold, words)
-        rows.append((arm, order, time, time is None or _AFTER.match(typed), final, is_diverged))
-    longest = max((time for _, _, time, *_ in rows if time is not None), default=0)
-    return [
-        BranchResult(
-            arm,
-            order,
-            None if is_censored else time,
-            final,
-            "diverged" if is_diverged else "censored" if is_censored else "took_off",
-            waited=longest if time is None else time,
-        )
-        for arm, order, time, is_censored, final, is_diverged in rows
-    ]
+            rows[branch] = _read_row(run.metrics, branch_at, with_finals)
+    longest = max((row.time for row in rows.values() if row.time is not None), default=0)
+    endings = []
+    for (arm, order), (time, status, final) in rows.items():
+        waited = longest if time is None else time
+        if cap is not None and waited > cap:
+            waited, status = cap, "censored" if status == "took_off" else status
+        takeoff = time if status == "took_off" else None
+        endings.append(BranchResult(arm, order, takeoff, final, status, waited=waited))
+    return endings
+
+
+def _read_row(metrics: dict[str, pd.Series], branch_at: int, with_finals: bool) -> _Row:
+    def cell(*names: str) -> str:
+        name = columns.find(metrics, names)
+        return str(cells.text(metrics[name]).iloc[0]) if name else ""
+
+    raw = cells.text(metrics[columns.find(metrics, columns.TAKEOFF) or ""])
+    typed = raw.iloc[0]
+    is_never = typed.casefold() in _NEVER
+    times = cells.counts(raw.map(lambda text: "" if is_never else _AFTER.sub("", text)))
+    said = columns.plain(cell("status", "state", "outcome"))
+    if said not in _STATUSES:
+        raise UsageError(f"status is {said!r}. Write took_off, censored or diverged.")
+    status = _STATUSES[said]
+    if status == "took_off" and (times.empty or _AFTER.match(typed)):
+        raise UsageError(f"row {raw.index[0]} took off, by its status, and has no takeoff time.")
+    if typed.casefold() == "diverged" or cell("diverged").casefold() in cells.TRUE:
+        status = "diverged"
+    is_unseen = cell("took_off", "event", "observed").casefold() not in ("", *cells.TRUE)
+    is_censored = is_unseen or cell("censored").casefold() in cells.TRUE or _AFTER.match(typed)
+    if status != "diverged" and (times.empty or is_censored):
+        status = "censored"
+    if times.empty and (name := columns.find(metrics, ["waited"])):
+        times = cells.counts(metrics[name])
+    time = int(times.iloc[0]) - branch_at if len(times) else None
+    if time is not None and time < 0:
+        raise UsageError(f"a branch takes off at {typed}, before --branch_at={branch_at}.")
+    final = _final(metrics) if with_finals and status != "diverged" else None
+    return _Row(time, status or "took_off", final)
 
 
 def _final(metrics: dict[str, pd.Series]) -> float:

@@ -4,6 +4,7 @@ Shapes: B rows, L tokens a row, Q queries a row, V logits.
 """
 
 import dataclasses
+import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -15,7 +16,16 @@ import jax.numpy as jnp
 
 from plateau_jax import keys
 from plateau_jax.errors import UsageError, unknown, users_code
-from plateau_jax.models.base import Matrices, Model, Params, Tap, as_matrices, attend
+from plateau_jax.models.base import (
+    Matrices,
+    Model,
+    Params,
+    Tap,
+    as_matrices,
+    attend,
+    by_path,
+    path_name,
+)
 from plateau_jax.models.products import look_up
 from plateau_jax.models.tap import listening
 
@@ -31,13 +41,15 @@ class OwnModel(Model):
     Attributes:
         make: From a key and example tokens to parameters.
         apply: From parameters, tokens and a key to BxLxV logits. The key is None but in training.
+        make_variables: From a key to its other arrays. `apply` then takes those as `saved`.
     """
 
     make: Callable[[jax.Array, jax.Array], Params]
-    apply: Callable[[Params, jax.Array, jax.Array | None], jax.Array]
+    apply: Callable[..., jax.Array]
     parts: Mapping[str, str]
     length: int = 2
     key: jax.Array | None = None
+    make_variables: Callable[[jax.Array], dict[str, jax.Array]] | None = None
 
     def __post_init__(self) -> None:
         for part, pattern in self.parts.items():
@@ -51,6 +63,12 @@ class OwnModel(Model):
 
     def in_training(self, key: jax.Array) -> Model:
         return dataclasses.replace(self, key=key)
+
+    def variables(self, key: jax.Array) -> dict[str, jax.Array]:
+        return self.make_variables(key) if self.make_variables else {}
+
+    def with_variables(self, variables: Mapping[str, Any]) -> Model:
+        return dataclasses.replace(self, apply=functools.partial(self.apply, saved=variables))
 
     def init(self, key: jax.Array, vocab_size: int, output_size: int) -> Params:
         return self.make(key, jnp.zeros((1, self.length), jnp.int32))
@@ -126,6 +144,7 @@ def from_nnx(build: Callable[..., Any], parts: Mapping[str, str] | None) -> OwnM
         ) from None
     if isinstance(build, nnx.Module) or not callable(build):
         raise UsageError("from_nnx takes a function, as in lambda rngs: MyModel(rngs=rngs).")
+    others = nnx.Not(nnx.Any(nnx.Param, nnx.RngState))
 
     def make(key: jax.Array, _: jax.Array) -> Params:
         module = build(nnx.Rngs(key))
@@ -133,17 +152,36 @@ def from_nnx(build: Callable[..., Any], parts: Mapping[str, str] | None) -> OwnM
             raise UsageError(_STATEFUL.format("batch statistics"))
         return nnx.to_pure_dict(nnx.state(module, nnx.Param))
 
-    def apply(params: Params, tokens: jax.Array, key: jax.Array | None) -> Any:
+    def variables_of(module: Any) -> dict[str, jax.Array]:
+        return by_path(nnx.to_pure_dict(nnx.state(module, others)))
+
+    def load(module: Any, kind: Any, arrays: Mapping[str, Any]) -> None:
+        state = nnx.state(module, kind)
+        filled = jax.tree.map_with_path(
+            lambda path, own: jnp.asarray(arrays.get(path_name(path), own)), nnx.to_pure_dict(state)
+        )
+        nnx.replace_by_pure_dict(state, filled)
+        nnx.update(module, state)
+
+    def apply(params: Params, tokens: jax.Array, key: jax.Array | None, saved: Any = None) -> Any:
         # A new module has this update's dropout. XLA drops its initial weights, which nothing uses.
         fixed = keys.root("buffers")
         module = build(nnx.Rngs(fixed, dropout=fixed if key is None else key))
-        state = nnx.state(module, nnx.Param)
-        nnx.replace_by_pure_dict(state, jax.tree.map(jnp.asarray, params))
-        nnx.update(module, state)
+        load(module, nnx.Param, by_path(params))
+        if saved:
+            load(module, others, saved)
         (module.eval if key is None else module.train)()
-        return module(tokens, **_mode(module, key))
+        before = variables_of(module)
+        logits = module(tokens, **_mode(module, key))
+        for path, after in variables_of(module).items():
+            if after is not before.get(path, after):
+                raise UsageError(_STATEFUL.format(f"changing {path}"))
+        return logits
 
-    return OwnModel(make, apply, dict(parts or {}))
+    def make_variables(key: jax.Array) -> dict[str, jax.Array]:
+        return variables_of(build(nnx.Rngs(key)))
+
+    return OwnModel(make, apply, dict(parts or {}), make_variables=make_variables)
 
 
 def _mode(module: Any, key: jax.Array | None) -> dict[str, Any]:

@@ -57,8 +57,13 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
+def by_path(tree: Params) -> dict[str, Any]:
+    """The leaves by their paths, in the tree's order."""
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
 def shapes_by_path(tree: Params) -> dict[str, tuple[int, ...]]:
-    return {path_name(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {path: leaf.shape for path, leaf in by_path(tree).items()}
 
 
 def as_matrices(params: Params) -> Matrices:
@@ -119,6 +124,14 @@ class Model(abc.ABC):
 
     def for_rows(self, length: int) -> "Model":
         """The model, told how long the rows are."""
+        return self
+
+    def variables(self, key: jax.Array) -> dict[str, jax.Array]:
+        """By path, the fresh arrays that it holds besides its parameters. Nothing trains them."""
+        return {}
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Model":
+        """The model, with these in place of its own."""
         return self
 
     def in_training(self, key: jax.Array) -> "Model":

@@ -46,7 +46,7 @@ class _Board:
                 for record in curve.records[self._written.get((arm, number), 0) :]:
                     event = Event(wall_time=time.time(), step=record["update"])
                     for name, value in record.items():
-                        if name not in _NOT_PLOTTED and value is not None:
+                        if name not in _NOT_PLOTTED and isinstance(value, int | float):
                             event.summary.value.add(tag=name, simple_value=value)
                     RecordWriter(file).write(event.SerializeToString())
             self._written[arm, number] = len(curve)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from plateau_jax.curves.curve import CONTROL
+from plateau_jax.errors import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,6 +33,7 @@ def new_figure(width: float, height: float, title: str) -> Figure:
         def _repr_png_(self) -> bytes:  # shows itself even if pyplot was never imported
             return to_png(self)
 
+    title = printable(title)
     figure = NotebookFigure(figsize=(width, height), layout="constrained")
     figure.suptitle(title, fontsize=10, parse_math=False, wrap=True)
     return figure
@@ -71,7 +73,7 @@ def add_legend(figure: Figure, xlabel: str | None = None) -> None:
     columns = max(1, int(figure.get_figwidth() / inches_each))
     legend = figure.legend(
         handles.values(),
-        [*handles],
+        [*map(printable, handles)],
         loc="outside lower center",
         ncols=columns,
         frameon=False,

@@ -11,6 +11,7 @@ import numpy as np
 
 from plateau_jax.curves.curve import CONTROL, Curve
 from plateau_jax.curves.phases import RETENTION
+from plateau_jax.errors import printable
 from plateau_jax.report import canvas
 from plateau_jax.report.canvas import COLOURS, GREY
 from plateau_jax.report.text import Json, level_name
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_ARMS_A_PANEL = 3
+_MOST_POINTS = 4000  # of a line: several to a pixel
 _ENDINGS = ("branches", "runs", "diagnoses")
 
 _Line = tuple[str, Curve, Json | None]  # a label, a curve and how it ended
@@ -91,7 +93,7 @@ def _draw_takeoffs(config: Json, branches: Sequence[Json]) -> Figure:
         own = [branch for branch in branches if branch["arm"] == arm]
         for branch, height in zip(own, np.linspace(row - 0.2, row + 0.2, len(own)), strict=True):
             canvas.mark(axes, branch["waited"], height, branch["status"], colours[arm])
-    axes.set_yticks(range(len(arms)), arms, parse_math=False)
+    axes.set_yticks(range(len(arms)), [*map(printable, arms)], parse_math=False)
     axes.set(xlabel="Updates from the branch point", xlim=(0, None), ylim=(len(arms) - 0.5, -0.5))
     canvas.add_legend(figure)
     return figure
@@ -108,7 +110,7 @@ def _draw_screen(figure: Figure, lines: Sequence[_Line], arms: Sequence[str]) ->
         panel = figure.add_subplot(
             rows, columns, index, xlim=(0, 1.03 * longest + 1), ylim=(0, 1.03)
         )
-        panel.set_title(arm, loc="left", fontsize=8, parse_math=False)
+        panel.set_title(printable(arm), loc="left", fontsize=8, parse_math=False)
         panel.tick_params(labelsize=8)
         for label, curve, ending in lines:
             if label in (lines[0][0], arm):
@@ -120,16 +122,22 @@ def _draw_screen(figure: Figure, lines: Sequence[_Line], arms: Sequence[str]) ->
 
 
 def _draw_line(axes: Axes, curve: Curve, metric: str, colour: str, label: str | None) -> None:
-    treated = sum(record["phase"] != RETENTION for record in curve.records)
+    treated = _count_treated(curve)
     x, y, last = curve.updates, curve[metric], max(treated - 1, 0)
-    axes.plot(x[:treated], y[:treated], color=colour, linewidth=1.3, label=label)
-    axes.plot(x[last:], y[last:], ":", color=colour, linewidth=1.3)
+    stride = math.ceil(len(curve) / _MOST_POINTS)
+    for rows, style, name in ((range(treated), "-", label), (range(last, len(curve)), ":", None)):
+        shown = [*rows[:-1:stride], *rows[-1:]]
+        axes.plot(x[shown], y[shown], style, color=colour, linewidth=1.3, label=name)
+
+
+def _count_treated(curve: Curve) -> int:
+    return int((np.asarray(curve.labels("phase"), object) != RETENTION).sum())
 
 
 def _mark_ending(axes: Axes, curve: Curve, ending: Json | None, colour: str) -> None:
     if ending is None:
         return
-    treated = (r["update"] for r in reversed(curve.records) if r["phase"] != RETENTION)
-    at = ending["takeoff"] if ending["status"] == "took_off" else next(treated, 0)
+    last_treated = curve.updates[max(_count_treated(curve) - 1, 0)]
+    at = ending["takeoff"] if ending["status"] == "took_off" else last_treated
     height = float(np.interp(at, curve.updates, curve["accuracy"]))
     canvas.mark(axes, at, height, ending["status"], colour)

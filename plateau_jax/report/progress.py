@@ -7,11 +7,13 @@ from typing import Self
 import rich.console
 import rich.progress
 
+from plateau_jax.errors import printable
+
 _SECONDS_BETWEEN_LINES = 10
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:

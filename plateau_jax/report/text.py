@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plateau_jax.curves.phases import TREATMENT
+from plateau_jax.errors import printable
 
 Json = Mapping[str, Any]
 _WIDTH = 100
@@ -21,14 +22,16 @@ class Table:
     def to_text(self) -> str:
         if self.is_prose:
             return "\n".join(map(self._stacked, self.rows))
-        lines = [self.header, *self.rows]
+        lines = [[*map(printable, line)] for line in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
     def _stacked(self, row: Sequence[str]) -> str:
         named = (f"    {name}: {cell}" for name, cell in zip(self.header[2:], row[2:], strict=True))
         lines = (f"{row[0].upper()}: {row[1]}", *named)
-        return "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent=" " * 6) for line in lines)
+        return "\n".join(
+            textwrap.fill(printable(line), _WIDTH, subsequent_indent=" " * 6) for line in lines
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +52,10 @@ class Summary:
         def wrap(paragraphs: Sequence[str]) -> str:
             # Paths and flags stay whole, so that they can be copied.
             fill = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False).fill
-            return "\n".join(map(fill, paragraphs))
+            return "\n".join(fill(printable(paragraph)) for paragraph in paragraphs)
 
         tables = [f"{table.title}\n{table.to_text()}".lstrip("\n") for table in self.tables]
-        commands = [f"{purpose}\n  {command}" for purpose, command in self.commands]
+        commands = ["\n  ".join(map(printable, pair)) for pair in self.commands]
         blocks = [wrap([self.title, *self.context]), *tables, wrap(self.findings), *commands]
         blocks += [wrap(self.notes), *(section.to_text() for section in self.sections)]
         return "\n\n".join(filter(None, blocks))
@@ -79,7 +82,10 @@ def status(branch: Json) -> str:
         return f"missed the early check at {branch['stopped_at']:,}"
     early = ", stopped early" if branch.get("stopped_in") else ""
     doubt = f"; the log {branch['doubt']}" if branch.get("doubt") else ""
-    return f"{branch['status'].replace('_', ' ')}{fall}{early}{doubt}"
+    still = branch.get("still_in_wait", 0) + branch.get("still_in_retention", 0)
+    stood = f"; stood still for {still:,} updates" if still else ""
+    copy = "" if branch.get("copy_of") is None else f"; a copy of order {branch['copy_of']}"
+    return f"{branch['status'].replace('_', ' ')}{fall}{early}{doubt}{stood}{copy}"
 
 
 def checks_table(result: Json) -> Table:

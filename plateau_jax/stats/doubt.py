@@ -5,12 +5,14 @@ The judge ranks a control there, and a treated branch at its takeoff or last.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from plateau_jax.curves.curve import Curve, first_streak, status_of
+from plateau_jax.curves.standstill import updates_stood_still
 from plateau_jax.stats.endings import BranchResult
 
 
@@ -27,7 +29,9 @@ class Watched(NamedTuple):
     last_low: int
 
 
-def watch(curve: Curve, treated_until: float, threshold: float, hold: int) -> Watched:
+def watch(
+    curve: Curve, treated_until: float, threshold: float, hold: int, retained_from: float = math.inf
+) -> Watched:
     """A streak must start in treatment. Later evaluations may confirm it."""
     updates, is_high, first = curve.updates, curve["accuracy"] > threshold, curve.records[0]
     start, seen = first_streak(is_high, hold), updates[updates <= treated_until]
@@ -45,6 +49,8 @@ def watch(curve: Curve, treated_until: float, threshold: float, hold: int) -> Wa
         fell_at=int(fallen[0]) if fallen.size and not curve.diverged else None,
         waited=waited,
         tokens=curve.tokens_by(waited) or None,
+        still_in_wait=updates_stood_still(curve, 0, waited),
+        still_in_retention=updates_stood_still(curve, retained_from, math.inf),
     )
     return Watched(ending, seen, last_low)
 

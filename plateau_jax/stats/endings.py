@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +18,8 @@ class BranchResult:
         tokens: How many it had trained on by `waited`, if that is known.
         stopped_in: `treatment` or `retention`, if `--stop=decided` cut it short there.
         earliest: The soonest that it can have taken off, if a log from elsewhere leaves `doubt`.
+        copy_of: The order that it merely repeats. It then counts for nothing.
+        still_in_wait, still_in_retention: How many updates there moved no weight, as at rate 0.
     """
 
     arm: str
@@ -31,6 +33,9 @@ class BranchResult:
     stopped_in: str | None = None
     earliest: int | None = None
     doubt: str | None = None
+    copy_of: int | None = None
+    still_in_wait: int = 0
+    still_in_retention: int = 0
 
     @property
     def time(self) -> float:
@@ -76,6 +81,27 @@ class Finals:
     treated: Bounds
     control: Bounds
     separated: bool
+
+
+def as_counted(treated: Side, control: Side) -> tuple[Side, Side]:
+    """The two sides with each run once, and with no control waiting while it stood still."""
+
+    def trained(branch: BranchResult) -> BranchResult:
+        if not branch.still_in_wait:
+            return branch
+        waited = _waited(branch) - branch.still_in_wait
+        changes: dict[str, Any] = {"waited": waited, "still_in_wait": 0}
+        changes["tokens"] = branch.tokens and branch.tokens * waited // _waited(branch)
+        if branch.takeoff is None:
+            changes["earliest"] = waited + 1
+            changes["doubt"] = f"stood still after {waited:,} updates of training"
+        else:
+            changes["takeoff"] = waited
+            changes["earliest"] = branch.earliest and max(0, branch.earliest - branch.still_in_wait)
+        return dataclasses.replace(branch, **changes)
+
+    treated, control = ([b for b in side if b.copy_of is None] for side in (treated, control))
+    return treated, [trained(branch) for branch in control]
 
 
 def measure_gain(treated: Side, control: Side) -> Gain:

@@ -12,6 +12,7 @@ from plateau_jax.curves.curve import CONTROL, Curve, split_curves
 from plateau_jax.curves.phases import Phases
 from plateau_jax.protocol import Branching, Evaluation
 from plateau_jax.stats.referee import Referee, shortfall
+from plateau_jax.stats.start import off_plateau
 from plateau_jax.stats.verdict import Verdict, family_p
 
 _Json = Mapping[str, Any]
@@ -129,7 +130,15 @@ class Pool:
         for label in (arm, *reruns):
             curves[label] = [self.sources(label)[order].curves[label, order] for order in sources]
         phases = Phases(first["threshold"], *self._rules())
-        referee = Referee(phases, curves, lambda *_: shortfall(self.checks(arm)), reruns)
+        states = [part.result["branch_point"]["state"] for part in self.parts]
+        referee = Referee(
+            phases,
+            curves,
+            lambda *_: shortfall(self.checks(arm)),
+            reruns,
+            start=next(filter(off_plateau, states), states[0]),
+            has_one_order=any(part.result.get("has_one_order") for part in self.parts),
+        )
         verdict = referee.verdict(arm)
         return dataclasses.replace(
             verdict,

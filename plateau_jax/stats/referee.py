@@ -2,20 +2,27 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from plateau_jax.curves.curve import CONTROL, Curve, status_of
+import numpy as np
+
+from plateau_jax.curves.curve import CONTROL, TRAIN_LOSS, Curve, status_of
 from plateau_jax.curves.phases import RETENTION, Leg, Phases
+from plateau_jax.curves.plateau import ON
+from plateau_jax.curves.standstill import updates_stood_still
 from plateau_jax.stats.endings import (
     BranchResult,
     Gain,
     Side,
+    as_counted,
     caution,
     compare_finals,
     measure_gain,
     rerun_spread,
 )
+from plateau_jax.stats.start import UNKNOWN, off_plateau, unstuck_controls
 from plateau_jax.stats.verdict import ALPHA, Judge, Verdict
 
 Curves = Sequence[Curve]
@@ -29,17 +36,21 @@ class Referee:
         curves: By arm and then by data order, the control first.
         undelivered: How an arm's check failed, if it did, from its label and `while_treated`.
         reruns: The arms that only stand in for a rerun.
+        start: The state of the checkpoint.
+        has_one_order: Whether nothing in training depends on the data order.
     """
 
     phases: Phases
     curves: Mapping[str, Curves]
     undelivered: Callable[[str, Curves, Curves], str | None]
     reruns: Sequence[str] = ()
+    start: str = ON
+    has_one_order: bool = False
 
     @functools.cached_property
     def _judge(self) -> Judge:
         floor = self.phases.test.retention_floor if self.phases.test.retention else None
-        return Judge(self.phases.threshold, floor, len(self._arms))
+        return Judge(self.phases.threshold, floor, len(self._arms), no_test=off_plateau(self.start))
 
     @property
     def _arms(self) -> list[str]:
@@ -64,9 +75,14 @@ class Referee:
         """Once `next_legs` has ended every branch."""
         treated, control = self._as_decided(arm)
         failure = self.undelivered(arm, *while_treated(treated, control))
-        verdict = self._judge.verdict(self._endings(treated), self._endings(control), failure)
+        judge = self._judge
+        if self.start == UNKNOWN:
+            rules = self.phases.threshold, self.phases.evaluation.hold
+            unstuck = unstuck_controls(self.curves[CONTROL], *rules)
+            judge = dataclasses.replace(judge, no_test=unstuck)
+        verdict = judge.verdict(self._endings(treated), self._endings(control), failure)
         # The controls may have gone on for another arm, which narrows the gain.
-        sides = self.endings(arm), self.endings(CONTROL)
+        sides = as_counted(self.endings(arm), self.endings(CONTROL))
         gain = measure_gain(*sides)
         notes = () if arm in self.reruns else self._cautions(gain, verdict.p_value <= ALPHA)
         return dataclasses.replace(verdict, gain=gain, finals=compare_finals(*sides), notes=notes)
@@ -97,14 +113,13 @@ class Referee:
         return [c.until(now) for c in treated], [c.until(now) for c in control]
 
     def _endings(self, curves: Curves) -> Side:
-        def ending(curve: Curve) -> BranchResult:
+        endings, firsts = [], dict[Any, int]()
+        for curve in curves:
             phases, first = self.phases, curve.records[0]
-            takeoff, waited, leg = (
-                phases.takeoff(curve),
-                phases.waited(curve),
-                phases.next_leg(curve),
-            )
-            return BranchResult(
+            takeoff, waited = phases.takeoff(curve), phases.waited(curve)
+            leg, end = phases.next_leg(curve), phases.treatment_end(curve)
+            original = firsts.setdefault(self._run_of(curve), first["order"])
+            ending = BranchResult(
                 first["arm"],
                 first["order"],
                 takeoff,
@@ -114,9 +129,19 @@ class Referee:
                 waited=waited,
                 tokens=curve.tokens_by(waited),
                 stopped_in=leg.phase if leg else None,
+                copy_of=None if original == first["order"] else original,
+                still_in_wait=updates_stood_still(curve, 0, waited),
+                still_in_retention=updates_stood_still(curve, end or math.inf, math.inf),
             )
+            endings.append(ending)
+        return endings
 
-        return [ending(curve) for curve in curves]
+    def _run_of(self, curve: Curve) -> Any:
+        """Equal for copies of one run: other rows give other losses from the first update on."""
+        if self.has_one_order:
+            return ()
+        losses = np.append(curve["loss"][1:2], curve[TRAIN_LOSS][1:2])
+        return losses.tobytes() if losses.size and np.isfinite(losses).all() else id(curve)
 
     def _cautions(self, gain: Gain, is_sooner: bool) -> tuple[str, ...]:
         limits = {"one evaluation interval": float(self.phases.evaluation.every)}

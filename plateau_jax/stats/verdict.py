@@ -13,6 +13,7 @@ from plateau_jax.stats.endings import (
     Finals,
     Gain,
     Side,
+    as_counted,
     compare_finals,
     measure_gain,
     median_wait,
@@ -32,12 +33,13 @@ class Verdict:
 
     Attributes:
         separated: Whether every treated takeoff was seen to come strictly before every control's.
-        retained: Whether the skill stayed with the levers off; None with nothing to check.
+        retained: Whether few enough branches missed retention; None with nothing to check.
         p_value: The exact one-sided permutation p of the takeoffs' rank sum.
         p_family: `p_value` times the number of arms, at most 1. It does not change the outcome.
         p_is_bound: Some takeoffs were not waited for, and p is the largest still possible.
         notes: Reasons to read the gain with care.
         confirm: For a pass, the command that tests the arm again on fresh data orders.
+        no_test: Why the branches make no test of a fix, as with a start off the plateau.
     """
 
     arm: str
@@ -52,6 +54,7 @@ class Verdict:
     finals: Finals | None
     notes: tuple[str, ...] = ()
     confirm: str | None = None
+    no_test: str | None = None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Verdict":
@@ -88,8 +91,10 @@ class Fixes(NamedTuple):
 
     more_branches: str = "raise --orders"
     longer_runs: str = "raise --cap"
+    evener_runs: str = "keep the learning rate above 0 for longer"
     retention: str = "set --retention above 0"
     longer_retention: str = "lengthen --retention"
+    other_rows: str = "let orders differ in their rows, with a batch_size under the data set's"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,18 +107,21 @@ class Judge:
     Attributes:
         floor: The accuracy that treated branches must end at; None with no retention check.
         arms: How many treated arms share the controls.
+        no_test: Why the branches make no test, if they make none.
     """
 
     threshold: float
     floor: float | None
     arms: int = 1
     fixes: Fixes = dataclasses.field(default_factory=Fixes)
+    no_test: str | None = None
 
     def verdict(self, treated: Side, control: Side, undelivered: str | None = None) -> Verdict:
         """Judges an arm whose outcome is decided. `undelivered` says how its check failed."""
         decided = self.decide(treated, control, undelivered)
         if decided is None:
             raise ValueError(f"The outcome of {treated[0].arm} is not decided yet.")
+        treated, control = as_counted(treated, control)
         p = _p_range(treated, control)[1]
         is_checked = not any(branch.stopped_in for branch in treated)
         return Verdict(
@@ -127,14 +135,16 @@ class Judge:
             p_is_bound=_is_any_open(treated, control),
             gain=measure_gain(treated, control),
             finals=compare_finals(treated, control),
+            no_test=self.no_test,
         )
 
     def decide(
         self, treated: Side, control: Side, undelivered: str | None = None
     ) -> tuple[Outcome, str] | None:
         """The outcome and its reason, if they hold however the unfinished branches end."""
-        if obstacle := _obstacle(treated, control, undelivered, self.fixes):
+        if obstacle := self._obstacle(treated, control, undelivered):
             return obstacle
+        treated, control = as_counted(treated, control)
         least, most = _p_range(treated, control)
         if least > ALPHA:
             return _not_sooner(treated, control, self.fixes)
@@ -152,39 +162,88 @@ class Judge:
         is_unchecked = outcomes[0][0] == "pass" and any(branch.stopped_in for branch in treated)
         return None if is_unchecked else outcomes[0]
 
-    def _misses(self, treated: Side, control: Side) -> int:
-        low = sum(branch.takeoff is not None and self._is_low(branch) for branch in treated)
+    def _obstacle(
+        self, treated: Side, control: Side, undelivered: str | None
+    ) -> tuple[Outcome, str] | None:
+        """What stands in the way of comparing takeoffs at all."""
+        if orders := _diverged_orders(control):
+            return "void", f"the control diverged on order {orders}"
+        if orders := _diverged_orders(treated):
+            return "fail", f"it diverged on order {orders}"
+        if undelivered:
+            return "not_delivered", undelivered
+        if self.no_test:
+            return "inconclusive", f"this is no test of a fix, since {self.no_test}"
+        if min(len(treated), len(control)) < FEWEST_BRANCHES:
+            few = f"fewer than {FEWEST_BRANCHES} branches a side; {self.fixes.more_branches}"
+            return "inconclusive", few
+        ours, theirs = map(len, as_counted(treated, control))
+        if min(ours, theirs) < FEWEST_BRANCHES:
+            return "inconclusive", (
+                f"copies of one run count once, which leaves {ours} treated and {theirs} control, "
+                f"and a side needs {FEWEST_BRANCHES}; {self.fixes.other_rows}"
+            )
+        return None
+
+    def _misses(self, treated: Side, control: Side) -> Side:
+        """The branches that count against retention."""
+        low = [branch for branch in treated if branch.takeoff is not None and self._is_low(branch)]
+        stuck = [branch for branch in treated if branch.takeoff is None]
         excused = _soonest(control).count(math.inf) * len(treated) // len(control)
-        return low + max(0, _count_stuck(treated) - excused)
+        return low + stuck[excused:]
 
     def _is_low(self, branch: BranchResult) -> bool:
-        return branch.final is None or branch.final < (self.floor or 0)
+        """However low the floor, a branch that is back under the threshold has lost the skill."""
+        return (branch.final or 0) < (self.floor or 0) or self._fell_back(branch)
+
+    def _fell_back(self, branch: BranchResult) -> bool:
+        return (branch.final or 0) <= self.threshold
 
     def _is_retained(self, treated: Side, control: Side) -> bool | None:
-        misses = self._misses(treated, control)
-        holds = misses <= len(treated) // _BRANCHES_PER_MISS
-        if self.floor is None or (holds and _count_stuck(treated) == len(treated)):
+        if self.floor is None:
             return None
-        return holds
+        if len(self._misses(treated, control)) > len(treated) // _BRANCHES_PER_MISS:
+            return False
+        return None if _count_stuck(treated) == len(treated) or _stood_still(treated) else True
 
     def _sooner(self, treated: Side, control: Side, medians: str) -> tuple[Outcome, str]:
-        sooner, retained = (
-            f"sooner than the control ({medians})",
-            self._is_retained(treated, control),
-        )
+        sooner = f"sooner than the control ({medians})"
+        retained, misses = self._is_retained(treated, control), self._misses(treated, control)
         if retained is None:
-            return "inconclusive", f"{sooner}, but with no retention check; {self.fixes.retention}"
+            fix = self.fixes.retention
+            if self.floor is not None and _stood_still(treated):
+                fix = "the weights stood still in it, as at a rate of 0, so lengthen the schedule"
+            return "inconclusive", f"{sooner}, but with no retention check; {fix}"
+        if not misses:
+            stuck = _count_stuck(treated)
+            which = f" in the {len(treated) - stuck} of {len(treated)} that took off" * bool(stuck)
+            return "pass", f"{sooner}, and the skill stayed with the levers off{which}"
+        missed = (
+            f"{len(misses)} of {len(treated)} treated branches missed the retention floor of "
+            f"{self.floor:g} ({', '.join(map(self._end_of, misses))})"
+        )
         if retained:
-            return "pass", f"{sooner}, and the skill stayed with the levers off"
-        missed = f"{self._misses(treated, control)} of {len(treated)} treated branches"
-        fell_back = any(b.takeoff is not None and (b.final or 0) <= self.threshold for b in treated)
+            return "pass", f"{sooner}; {missed}, and one in {_BRANCHES_PER_MISS} may"
+        fell_back = any(b.takeoff is not None and self._fell_back(b) for b in treated)
         if 2 * sum(map(self._is_low, control)) > len(control) and not fell_back:
             return "inconclusive", (
-                f"{sooner}, but {missed} ended under {self.floor:g}, as most controls did; the "
-                f"floor is out of reach, so {self.fixes.longer_retention} or choose another "
-                "--retention_floor"
+                f"{sooner}, but {missed}, as most controls did; the floor is out of reach, so "
+                f"{self.fixes.longer_retention} or choose another --retention_floor"
             )
-        return "fail", f"{sooner}, but the skill did not stay: {missed} ended under {self.floor:g}"
+        lost = "the skill did not stay: " if fell_back else ""
+        return "fail", f"{sooner}, but {lost}{missed}"
+
+    def _end_of(self, branch: BranchResult) -> str:
+        if branch.takeoff is None:
+            return f"order {branch.order} never took off"
+        # Rounded down, so that a near miss is not shown as the floor itself.
+        final = math.floor(round((branch.final or 0) * 1000, 6)) / 1000
+        under = ", back under the threshold" if self._fell_back(branch) else ""
+        return f"order {branch.order} ended at {final:.3f}{under}"
+
+
+def _stood_still(treated: Side) -> bool:
+    return any(branch.still_in_retention for branch in treated if branch.takeoff is not None)
 
 
 def _ended(side: Side, takes_off: bool, final: float) -> Side:
@@ -204,27 +263,9 @@ def _is_any_open(treated: Side, control: Side) -> bool:
 
 def _p_range(treated: Side, control: Side) -> tuple[float, float]:
     if _is_any_open(treated, control):
-        return p_range(_times(treated), _times(control))
+        return p_range(_times(treated), _soonest(control))
     p = sooner_p_value(_times(treated), _soonest(control))
     return p, p
-
-
-def _obstacle(
-    treated: Side, control: Side, undelivered: str | None, fixes: Fixes
-) -> tuple[Outcome, str] | None:
-    """What stands in the way of comparing takeoffs at all."""
-    if orders := _diverged_orders(control):
-        return "void", f"the control diverged on order {orders}"
-    if orders := _diverged_orders(treated):
-        return "fail", f"it diverged on order {orders}"
-    if undelivered:
-        return "not_delivered", undelivered
-    if min(len(treated), len(control)) < FEWEST_BRANCHES:
-        return (
-            "inconclusive",
-            f"fewer than {FEWEST_BRANCHES} branches a side; {fixes.more_branches}",
-        )
-    return None
 
 
 def _not_sooner(treated: Side, control: Side, fixes: Fixes) -> tuple[Outcome, str]:
@@ -236,8 +277,8 @@ def _not_sooner(treated: Side, control: Side, fixes: Fixes) -> tuple[Outcome, st
         if doubts := [b for b in (*control, *treated) if b.doubt]:
             named = "; ".join(f"{b.arm}, order {b.order}, {b.doubt}" for b in doubts[:3])
             return "inconclusive", (
-                f"the logs are too short or too uneven to say ({named}"
-                f"{'; and more' if doubts[3:] else ''}); {fixes.longer_runs}, on the same steps"
+                f"the runs are too short or too uneven to say ({named}"
+                f"{'; and more' if doubts[3:] else ''}); {fixes.evener_runs}"
             )
         return "inconclusive", (
             f"the runs were too short: {_count_stuck(treated)} of {len(treated)} treated branches "

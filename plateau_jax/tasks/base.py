@@ -76,15 +76,15 @@ class Task(abc.ABC):
         referent: Any = None,
         *,
         vocab_size: int | None = None,
-        held_out: int | None = None,
+        held_out: Any = None,
         name: str = "own_rows",
     ) -> "Task":
         """A finite data set. Each array is what a sampler would return, with a row for each row.
 
         Args:
             vocab_size: Default: one more than the largest token.
-            held_out: How many distinct rows are kept for evaluation. Default: a fifth of them,
-                and at most 2,048.
+            held_out: A bool for each row, true on those that are kept for evaluation. Or how
+                many distinct rows to draw for that. Default: a fifth of them, and at most 2,048.
         """
         from plateau_jax.tasks.finite import split_rows
 
@@ -92,9 +92,9 @@ class Task(abc.ABC):
 
     @staticmethod
     def from_npz(
-        path: str | os.PathLike[str], *, vocab_size: int | None = None, held_out: int | None = None
+        path: str | os.PathLike[str], *, vocab_size: int | None = None, held_out: Any = None
     ) -> "Task":
-        """As `from_rows`, with the arrays `tokens`, `is_answer` and any `referent` in a file."""
+        """As `from_rows`, from a file of `tokens`, `is_answer`, `referent` and `is_held_out`."""
         from plateau_jax.tasks.finite import read_npz
 
         return read_npz(path, vocab_size, held_out)

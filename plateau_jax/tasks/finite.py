@@ -26,7 +26,7 @@ _MOST_TOKENS_GUESSED = 1_000_000  # a larger token is more likely a mark for pad
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Finite(Task):
-    """No row of `training` equals one of `held_out`.
+    """Unless the split is the user's own, no row of `training` equals one of `held_out`.
 
     Attributes:
         file: Set if `--task=FILE` gives this very task.
@@ -38,6 +38,7 @@ class Finite(Task):
     held_out: own.Plain
     tokens_known: int
     name: str
+    has_own_split: bool = False
     file: pathlib.Path | None = None
 
     @property
@@ -83,7 +84,7 @@ class Finite(Task):
         return int(max(part.is_answer.sum(axis=1).max() for part in (self.training, self.held_out)))
 
 
-def read_npz(path: str | os.PathLike[str], vocab_size: int | None, held_out: int | None) -> Finite:
+def read_npz(path: str | os.PathLike[str], vocab_size: int | None, held_out: Any) -> Finite:
     file, how = pathlib.Path(path).expanduser(), "np.savez(FILE, tokens=..., is_answer=...)"
     if not file.is_file():
         raise UsageError(f"{file} does not exist. Write the rows with {how}.")
@@ -100,18 +101,20 @@ def read_npz(path: str | os.PathLike[str], vocab_size: int | None, held_out: int
             raise UsageError(f"{file} has no array {missing[0]}, but {found}. Write it with {how}.")
         try:
             arrays = [archive.get(name) for name in own.Plain._fields]
+            mask = archive.get("is_held_out")
         except (ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise UsageError(
                 f"{file} holds an object array, which is never unpickled, or is damaged ({error}). "
                 "Pad the rows to one length, and save them as arrays of integers."
             ) from None
-    task = split_rows(arrays, vocab_size, held_out, file.name)
-    return dataclasses.replace(task, file=None if vocab_size or held_out else file.resolve())
+    if mask is not None and held_out is not None:
+        raise UsageError(f"{file} has an array is_held_out, so leave held_out= out.")
+    task = split_rows(arrays, vocab_size, held_out if mask is None else mask, file.name)
+    is_as_saved = vocab_size is None and held_out is None
+    return dataclasses.replace(task, file=file.resolve() if is_as_saved else None)
 
 
-def split_rows(
-    given: Sequence[Any], vocab_size: int | None, held_out: int | None, name: str
-) -> Finite:
+def split_rows(given: Sequence[Any], vocab_size: int | None, held_out: Any, name: str) -> Finite:
     own.require_name(name)
     with users_code(f"Reading {name} as arrays", "Pad the rows to one length."):
         plain = own.Plain(np.asarray(given[0]), np.asarray(given[1]))
@@ -123,6 +126,8 @@ def split_rows(
     own.require_sound(plain, vocab_size, name, in_every_row=True)
     plain = jax.tree.map(lambda array: array.astype(np.int32), plain)
     plain = plain._replace(is_answer=plain.is_answer.astype(bool))
+    if np.ndim(held_out):
+        return Finite(*_split_as_marked(plain, held_out, name), int(vocab_size), name, True)
 
     whole_rows = np.ascontiguousarray(plain.tokens).view(f"V{4 * plain.tokens.shape[1]}")[:, 0]
     _, first, kind = np.unique(whole_rows, return_index=True, return_inverse=True)
@@ -139,3 +144,16 @@ def split_rows(
         for rows in (~np.isin(kind, chosen), first[chosen])
     )
     return Finite(training, evaluation, int(vocab_size), name)
+
+
+def _split_as_marked(plain: own.Plain, marks: Any, name: str) -> tuple[own.Plain, own.Plain]:
+    mask, count = np.asarray(marks), len(plain.tokens)
+    if mask.shape != (count,) or not np.isin(mask, (0, 1)).all() or mask.all() or not mask.any():
+        raise UsageError(
+            f"{name}: the held-out rows must be marked by {count:,} bools, one for each row, some "
+            f"true and some false. These have shape {mask.shape} and type {mask.dtype}."
+        )
+    # Evaluation takes the first so many, which must not be those of one kind.
+    shuffled_out = np.random.RandomState(0).permutation(np.flatnonzero(mask))
+    training = jax.tree.map(lambda array: array[mask == 0], plain)
+    return training, jax.tree.map(lambda array: array[shuffled_out], plain)

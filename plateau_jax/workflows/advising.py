@@ -128,7 +128,7 @@ def _tests(
             if d["slow_half"] == half
         )
         # An optax transform hides the rate that Muon's default follows.
-        dose = "" if experiment.optimizer_setting("learning_rate") is not None else ":lr=1e-3"
+        dose = "" if experiment.stated_rate is not None else ":lr=1e-3"
         feeds = {arm + dose * (arm == "muon"): why for arm, why in _FEEDS[half].items()}
         arms = {arm: why for arm, why in feeds.items() if _fits(arm, experiment)}
         if arms and (start := next(filter(None, starts), None)):

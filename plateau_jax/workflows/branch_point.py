@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from plateau_jax import checkpoints, devices
+from plateau_jax import checkpoints, devices, optimizer_state
 from plateau_jax.catalogue import (
     PAST_THE_PLATEAU,
     Catalogue,
@@ -22,7 +22,8 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.foreign_checkpoint import ForeignCheckpoint, read_foreign
 from plateau_jax.run_folder import PathLike, RunFolder
 from plateau_jax.runs import TrainRun
-from plateau_jax.workflows import recording
+from plateau_jax.tasks.finite import Finite
+from plateau_jax.workflows import origins, recording
 from plateau_jax.workflows.commands import Start
 
 CheckpointLike = Checkpoint | TrainRun | PathLike
@@ -36,13 +37,22 @@ def is_foreign(given: CheckpointLike | None) -> bool:
     return checkpoints.is_orbax(path) and not RunFolder(path).is_run
 
 
-def foreign_checkpoint(given: Any, experiment: Experiment) -> ForeignCheckpoint:
-    """With no curve to go by, one evaluation says whether it has taken off."""
+def foreign_checkpoint(given: Any, experiment: Experiment) -> tuple[ForeignCheckpoint, Experiment]:
+    """Reads it. With no curve to go by, one evaluation says whether it has taken off.
+
+    Returns:
+        The checkpoint, and the experiment with the checkpoint's variables in its model.
+    """
     path, named = split_name(given, ("update",))
-    start, plateau = (
-        read_foreign(path, named.get("update"), experiment),
-        recording.plateau_of(experiment),
-    )
+    if isinstance(experiment.task, Finite) and not experiment.task.has_own_split:
+        raise UsageError(
+            f"{path} was trained on your split of the rows, and the task draws another, so it "
+            "would be scored on rows that it has seen. Mark the held-out rows: "
+            "pj.Task.from_rows(..., held_out=MASK), or an array is_held_out in the .npz."
+        )
+    start = read_foreign(path, named.get("update"), experiment)
+    experiment = origins.with_variables(experiment, start.arrays)
+    plateau = recording.plateau_of(experiment)
     metrics = devices.run_once(
         lambda p, rows: evaluate(p, experiment, rows),
         start.arrays["params"],
@@ -59,11 +69,29 @@ def foreign_checkpoint(given: Any, experiment: Experiment) -> ForeignCheckpoint:
             "Name an earlier one."
         )
     reason = f"accuracy is {accuracy:.3f}" if plateau.is_fitted else plateau.beside_levels(accuracy)
-    return dataclasses.replace(start, reason=reason)
+    return dataclasses.replace(start, reason=reason), experiment
+
+
+def with_saved_hyperparameters(experiment: Experiment, start: Start) -> Experiment:
+    """Under `inject_hyperparams`, levers must go by the checkpoint's rate and decay."""
+    if not optimizer_state.find(experiment.shapes[1], optimizer_state.is_injected):
+        return experiment
+    try:
+        (state,) = checkpoints.fit(arrays_of(start), {"optimizer": experiment.shapes[1]}).values()
+    except UsageError:  # another optimizer saved it, so the experiment's starts afresh
+        return experiment
+    optimizer = optimizer_state.with_hyperparameters(experiment.transform, state)
+    injected = optimizer_state.find(state, optimizer_state.is_injected)
+    stated = {}
+    for name in ("learning_rate", "weight_decay"):
+        nodes = [node for node in injected if name in node.hyperparams]
+        if len(nodes) == 1 and name not in getattr(nodes[0], "hyperparams_states", ()):
+            stated[name] = float(f"{nodes[0].hyperparams[name]:.6g}")
+    return experiment.with_parts(optimizer=optimizer, **stated)
 
 
 def arrays_of(start: Start) -> checkpoints.Arrays:
-    """Its `params` and `optimizer`."""
+    """Its `params`, its `optimizer`, and any `variables`."""
     return start.arrays if isinstance(start, ForeignCheckpoint) else restore(start)
 
 

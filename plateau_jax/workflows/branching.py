@@ -6,8 +6,11 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plateau_jax import checkpoints, devices, keys, optimizers
+from plateau_jax import checkpoints, devices, keys, optimizer_state
 from plateau_jax.arms import ArmLike
+from plateau_jax.curves.curve import Curve
+from plateau_jax.curves.phases import Leg
+from plateau_jax.curves.plateau import ON
 from plateau_jax.engine import runner
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.stopping import Stopper
@@ -17,7 +20,7 @@ from plateau_jax.levers.base import Lever
 from plateau_jax.report.board import Watcher, watcher
 from plateau_jax.report.progress import say
 from plateau_jax.report.summary import name_origin
-from plateau_jax.run_folder import PathLike
+from plateau_jax.run_folder import PathLike, without_home
 from plateau_jax.runs import BranchTest, finish
 from plateau_jax.workflows import recording
 from plateau_jax.workflows.baseline_cache import with_baseline
@@ -98,7 +101,8 @@ def run_test(plan: Plan, stopper: Stopper, *, tensorboard: bool = False) -> Bran
     with plan.folder.claim(plan.job):
         if plan.folder.result() is None:
             _run(plan, stopper, watch)
-        elif tensorboard:
+        else:
+            plan.folder.mend_records()
             watch(plan.folder.records())
         for spent in (plan.folder.saves, plan.folder.pilots):  # the final weights are kept apart
             shutil.rmtree(spent, ignore_errors=True)
@@ -116,7 +120,9 @@ def preview_test(plan: Plan) -> str:
     source = (
         plan.checkpoint or f"seeds {seeds} to update {branch_at:,}, trained first unless cached"
     )
-    return f"{recording.preview(_job(plan, program, 0), start, plan.folder)}\nCheckpoint: {source}"
+    return (
+        f"{recording.preview(_job(plan, program, 0, ON), start, plan.folder)}\nCheckpoint: {source}"
+    )
 
 
 def _run(plan: Plan, stopper: Stopper, watch: Watcher) -> None:
@@ -133,7 +139,8 @@ def _run(plan: Plan, stopper: Stopper, watch: Watcher) -> None:
     checkpoints.Store(folder.branch_point).save(origin["update"], arrays, origin)
     pilots = Pilots(experiment, (params, optimizer), origin["update"], folder, stopper)
     plan = dataclasses.replace(plan, arms=pilots.calibrate(plan.arms))
-    job = dataclasses.replace(_job(plan, _program(plan), origin["update"]), after_save=watch)
+    job = _job(plan, _program(plan), origin["update"], origin["state"])
+    job = dataclasses.replace(job, after_save=watch)
     start = job.program.shared_state(params, optimizer, shared["later"])
     state, log = runner.run(job, start, folder, stopper)
     final = checkpoints.Store(folder.final_weights)
@@ -153,10 +160,11 @@ def _optimizer(
         if not is_fresh:
             raise UsageError(f"{error} Or start afresh: --set=test.fresh_optimizer=true") from None
         return devices.run_once(
-            lambda p: optimizers.start_at(transform, p, origin["update"]), params
+            lambda p: optimizer_state.start_at(transform, p, origin["update"]), params
         )
     if is_fresh:
-        return devices.run_once(lambda *both: optimizers.restart(transform, *both), state, params)
+        restart = functools.partial(optimizer_state.restart, transform)
+        return devices.run_once(restart, state, params)
     return state
 
 
@@ -175,7 +183,7 @@ def _read_start(plan: Plan, start: Start) -> tuple[checkpoints.Arrays, dict[str,
     origin["checksum"] = checkpoints.checksum(arrays)
     arrays = arrays | {"later": {str(c.update): c.params() for c in later}}
     borrowed = [{"update": c.update, "state": c.state, "reason": c.reason} for c in later]
-    return arrays, {"run": str(start.run)} | origin | {"borrowed": borrowed}
+    return arrays, {"run": without_home(str(start.run))} | origin | {"borrowed": borrowed}
 
 
 def _program(plan: Plan) -> Program:
@@ -187,9 +195,11 @@ def _program(plan: Plan) -> Program:
     )
 
 
-def _job(plan: Plan, program: Program, first_update: int) -> runner.Job:
+def _job(plan: Plan, program: Program, first_update: int, start: str) -> runner.Job:
     levels = recording.plateau_of(plan.experiment).levels
     names = [{"arm": arm.label, "order": order} for arm, order in plan.branches]
-    return runner.Job(
-        "Test", program, names, lambda c: referee_of(plan, c, levels).next_legs(), first_update
-    )
+
+    def next_legs(curves: Sequence[Curve]) -> list[Leg | None]:
+        return referee_of(plan, curves, levels, start).next_legs()
+
+    return runner.Job("Test", program, names, next_legs, first_update)

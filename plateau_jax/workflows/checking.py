@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from plateau_jax.arms import Arm
+from plateau_jax.errors import users_code
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.evidence import Evidence
+from plateau_jax.levers import is_ours
+from plateau_jax.levers.base import Lever
+from plateau_jax.levers.evidence import Check, Evidence
 from plateau_jax.stats.referee import Curves
 
 
@@ -17,7 +20,7 @@ def check_arm(
     lines: list[dict[str, Any]] = []
     for lever in arm.levers:
         each = [
-            (curve, lever.check(Evidence(curve, beside), experiment))
+            (curve, _check(lever, arm, Evidence(curve, beside), experiment))
             for curve, beside in zip(treated, control, strict=True)
         ]
         failed = (pair for pair in each if any(check.delivered is False for check in pair[1]))
@@ -32,11 +35,27 @@ def check_arm(
     return lines
 
 
-def idle_notes(arm: Arm, treated: Curves, control: Curves) -> list[str]:
+def _check(lever: Lever, arm: Arm, evidence: Evidence, experiment: Experiment) -> list[Check]:
+    with users_code(f"The check of {lever.name}"):
+        # NumPy's false would not be `False` to the readers of these lines.
+        checks = [
+            check if check.delivered is None else check._replace(delivered=bool(check.delivered))
+            for check in lever.check(evidence, experiment)
+        ]
+    if lever is arm.levers[-1] and not any(check.delivered is False for check in checks):
+        return checks + _idleness(arm, evidence)
+    return checks
+
+
+def _idleness(arm: Arm, evidence: Evidence) -> list[Check]:
     """A lever can do just as it was asked, and that be what the control does anyway."""
-    if any(Evidence(*pair).differs() for pair in zip(treated, control, strict=True)):
+    if all(lever.is_rerun for lever in arm.levers):  # which is meant to be all but the control
         return []
-    return [f"{arm.label} changed nothing: its losses are the control's, to the last digit."]
+    if not evidence.differs():
+        return [evidence.changed()]
+    if all(map(is_ours, arm.levers)) or (acted := evidence.acted()).delivered:
+        return []
+    return [acted]
 
 
 def describe_doses(arms: Sequence[Arm], experiment: Experiment) -> dict[str, Any]:

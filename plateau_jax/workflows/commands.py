@@ -61,7 +61,7 @@ class Retest:
             return None
         usual = dict(self._usual)
         if usual["test.fresh_optimizer"] is None:
-            usual["test.fresh_optimizer"] = changes_optimizer(arms)
+            usual["test.fresh_optimizer"] = changes_optimizer(arms, self._experiment)
         changes = config.changes_from(usual, self._experiment)
         kept = {path: v for path, v in changes.items() if not path.startswith(self._unused)}
         return [*(f"--arm={arm.label}" for arm in arms), *self._flags, *_as_flags(kept)]

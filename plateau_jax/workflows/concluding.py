@@ -4,30 +4,28 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
-from plateau_jax.arms import Arm, changes_optimizer
+from plateau_jax import optimizer_state
+from plateau_jax.arms import Arm
 from plateau_jax.curves.curve import CONTROL, midway_threshold
 from plateau_jax.curves.phases import Phases
-from plateau_jax.curves.plateau import BEFORE, MEMORISING, ON, RISING, Levels
-from plateau_jax.foreign_checkpoint import UNKNOWN, ForeignCheckpoint
-from plateau_jax.models.base import path_name
+from plateau_jax.curves.plateau import BEFORE, MEMORISING, ON, Levels
+from plateau_jax.foreign_checkpoint import ForeignCheckpoint
 from plateau_jax.stats.referee import Curves, Referee, shortfall, while_treated
+from plateau_jax.stats.start import UNKNOWN
 from plateau_jax.stats.verdict import confirming, family_note
 from plateau_jax.workflows import recording
-from plateau_jax.workflows.checking import check_arm, describe_doses, idle_notes
+from plateau_jax.workflows.checking import check_arm, describe_doses
 from plateau_jax.workflows.planning import Plan
 
-_OFF_PLATEAU_NOTES = {
+_START_NOTES = {
     BEFORE: "Smoke test: the checkpoint had not reached the plateau, so this is no test of a fix.",
-    RISING: "The checkpoint was already rising, so this speaks of that rise, not of the plateau.",
-    MEMORISING: "The checkpoint was memorising its rows, so this speaks of that, not of a plateau.",
-    UNKNOWN: "The checkpoint came with no curve, so that it was stuck is taken on trust.",
+    MEMORISING: "The checkpoint was memorising its rows, so takeoff here is generalising.",
+    UNKNOWN: "The checkpoint came with no curve, so the controls show whether it was stuck.",
 }
 
 
-def referee_of(plan: Plan, curves: Curves, levels: Levels) -> Referee:
-    """`curves` are in the order of `plan.branches`."""
+def referee_of(plan: Plan, curves: Curves, levels: Levels, start: str) -> Referee:
+    """`curves` are in the order of `plan.branches`, and `start` is the checkpoint's state."""
     experiment, task, stuck = plan.experiment, plan.experiment.task, levels.copy
     if (task.threshold_from_checkpoint or not task.has_roles) and curves[0]:
         stuck = curves[0].records[0]["accuracy"]
@@ -39,6 +37,8 @@ def referee_of(plan: Plan, curves: Curves, levels: Levels) -> Referee:
         by_arm,
         lambda arm, treated, control: shortfall(check_arm(arms[arm], treated, control, experiment)),
         reruns=[arm.label for arm in plan.arms if all(lever.is_rerun for lever in arm.levers)],
+        start=start,
+        has_one_order=plan.has_one_order,
     )
 
 
@@ -46,12 +46,13 @@ def conclude(
     plan: Plan, curves: Curves, levels: Levels, branch_point: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Takeoffs, manipulation checks and verdicts."""
-    experiment, referee = plan.experiment, referee_of(plan, curves, levels)
+    experiment = plan.experiment
+    referee = referee_of(plan, curves, levels, branch_point["state"])
     checks, verdicts, arms = [], [], {}
     for arm in plan.arms:
         treated, control = while_treated(referee.curves[arm.label], referee.curves[CONTROL])
         checks += check_arm(arm, treated, control, experiment)
-        notes = [*_borrowing(arm, branch_point), *idle_notes(arm, treated, control)]
+        notes = _borrowing(arm, branch_point)
         command, is_rerun = plan.retest.alone(arm), arm.label in referee.reruns
         arms[arm.label] = {"command": command, "is_rerun": is_rerun, "notes": notes}
         verdict = confirming(
@@ -67,6 +68,7 @@ def conclude(
         "threshold": referee.phases.threshold,
         "branch_point": dict(branch_point),
         "fresh_optimizer": experiment.test.fresh_optimizer,
+        "has_one_order": plan.has_one_order,
         "arms": arms,
         "doses": describe_doses(plan.arms, experiment),
         "branches": [dataclasses.asdict(ending) for ending in endings],
@@ -87,17 +89,11 @@ def _borrowing(arm: Arm, branch_point: Mapping[str, Any]) -> list[str]:
 
 
 def _notes(plan: Plan, branch_point: Mapping[str, Any]) -> list[str]:
-    notes = [note for state, note in _OFF_PLATEAU_NOTES.items() if state == branch_point["state"]]
-    state = jax.tree.leaves_with_path(plan.experiment.shapes[1])
+    notes = [note for state, note in _START_NOTES.items() if state == branch_point["state"]]
     if isinstance(plan.checkpoint, ForeignCheckpoint) and not plan.checkpoint.has_optimizer:
         notes.append("No optimizer state was restored, so every branch began with fresh moments.")
     elif plan.experiment.test.fresh_optimizer:
         notes.append("Every branch, the controls included, restarted its optimizer's moments.")
-    elif any("/hyperparams/" in f"/{path_name(path)}" for path, _ in state):
-        notes.append(
-            "The optimizer keeps its hyperparameters in its state, so the checkpoint's were used. "
-            "For the experiment's, pass --set=test.fresh_optimizer=true."
-        )
-    if changes_optimizer(plan.arms) and plan.experiment.optimizer_setting("weight_decay") is None:
-        notes.append("The experiment states no weight_decay, so the arms' optimizers used none.")
+    if optimizer_state.find(plan.experiment.shapes[1], optimizer_state.is_injected):
+        notes.append("The optimizer's hyperparameters are part of its state, and were kept.")
     return notes + family_note(len(plan.arms))

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from plateau_jax import config
 from plateau_jax.curves.curve import TRAIN_LOSS, Curve, status_of
@@ -19,12 +18,13 @@ from plateau_jax.logs.series import read_curves
 from plateau_jax.protocol import DiagnosisRules, Evaluation, ReadRule
 from plateau_jax.report import figure, page
 from plateau_jax.report.diagnosis import summarise_diagnosis
-from plateau_jax.run_folder import PathLike
+from plateau_jax.run_folder import PathLike, without_home
 from plateau_jax.runs import Diagnosis
 from plateau_jax.stats import halves
 from plateau_jax.workflows import log_folder
 
 _MOST_QUESTIONS = 500  # a smooth curve would otherwise make every wobble significant
+_MOST_JITTER_READ = 100_000
 _NEXT = (
     "To test a fix, save a checkpoint here, and run at least three treated and three control "
     "branches from it, on the same data orders. launch.judge gives the verdict on their logs."
@@ -54,6 +54,8 @@ def diagnose_logs(
         raise unknown("arm", str(arm), dict.fromkeys(label for label, _ in logs.branches))
     logs, options = dataclasses.replace(logs, branches=chosen), typed.beside(logs.own_run)
     metric, tables, remarks = read_curves(logs, options.metric, options.percent)
+    account = log_folder.account(logs, [])
+    del logs, chosen  # their raw cells, which may be large
     frames = [
         log_folder.as_frame(table.assign(update=table.step), arm=label, seed=seed, phase=TRAINING)
         for (label, seed), table in tables.items()
@@ -78,14 +80,15 @@ def diagnose_logs(
         "diagnose", sources, typed, out, settings, arm=arm, **config.flatten(rules)
     )
     result |= {
-        "read": log_folder.account(logs, remarks),
+        "read": account | {"remarks": remarks},
         "diagnoses": diagnoses,
         "advice": advice,
         "commands": [],
         "notes": [_MAY_MEMORISE] if advice and not has_both else [],
     }
+    result = without_home(result | {"lines": sum(map(len, frames))})
     with folder.claim(described["job"]):
-        log_folder.begin(folder, described, pd.concat(frames))
+        log_folder.begin(folder, described, frames)
         drawn = figure.draw(described, curves, result)
         page.publish(folder, summarise_diagnosis(described, result), {"curves": drawn})
         folder.write_json("result.json", result)
@@ -94,7 +97,7 @@ def diagnose_logs(
 
 def _questions_behind(curves: Sequence[Curve]) -> int:
     """A log does not say how many questions it scored, but its jitter does."""
-    accuracy = [curve["accuracy"] for curve in curves]
+    accuracy = [curve["accuracy"][:_MOST_JITTER_READ] for curve in curves]
     middles = np.concatenate([(a[1:] + a[:-1]) / 2 for a in accuracy])
     changes = np.concatenate([np.diff(a) for a in accuracy])
     is_open = (middles > 0) & (middles < 1)

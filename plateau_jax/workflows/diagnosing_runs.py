@@ -48,7 +48,11 @@ def diagnose_run(
         raise UsageError(f"{source.path} trained nothing. Pass a train run, a branch test or logs.")
     experiment = own if given is None else origins.as_trained(open_experiment(given), source.path)
     task = stored["source"]["task"]
-    if experiment is None and task and (task in presets.TASKS or pathlib.Path(task).exists()):
+    if (
+        experiment is None
+        and task
+        and (task in presets.TASKS or pathlib.Path(task).expanduser().exists())
+    ):
         experiment = origins.rebuild(source.path)
     plateau = Plateau.from_json(stored["plateau"])
     rules = config.override(DiagnosisRules(plateau.rule), settings)

@@ -8,18 +8,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from plateau_jax import config, fingerprints, keys, presets
-from plateau_jax.arms import Arm, is_ours
+from plateau_jax import config, fingerprints, keys, optimizer_state, presets
+from plateau_jax.arms import Arm
+from plateau_jax.errors import users_code
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.base import Lever, code_key, fills, traced_doses, with_doses
+from plateau_jax.levers import following, is_ours
+from plateau_jax.levers.base import OPTIMIZER, Lever, code_key, fills, traced_doses, with_doses
 from plateau_jax.levers.seen import Departure, Moment, Observation, Start
 from plateau_jax.models.adapters import OwnModel
+from plateau_jax.models.base import by_path
 from plateau_jax.models.tap import listening
+from plateau_jax.optimizer_state import is_clock, is_moments
 from plateau_jax.optimizers import AdamW
 from plateau_jax.run_folder import fingerprint
 from plateau_jax.workflows import vetting
 
+RULE = "rule"
 _NUMBER = jax.ShapeDtypeStruct((), jnp.float32)
 
 
@@ -38,11 +44,14 @@ def code_of(experiment: Experiment, arms: Sequence[Arm], *, with_file: bool) -> 
     theirs = [lever for arm in arms for lever in arm.levers if not is_ours(lever)]
     if presets.task_flag(experiment) and not theirs:  # its settings say it all
         return {}
+    if theirs:
+        vetting.require_own_names(experiment, arms)
     shown: dict[Any, Observation] = {(): vetting.vet_update(experiment, ())}
     code: dict[str, Any] = {
         "task_code": experiment.task.code(),
         "model_code": _model_code(experiment),
         "optimizer_code": _optimizer_code(experiment),
+        "schedule_code": _schedule_code(experiment),
         "levers": {},
     }
     for arm in arms:
@@ -55,6 +64,43 @@ def code_of(experiment: Experiment, arms: Sequence[Arm], *, with_file: bool) -> 
     if experiment.file and (with_file or theirs):
         code["file"] = fingerprints.of_arrays(experiment.file.source)
     return {name: value for name, value in code.items() if value}
+
+
+def rule_of(experiment: Experiment, arms: Sequence[Arm], *, restarts: bool) -> dict[str, int]:
+    """An entry for a job that release 0.1.0 trained by another rule, so that none is spliced."""
+    used = [lever for arm in arms for lever in arm.levers]
+    is_changed = any(_penalises_weights(lever) for lever in used if not is_ours(lever))
+    if not isinstance(experiment.optimizer, AdamW):
+        state = experiment.shapes[1]
+        parts = optimizer_state.find(state, lambda n: is_clock(n) or is_moments(n))
+        is_changed |= restarts and len(jax.tree.leaves(parts)) < len(jax.tree.leaves(state))
+        if any(OPTIMIZER in lever.sets for lever in used):
+            is_changed |= not _is_plain(experiment)
+        if any(map(is_ours, used)):
+            is_changed |= len(experiment.behaviour.trained) < len(by_path(experiment.shapes[0]))
+    return {RULE: 2} if is_changed else {}
+
+
+def _penalises_weights(lever: Lever) -> bool:
+    return fills(lever, "loss") and fingerprints.mentions(type(lever).loss, "params")
+
+
+def _is_plain(experiment: Experiment) -> bool:
+    """Whether its optimizer has nothing for a lever to keep but a decay that is stated."""
+    behaviour, stated = experiment.behaviour, experiment.weight_decay or 0
+    return (
+        not following.is_paced(experiment)
+        and np.allclose(behaviour.betas, (AdamW.b1, AdamW.b2), rtol=0, atol=1e-6)
+        and all(treatment.intake == "raw" for treatment in behaviour.trained.values())
+        and all(following.decay_of(experiment, path) == stated for path in behaviour.trained)
+    )
+
+
+def _schedule_code(experiment: Experiment) -> str | None:
+    if not callable(schedule := experiment.learning_rate):
+        return None
+    with users_code("The schedule in learning_rate"):
+        return fingerprints.of_computation(schedule, jax.ShapeDtypeStruct((), jnp.int32))
 
 
 def _key() -> Any:
@@ -104,6 +150,7 @@ def _lever_code(lever: Lever, seen: Observation) -> list[str]:
         ("rows_key", _key(), now),
         ("knobs", seen.knobs, now),
         ("loss", _NUMBER, seen, now),
+        ("gradients", seen.gradients, seen, now),
         ("update", seen.updates.untouched, seen, now),
     ]
     for layer in seen.attention:

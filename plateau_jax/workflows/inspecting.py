@@ -45,6 +45,7 @@ def check(
     vetting.vet_experiment(experiment)
     own = list(experiment.file.levers) if experiment.file else []
     tried = resolve_arms(read_arms(arms or own, FROM_CHECKPOINT, experiment), experiment)
+    vetting.require_no_second_schedule(experiment, tried)
     identity.code_of(experiment, tried, with_file=False)  # which tries every hook
     findings = list(_try(experiment, tried))
     usable, locked = _sort_arms(experiment)

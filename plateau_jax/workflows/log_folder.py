@@ -2,16 +2,19 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from plateau_jax.curves.curve import Curve
+from plateau_jax.curves.curve import Columns, Curve
 from plateau_jax.logs.options import LogOptions
 from plateau_jax.logs.reader import Logs, Source
 from plateau_jax.provenance import as_flags, as_settings, provenance
-from plateau_jax.run_folder import FORMAT, PathLike, RunFolder, default_folder
+from plateau_jax.run_folder import FORMAT, PathLike, RunFolder, default_folder, without_home
+
+_ROWS_A_WRITE = 20_000
 
 
 def describe(
@@ -24,6 +27,7 @@ def describe(
 ) -> tuple[RunFolder, dict[str, Any]]:
     """The folder, and its `config.json`."""
     paths = [pathlib.Path("DataFrame" if isinstance(s, pd.DataFrame) else s) for s in sources]
+    paths = [path.expanduser() for path in paths]
     job = {"kind": kind, "logs": [str(path.resolve()) for path in paths]}
     job |= dataclasses.asdict(options) | more
     default = default_folder(
@@ -34,22 +38,25 @@ def describe(
     words = [*map(str, paths), *as_flags(vars(options) | given), *as_settings(settings or {})]
     has_files = not any(isinstance(source, pd.DataFrame) for source in sources)
     config = provenance(kind, words if has_files else None) | {
-        "title": title,
+        "title": without_home(title),
         "job": job,
         "takeoff_kind": None,
     }
     return RunFolder(default if out is None else out), config
 
 
-def begin(folder: RunFolder, config: Mapping[str, Any], table: pd.DataFrame | None) -> None:
+def begin(folder: RunFolder, config: Mapping[str, Any], frames: Sequence[pd.DataFrame]) -> None:
     """Logs may have grown since the last call, so its result goes first."""
     (folder.path / "result.json").unlink(missing_ok=True)
     folder.write_json("config.json", config)
-    marked = None if table is None else table.assign(format=FORMAT)
-    lines = (
-        "" if marked is None else marked.to_json(orient="records", lines=True, double_precision=12)
-    )
-    folder.write("metrics.jsonl", lines)
+
+    def lines() -> Iterator[str]:
+        for frame in frames:
+            for start in range(0, len(frame), _ROWS_A_WRITE):
+                marked = frame.iloc[start : start + _ROWS_A_WRITE].assign(format=FORMAT)
+                yield marked.to_json(orient="records", lines=True, double_precision=12)
+
+    folder.write("metrics.jsonl", lines())
 
 
 def account(logs: Logs, remarks: Sequence[str]) -> dict[str, Any]:
@@ -64,12 +71,13 @@ def account(logs: Logs, remarks: Sequence[str]) -> dict[str, Any]:
 
 def as_frame(table: pd.DataFrame, **labels: Any) -> pd.DataFrame:
     """A branch's lines of `metrics.jsonl`."""
-    return table.drop(columns=["step", "in_retention"]).assign(**labels)[
-        [*labels, "update", *table.columns.drop(["step", "in_retention", "update"])]
-    ]
+    for name, label in labels.items():
+        if np.isscalar(label):
+            labels[name] = pd.Categorical.from_codes(np.zeros(len(table), np.int8), [label])
+    kept = table.columns.drop(["step", "in_retention", "update"])
+    columns = {**labels, "update": table["update"], **{name: table[name] for name in kept}}
+    return pd.DataFrame(columns, copy=False)
 
 
 def as_curve(frame: pd.DataFrame) -> Curve:
-    names = list(frame.columns)
-    rows = zip(*(frame[name].tolist() for name in names), strict=True)
-    return Curve(tuple(dict(zip(names, row, strict=True)) for row in rows))
+    return Curve(Columns({name: frame[name].values for name in frame.columns}))

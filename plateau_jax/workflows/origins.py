@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from plateau_jax import config, presets
+from plateau_jax import checkpoints, config, presets
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.models import probing
+from plateau_jax.models.base import by_path
 from plateau_jax.run_folder import PathLike, RunFolder, differences
 
 
@@ -55,8 +56,19 @@ def as_trained(experiment: Experiment, run: PathLike) -> Experiment:
     if experiment.file:
         changes = RunFolder(run).require_config()["source"]["changes"] or {}
         experiment = experiment.override(changes)
+    kept = checkpoints.Store(RunFolder(run).branch_point)
+    if experiment.variables and kept.updates():
+        experiment = with_variables(experiment, kept.restore(kept.updates()[0])[0])
     require_fit(run, experiment)
     return experiment
+
+
+def with_variables(experiment: Experiment, arrays: checkpoints.Arrays) -> Experiment:
+    """The experiment, with any `variables` of a checkpoint in place of its model's own."""
+    if "variables" not in arrays:
+        return experiment
+    variables = by_path(arrays["variables"])
+    return experiment.with_parts(model=experiment.model.with_variables(variables))
 
 
 def require_fit(run: PathLike, experiment: Experiment) -> None:

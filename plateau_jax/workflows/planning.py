@@ -21,7 +21,8 @@ from plateau_jax.curves.curve import CONTROL
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.experiment_file import open_experiment
-from plateau_jax.levers.base import FROM_CHECKPOINT, Lever
+from plateau_jax.levers.base import FROM_CHECKPOINT, OPTIMIZER, Lever
+from plateau_jax.models import probing
 from plateau_jax.protocol import MOST_BRANCHES, MOST_ORDERS
 from plateau_jax.run_folder import PathLike, RunFolder
 from plateau_jax.workflows import branch_point, identity, origins, recognising, vetting
@@ -54,6 +55,15 @@ class Plan:
     @property
     def branches(self) -> list[tuple[Arm, int]]:
         return [(arm, order) for arm in (Arm(CONTROL), *self.arms) for order in self.orders]
+
+    @functools.cached_property
+    def has_one_order(self) -> bool:
+        """Whether every order trains alike: on the whole data set at once, with no dropout."""
+        experiment, task = self.experiment, self.experiment.task
+        if not task.is_finite or experiment.batch_size < len(task.training_rows.tokens):
+            return False
+        rows = task.training_rows.tokens[:16]
+        return not probing.has_dropout(experiment.model, experiment.shapes[0], rows)
 
     @functools.cached_property
     def retest(self) -> Retest:
@@ -107,7 +117,9 @@ def plan_test(
     experiment = _choose_experiment(given, typed_arms, task, preset).override(settings)
     vetting.vet_experiment(experiment)
     vetting.require_room(experiment, branches)
-    start = branch_point.foreign_checkpoint(checkpoint, experiment) if is_foreign else ours
+    start: Start | None = ours
+    if is_foreign:
+        start, experiment = branch_point.foreign_checkpoint(checkpoint, experiment)
     if ours:
         origins.require_fit(ours.run, experiment)
     if start and (unused := [p for p in settings if p.startswith(("baseline.", "plateau."))]):
@@ -116,9 +128,13 @@ def plan_test(
             f"To choose within its run, name one: --checkpoint={start}"
         )
     branch_at = start.update if start else experiment.next_checkpoint(experiment.baseline.branch_at)
+    if start and any(OPTIMIZER in lever.sets for arm in typed_arms for lever in arm.levers):
+        experiment = branch_point.with_saved_hyperparameters(experiment, start)
     resolved = resolve_arms(typed_arms, experiment.override({"baseline.branch_at": branch_at or 1}))
+    vetting.require_no_second_schedule(experiment, resolved)
     if experiment.test.fresh_optimizer is None:
-        experiment = experiment.override({"test.fresh_optimizer": changes_optimizer(resolved)})
+        restarts = changes_optimizer(resolved, experiment)
+        experiment = experiment.override({"test.fresh_optimizer": restarts})
 
     numbers = range(counted.first_order, counted.first_order + counted.orders)
     job = {
@@ -129,6 +145,7 @@ def plan_test(
         "checkpoint": checkpoints.checksum(branch_point.arrays_of(start)) if start else "baseline",
     } | experiment.identity()
     job |= identity.code_of(experiment, resolved, with_file=True)
+    job |= identity.rule_of(experiment, resolved, restarts=bool(experiment.test.fresh_optimizer))
     if is_foreign:
         job["first_update"] = branch_at
     name = "-".join(arm.label for arm in resolved)

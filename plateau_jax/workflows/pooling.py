@@ -10,7 +10,7 @@ from plateau_jax.curves.curve import CONTROL, split_curves
 from plateau_jax.errors import UsageError
 from plateau_jax.protocol import MOST_ORDERS
 from plateau_jax.provenance import provenance
-from plateau_jax.run_folder import PathLike, RunFolder, default_folder, differences
+from plateau_jax.run_folder import PathLike, RunFolder, default_folder, differences, without_home
 from plateau_jax.runs import Pooled, Run, finish, load
 from plateau_jax.stats.pooling import Part, Pool
 from plateau_jax.stats.verdict import confirming, family_note
@@ -43,7 +43,7 @@ def pool(runs: Sequence[Run | PathLike], *, out: PathLike | None = None) -> Pool
         except UsageError as error:
             unread.append({"run": str(path), "kind": None, "test": None, "problem": str(error)})
     if not opened:
-        raise UsageError(unread[0]["problem"])
+        raise UsageError(str(unread[0]["problem"]))
     opened = [run for run in opened if not isinstance(run, Pooled)] or opened  # as a glob gives
     pools, lines = _sort(opened)
     tests = [_conclude(each) for each in pools]
@@ -58,7 +58,7 @@ def pool(runs: Sequence[Run | PathLike], *, out: PathLike | None = None) -> Pool
             provenance("report", [str(run.path) for run in opened]) | {"title": title, "job": job},
         )
         folder.write_records(
-            record | {"test": number, "run": ending["run"]}
+            record | {"test": number, "run": without_home(ending["run"])}
             for number, each in enumerate(pools, 1)
             for ending, curve in each.branches()
             for record in curve.records
@@ -94,7 +94,7 @@ def _sort(runs: Sequence[Run]) -> tuple[list[Pool], list[dict[str, Any]]]:
 
 def _open(path: pathlib.Path) -> Run:
     run: Run = load(path)
-    run._require_curves()
+    _ = run._records  # which refuses curves that were cut short
     return run
 
 

@@ -10,15 +10,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plateau_jax import presets
-from plateau_jax.arms import Arm, is_ours
+from plateau_jax.arms import Arm
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers import is_ours
 from plateau_jax.models import probing
 from plateau_jax.report.progress import say
 from plateau_jax.run_folder import PathLike, RunFolder, default_folder, differences, safe_name
 from plateau_jax.workflows import recording
+from plateau_jax.workflows.identity import RULE
 
-_HASHES = ("code", "task_code", "model_code", "optimizer_code", "levers")
+_HASHES = ("code", "task_code", "model_code", "optimizer_code", "schedule_code", "levers", RULE)
 _PURE_MODULES = {
     *("__future__", "collections", "dataclasses", "functools", "itertools", "math", "typing"),
     *("chex", "flax", "jax", "numpy", "optax", "plateau_jax"),
@@ -58,13 +60,18 @@ def find_folder(
         software = differences(_software(stored), _software(recording.platform()))
         if not software:  # so the code itself differs
             continue
-        doubt = _doubt(candidate, stored, experiment, arms)
-        if not doubt:
+        if stored["job"].get(RULE) != job.get(RULE):
+            problem = (
+                f"{candidate.path} was trained by an earlier rule for its levers or its optimizer, "
+                "which this release has corrected: see the changelog."
+            )
+        elif doubt := _doubt(candidate, stored, experiment, arms):
+            problem = (
+                f"{candidate.path} was written by other software ({software}), and it cannot be "
+                f"checked that it ran your present code, since {doubt}."
+            )
+        else:
             return stored["job"], candidate
-        problem = (
-            f"{candidate.path} was written by other software ({software}), and it cannot be "
-            f"checked that it ran your present code, since {doubt}."
-        )
         if out is not None:
             raise UsageError(
                 f"{problem} Nothing was changed, and its results and checkpoints stay usable. "

@@ -28,7 +28,7 @@ from plateau_jax.runs import TrainRun, finish
 from plateau_jax.stats import recipes
 from plateau_jax.stats.referee import while_treated
 from plateau_jax.workflows import commands, identity, recognising, recording, vetting
-from plateau_jax.workflows.checking import check_arm, describe_doses, idle_notes
+from plateau_jax.workflows.checking import check_arm, describe_doses
 from plateau_jax.workflows.piloting import Pilots
 
 
@@ -97,6 +97,7 @@ class Training:
         if self._check:
             job["early_check"] = dataclasses.astuple(self._check)
         job |= identity.code_of(self.experiment, self._arms, with_file=False)
+        job |= identity.rule_of(self.experiment, self._arms, restarts=False)
         self.job, self.folder = recognising.find_folder(
             job, self.experiment, self._arms, name=experiment.task.name, out=out
         )
@@ -125,6 +126,7 @@ class Training:
                     )
                 self._train(stopper, test_updates, reached, watch)
             else:
+                self.folder.mend_records()
                 watch(records)
             return TrainRun(self.folder.path, self.experiment)
 
@@ -182,7 +184,6 @@ class Training:
         for index, arm in enumerate(arms, 1):
             sides = while_treated(curves[index * count :][:count], curves[:count])
             checks += check_arm(arm, *sides, self.experiment)
-            notes += idle_notes(arm, *sides)
         return {
             **plateau.to_result(),
             "updates": baseline.updates,

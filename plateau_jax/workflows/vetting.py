@@ -1,29 +1,48 @@
 """Before any training, a user's code is tried, and a job that cannot fit is refused."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from plateau_jax import fingerprints, memory
-from plateau_jax.arms import is_ours
+from plateau_jax import fingerprints, memory, optimizer_state
+from plateau_jax.arms import Arm, state_of
+from plateau_jax.curves.curve import ACTED, ACTED_AT_START, TRAIN_LOSS, TRAIN_TOKENS
+from plateau_jax.curves.standstill import STOOD_STILL
 from plateau_jax.engine.program import Branch, Program
-from plateau_jax.errors import blaming, users_code
+from plateau_jax.engine.scoring import ORDINARY, evaluate, evaluation_rows
+from plateau_jax.errors import UsageError, blaming, users_code
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers import is_ours
 from plateau_jax.levers.attention import require_tap
 from plateau_jax.levers.base import Lever, fills
 from plateau_jax.levers.seen import Observation
+from plateau_jax.models import probing
 from plateau_jax.models.transformer import Transformer
+from plateau_jax.stats.marks import MARKS
 
+_LOGGED = (
+    *("arm", "order", "seed", "update", "phase", "format", "diverged", "rate_share"),
+    *(TRAIN_LOSS, TRAIN_TOKENS, ACTED, ACTED_AT_START, STOOD_STILL),
+)
 _TRACED = "Inside a hook, doses and arrays are traced: choose with jnp.where, not with if."
 
 
 def vet_experiment(experiment: Experiment) -> None:
-    """Raises `UsageError` if its task or its model is unsound. Each is only tried once."""
+    """Raises `UsageError` if its task or its model is unsound."""
     experiment.task.vet(experiment.task.knobs())
-    _ = experiment.model_probe
+    if experiment.model_probe is not None:
+        probing.require_causal(experiment.model, experiment.shapes[0], *_answers(experiment))
     if isinstance(experiment.model, Transformer):
         experiment.model.require_positions(experiment.row_length)
+
+
+def _answers(experiment: Experiment) -> tuple[np.ndarray, np.ndarray, int]:
+    """Some of the task's longest rows, the positions that are ever scored, and the vocabulary."""
+    rows = max(evaluation_rows(experiment)[ORDINARY], key=lambda rows: rows.tokens.shape[1])
+    scored = np.flatnonzero((rows.in_loss | rows.is_answer).any(axis=0))
+    return np.asarray(rows.tokens), scored, experiment.task.vocab_size
 
 
 def require_room(experiment: Experiment, branches: int) -> None:
@@ -35,6 +54,34 @@ def require_room(experiment: Experiment, branches: int) -> None:
     attention = maps * sum(rows.tokens.size * rows.tokens.shape[1] for rows in batch)
     tokens = sum(r.tokens.size for r in batch) * experiment.evaluation.rows / experiment.batch_size
     memory.require_room(branches * state + 4 * attention + 8 * tokens, jax.local_device_count())
+
+
+def require_no_second_schedule(experiment: Experiment, arms: Sequence[Arm]) -> None:
+    """A copy of the experiment's optimizer in a lever would begin its schedule again."""
+    if not optimizer_state.find(experiment.shapes[1], optimizer_state.is_clock):
+        return
+    for lever in (lever for arm in arms for lever in arm.levers):
+        state = state_of(lever, experiment) if not is_ours(lever) and fills(lever, "update") else ()
+        if optimizer_state.find(state, optimizer_state.is_clock):
+            raise UsageError(
+                f"The lever {lever.name} keeps an optimizer whose schedule would begin again at "
+                "the branch point, while the control's goes on. To change what the optimizer is "
+                "given, use the hook `gradients`. To schedule a rate, go by seen.update."
+            )
+
+
+def require_own_names(experiment: Experiment, arms: Sequence[Arm]) -> None:
+    """A measure is logged under its function's name, so a second of that name would replace it."""
+    rows = evaluation_rows(experiment)
+    metrics = jax.eval_shape(lambda p: evaluate(p, experiment, rows), experiment.shapes[0])
+    owners: dict[str, Any] = dict.fromkeys([*metrics, *_LOGGED, *MARKS])
+    for lever in (lever for arm in arms for lever in arm.levers):
+        for measure in (*lever.measures, *lever.start_measures):
+            if owners.setdefault(measure.__name__, measure) != measure:
+                raise UsageError(
+                    f"The lever {lever.name} has a measure called {measure.__name__}, and "
+                    "something else is logged under that name. Rename its function."
+                )
 
 
 def vet_update(experiment: Experiment, levers: Sequence[Lever]) -> Observation:

@@ -1,0 +1,124 @@
+"""What logged curves show by agreeing to the digit: a shared history, copies, or an idle fix."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from plateau_jax.errors import UsageError
+
+Branch = tuple[str, int]
+Tables = Mapping[Branch, pd.DataFrame]
+_ROUNDING = 1e-6  # a value that was saved as float32 in one file, and as text in another
+# Flat curves agree by chance. Those that take so many values together do not.
+_TELLING, _TELLING_ON_A_RISE = 4, 6
+_MOST_COMPARED = 100_000
+
+
+def shared_history(tables: Tables) -> pd.Series:
+    """The accuracy by step, for as long as every log has the same steps and values."""
+    first, *others = tables.values()
+    length = len(first)
+    for table in others:
+        length = min(length, len(table))
+        length = _count_agreeing(first.iloc[:length], table.iloc[:length])
+    return first.iloc[:length].set_index("step").accuracy
+
+
+def end_of_history(tables: Tables) -> int | None:
+    """The step at which the logs part, if what they share until then is no coincidence."""
+    history = shared_history(tables)
+    if len(history) in (0, min(map(len, tables.values()))):
+        return None
+    if history.nunique() == 1:
+        return int(history.index[0]) if len(history) == 1 and history.iloc[0] else None
+    if history.iloc[-3:].nunique() == 1:
+        raise UsageError(
+            f"The logs agree until step {history.index[-1]}, and are flat there, so they may have "
+            "parted before. Pass the step of the shared checkpoint as --branch_at."
+        )
+    return int(history.index[-1])
+
+
+def require_parted(tables: Tables, branch_at: int) -> None:
+    """Refuses a branch point inside the history that all logs share."""
+    history = shared_history(tables)
+    is_whole = len(history) == min(map(len, tables.values()))
+    if not is_whole and history[history.index > branch_at].nunique() >= _TELLING:
+        raise UsageError(
+            f"The logs are all the same until step {history.index[-1]}, so they did not branch at "
+            f"{branch_at}. Pass --branch_at={history.index[-1]}."
+        )
+
+
+def unshared_start(tables: Tables, branch_at: int) -> str | None:
+    """Why the branches cannot have left one checkpoint, if their logs before it show that."""
+    earlier = {b: t[t.step < branch_at].set_index("step").accuracy for b, t in tables.items()}
+    longest = max(earlier, key=lambda branch: len(earlier[branch]))
+    for branch, accuracy in earlier.items():
+        gaps = (accuracy - earlier[longest]).abs()
+        if (gaps > _ROUNDING).any():
+            return (
+                f"the logs of {name_of(longest)} and {name_of(branch)} differ at step "
+                f"{(gaps > _ROUNDING).idxmax()}, before the branch point, so they share no "
+                "checkpoint; resume every branch from one, or check --branch_at"
+            )
+    return None
+
+
+def find_copies(tables: Tables) -> dict[Branch, int]:
+    """For each branch that saw the same data as an earlier one of its arm, that one's order."""
+    copies: dict[Branch, int] = {}
+    for one, other in itertools.combinations(tables, 2):
+        is_open = one[0] == other[0] and one not in copies and other not in copies
+        if is_open and is_same_run(tables[one], tables[other]):
+            copies[other] = one[1]
+    return copies
+
+
+def idle_arm(tables: Tables, arm: str, control: str) -> str | None:
+    """How the arm is seen not to have been treated, if one of its curves is a control's."""
+    for treated, beside in itertools.product(tables, repeat=2):
+        is_pair = (treated[0], beside[0]) == (arm, control)
+        if is_pair and is_same_run(tables[treated], tables[beside], may_drift=False):
+            return (
+                f"the curve of {name_of(treated)} is that of {name_of(beside)}, to the last "
+                "digit, so the fix was not on"
+            )
+    return None
+
+
+def is_same_run(one: pd.DataFrame, other: pd.DataFrame, *, may_drift: bool = True) -> bool:
+    """Whether they agree throughout. A GPU's reruns `may_drift` apart after a good while."""
+    one, other = one.iloc[:_MOST_COMPARED], other.iloc[:_MOST_COMPARED]
+    steps, ours, theirs = np.intersect1d(one.step, other.step, return_indices=True)
+    agreeing = _count_agreeing(one, other, ours, theirs)
+    columns = [one[name].to_numpy(float)[ours[:agreeing]] for name in _compared(one, other)]
+    values = max(len(np.unique(column)) for column in columns)
+    if agreeing == len(steps):
+        return values >= _TELLING
+    has_jitter = (np.diff(columns[0]) < 0).any()
+    return may_drift and values >= (_TELLING if has_jitter else _TELLING_ON_A_RISE)
+
+
+def name_of(branch: Branch) -> str:
+    return "{} (order {})".format(*branch)
+
+
+def _compared(one: pd.DataFrame, other: pd.DataFrame) -> list[str]:
+    return [name for name in ("accuracy", "loss") if name in one and name in other]
+
+
+def _count_agreeing(
+    one: pd.DataFrame,
+    other: pd.DataFrame,
+    ours: np.ndarray | slice = slice(None),
+    theirs: np.ndarray | slice = slice(None),
+) -> int:
+    """How many of these rows agree, from the first on."""
+    agrees = one.step.to_numpy()[ours] == other.step.to_numpy()[theirs]
+    for name in _compared(one, other):
+        a, b = one[name].to_numpy(float)[ours], other[name].to_numpy(float)[theirs]
+        agrees &= np.isclose(a, b, rtol=2e-7, atol=0) | (np.isnan(a - b) & (name == "loss"))
+    return int(np.argmin(np.append(agrees, False)))

@@ -1,0 +1,38 @@
+"""What a test found out that its curves do not show, as columns that travel with those curves."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from plateau_jax.curves.curve import Record
+from plateau_jax.curves.standstill import STOOD_STILL
+from plateau_jax.stats.start import off_plateau
+
+NOT_DELIVERED, NO_TEST, COPY_OF = MARKS = ("not_delivered", "no_test", "copy_of")
+
+
+def with_marks(records: Sequence[Record], result: Mapping[str, Any]) -> list[Record]:
+    """Each record with the marks of its arm and its branch. A sound test has none."""
+    by_arm: dict[tuple[int, str], dict[str, str]] = {}
+    copies, stood_still = {}, set()
+    for number, test in enumerate(result.get("tests", [result]), 1):
+        state = test.get("branch_point", {}).get("state", "")
+        for verdict in test.get("verdicts", ()):
+            marks = by_arm[number, verdict["arm"]] = {}
+            if verdict["outcome"] == NOT_DELIVERED:
+                marks[NOT_DELIVERED] = verdict["reason"]
+            if reason := verdict.get(NO_TEST) or off_plateau(state):
+                marks[NO_TEST] = reason
+        for branch in test.get("branches", ()):
+            if branch.get("still_in_wait") or branch.get("still_in_retention"):
+                stood_still.add((number, branch["arm"], branch["order"]))
+            if branch.get(COPY_OF) is not None:
+                copies[number, branch["arm"], branch["order"]] = {COPY_OF: branch[COPY_OF]}
+    marked, latest = [], dict[Any, Any]()
+    for record in records:
+        arm = record.get("test", 1), record["arm"]
+        branch, scores = (*arm, record.get("order")), (record.get("loss"), record.get("accuracy"))
+        marked.append(record | by_arm.get(arm, {}) | copies.get(branch, {}))
+        if branch in stood_still:
+            marked[-1].setdefault(STOOD_STILL, latest.get(branch) == scores)
+            latest[branch] = scores
+    return marked

@@ -1,0 +1,56 @@
+"""Whether a test began on a plateau. One that did not says nothing about a fix for a plateau."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from plateau_jax.curves.curve import Curve, first_streak
+from plateau_jax.curves.plateau import BEFORE, RISING
+from plateau_jax.curves.standstill import updates_stood_still
+from plateau_jax.protocol import PlateauRule
+
+UNKNOWN = "unknown"  # the state of a checkpoint that came with no curve
+_OFF_PLATEAU = {
+    BEFORE: "the checkpoint had not reached the plateau; branch from a later one",
+    RISING: "the checkpoint was already leaving the plateau; branch from an earlier one",
+}
+# Over the first third of its wait, a steady rise covers a third of the way to the threshold.
+_EARLY_SHARE, _MOST_OF_THE_WAY = 1 / 3, 0.3
+
+
+def off_plateau(state: str) -> str | None:
+    """Why a checkpoint in this state makes no test, if it makes none."""
+    return _OFF_PLATEAU.get(state)
+
+
+def unstuck_controls(controls: Sequence[Curve], threshold: float, hold: int) -> str | None:
+    """The same, from how the controls begin, for a checkpoint with no curve of its own."""
+    usable = [curve for curve in controls if len(curve) > 1 and not curve.diverged]
+    if not usable:
+        return None
+    early = np.median([_early_figures(curve, threshold, hold) for curve in usable], axis=0)
+    update, first, later, first_loss, later_loss, last_loss = early
+    if later - first > _MOST_OF_THE_WAY * (threshold - first) or first > threshold:
+        return (
+            f"the controls were not stuck: their accuracy went from {first:.3f} to {later:.3f} by "
+            f"update {update:,.0f}; branch from an earlier checkpoint, or evaluate more often"
+        )
+    fall = first_loss - later_loss
+    if fall > PlateauRule.least_fall * first_loss and fall > 3 * (later_loss - last_loss):
+        return (
+            f"the controls had not reached the plateau: their loss fell from {first_loss:.3g} to "
+            f"{later_loss:.3g} before it levelled off; branch from a later checkpoint"
+        )
+    return None
+
+
+def _early_figures(curve: Curve, threshold: float, hold: int) -> list[float]:
+    """The end of the early stretch, accuracy at its two ends, and the loss there and as far on."""
+    updates, accuracy = curve.updates, curve["accuracy"]
+    takeoff = first_streak(accuracy > threshold, hold)
+    wait = updates[-1 if takeoff is None else takeoff] - updates[0]
+    wait -= updates_stood_still(curve, 0, updates[0] + wait)  # or a schedule's end levels it off
+    end = max(updates[1], updates[0] + _EARLY_SHARE * wait)
+    ends = [updates[0], end, 2 * end - updates[0]]
+    losses = np.interp(ends, updates, curve["loss"], right=np.nan)
+    return [end, accuracy[0], np.interp(end, updates, accuracy), *losses]
