@@ -46,7 +46,7 @@ def changes_optimizer(arms: Sequence[Arm], experiment: Experiment) -> bool:
         return True
     replacing = [lever for lever in used if not levers.is_ours(lever) and fills(lever, "update")]
     states = [state_of(lever, experiment) for lever in replacing]
-    return bool(optimizer_state.find(states, optimizer_state.is_moments))
+    return bool(optimizer_state.find(states, optimizer_state.holds_optax_arrays))
 
 
 def state_of(lever: Lever, experiment: Experiment) -> Any:

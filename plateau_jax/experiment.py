@@ -18,7 +18,7 @@ from plateau_jax.errors import UsageError, users_code
 from plateau_jax.models import probing
 from plateau_jax.models.base import Matrices, Model, Params, Scores, attend, shapes_by_path
 from plateau_jax.models.transformer import Transformer
-from plateau_jax.optimizer_probe import CLOCKS, Behaviour, Treatment
+from plateau_jax.optimizer_probe import CLOCKS, Adam, Behaviour, Treatment
 from plateau_jax.optimizers import AdamW
 from plateau_jax.protocol import Baseline, Branching, Evaluation, PlateauRule
 from plateau_jax.run_folder import fingerprint
@@ -158,9 +158,10 @@ class Experiment(Settings):
         """What the optimizer does to each array of weights."""
         if not isinstance(adamw := self.optimizer, AdamW):
             return optimizer_probe.probe(self.transform, self.shapes[0])
-        each = Treatment(adamw.learning_rate, adamw.weight_decay, np.ones(len(CLOCKS)))
+        adam = Adam(adamw.learning_rate, adamw.b1, adamw.b2, adamw.eps)
+        each = Treatment(adam, adamw.weight_decay, np.ones(len(CLOCKS)))
         trained = dict.fromkeys(shapes_by_path(self.shapes[0]), each)
-        return Behaviour(trained, betas=(adamw.b1, adamw.b2))
+        return Behaviour(trained)
 
     @property
     def stated_rate(self) -> float | Callable[..., Any] | None:

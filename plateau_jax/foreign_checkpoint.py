@@ -19,11 +19,13 @@ from plateau_jax.stats.start import UNKNOWN
 
 _Stored = Mapping[str, np.ndarray]
 _OPTIMIZERS = re.compile(r"(^|/)(opt|optim|optimi[sz]er|opt_state|optimi[sz]er_state)/")
-_MOMENTS = re.compile(r"(^|/)(\d+|inner_state)/(mu|nu|trace)/")  # an optax state, under any name
+_MOMENTS = re.compile(
+    r"(^|/)(\d+|inner_state)/((mu|nu|trace)/|count$)"
+)  # an optax state, under any name
 _WRAPPED = re.compile(r"(?<=.)/\d+/$|(^|/)inner_(opt_)?states?/")
 _AVERAGES = re.compile(r"(^|/|_)(ema|avg|average)(/|_)")
 _NUMBERED = re.compile(r"(?:[a-z]+[-_]?)?(\d+)")  # a manager's steps
-_STEP = re.compile(r"(.*/)?(step|global_step|update|iteration)(/value)?")
+_STEP = re.compile(r"(.*/)?((global|train|training|current)_?)?(step|update|iteration)(/value)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +62,8 @@ def read_foreign(
     params, where = _take_params(stored, weights, experiment.variables, path)
     is_wanted = not experiment.test.fresh_optimizer
     optimizer = _take_optimizer(stored, state, where, path, is_wanted=is_wanted)
-    update = _step_of(stored, path) if update is None else update
+    if update is None or steps:  # a manager's numbers may be epochs
+        update = _step_of(stored, path, update)
     needs_step = optimizer is None and optimizer_state.find(state, optimizer_state.is_clock)
     if (update is None and needs_step) or (update or 0) > MOST_UPDATES:
         raise UsageError(
@@ -194,12 +197,13 @@ def _take(stored: _Stored, template: Any, prefix: str) -> Any:
     )
 
 
-def _step_of(stored: _Stored, path: pathlib.Path) -> int | None:
+def _step_of(stored: _Stored, path: pathlib.Path, numbered: int | None) -> int | None:
     """From a leaf called `step`, else the folder's name, else the optimizer's count."""
     scalars = {name: int(a) for name, a in stored.items() if a.shape == () and a.dtype.kind in "iu"}
     in_name = re.fullmatch(r"(?:(?:step|checkpoint|ckpt)[-_]?)?(\d+)", path.name)
     found = [
         *(value for name, value in scalars.items() if _STEP.fullmatch(name)),
+        *([] if numbered is None else [numbered]),
         *([int(in_name[1])] if in_name else []),
         *(value for name, value in scalars.items() if _OPTIMIZERS.search(name)),
         *(value for name, value in scalars.items() if re.search(r"\d/count$", name)),

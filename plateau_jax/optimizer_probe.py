@@ -26,11 +26,18 @@ _LARGE = 1e3  # a gradient that any clipping would cut
 _MOST_ACCUMULATED = 4096
 
 
+class Adam(NamedTuple):
+    rate: float  # at the clock `Behaviour.busiest`
+    b1: float = 0.9
+    b2: float = 0.999
+    eps: float = 1e-8
+
+
 class Treatment(NamedTuple):
     """What the optimizer does to one array of weights.
 
     Attributes:
-        rate: Adam's rate at the clock `Behaviour.busiest`. None if it is not Adam.
+        adam: None if the rule is another.
         decay: The decoupled weight decay, or None if there is some and its size does not show.
         sizes: The size of its step at each of `CLOCKS`.
         intake: Where the gradient can be read after any clipping and accumulation: in the first
@@ -38,7 +45,7 @@ class Treatment(NamedTuple):
         gain: What the intake holds for a gradient of 1.
     """
 
-    rate: float | None
+    adam: Adam | None
     decay: float | None
     sizes: np.ndarray
     intake: str = "raw"
@@ -54,17 +61,20 @@ class Behaviour:
         trained: By path, for each array of weights that is not frozen.
         accumulates: How many batches make one step.
         busiest: The clock at which its steps are largest.
-        betas: Adam's, or else the usual ones.
     """
 
     trained: Mapping[str, Treatment]
     accumulates: int = 1
     busiest: int = 0
-    betas: tuple[float, float] = (0.9, 0.999)
 
     @property
     def is_adam(self) -> bool:
-        return all(treatment.rate for treatment in self.trained.values())
+        return all(treatment.adam and treatment.adam.rate for treatment in self.trained.values())
+
+    @property
+    def adam(self) -> Adam:
+        """The settings of its Adam, or the usual ones."""
+        return next((each.adam for each in self.trained.values() if each.adam), Adam(0.0))
 
 
 class _Outcome(NamedTuple):
@@ -87,34 +97,33 @@ def _probe(optimizer: Any, structure: Any, leaves: tuple[Any, ...]) -> Behaviour
     state = jax.eval_shape(optimizer.init, shapes)
     clocks = CLOCKS if optimizer_state.find(state, optimizer_state.is_clock) else CLOCKS[:1]
     small = 1e-3 / math.sqrt(sum(leaf.size for leaf in leaves))  # which no clipping cuts
-    gradients = np.array([small, 2 * small, 0, _LARGE, 2 * _LARGE, _LARGE], np.float32)
-    weights = np.array([0, 0, 1, 0, 0, 1], np.float32)
+    gradients = np.array([small, 2 * small, 0, _LARGE, 2 * _LARGE, _LARGE, _LARGE], np.float32)
+    weights = np.array([0, 0, 1, 0, 0, 1, 0], np.float32)
+    ages = np.array([0, 0, 0, 0, 0, 0, MOST_UPDATES], np.int32)  # old moments correct no bias
     one_step = functools.partial(_one_step, optimizer, shapes)
 
     def run_trials() -> Any:
-        _, by_clock = jax.lax.map(lambda clock: one_step(clock, _LARGE, 1.0), clocks)
+        _, by_clock = jax.lax.map(lambda clock: one_step(clock, _LARGE, 1.0, 0), clocks)
         busiest = jnp.argmax(sum(abs(outcome.step) for outcome in by_clock.values()))
         busiest = jnp.asarray(clocks)[busiest]
-        batches, by_trial = jax.lax.map(lambda pair: one_step(busiest, *pair), (gradients, weights))
+        trials = gradients, weights, ages
+        batches, by_trial = jax.lax.map(lambda trial: one_step(busiest, *trial), trials)
         return by_clock, busiest, batches[0], by_trial
 
     with users_code("The optimizer"):
         by_clock, busiest, batches, by_trial = devices.run_once(run_trials)
     moments = optimizer_state.find(state, optimizer_state.is_moments)
     has_adam = {type(node) for node in moments} == {optax.ScaleByAdamState}
-    trained, betas = {}, Behaviour.betas
+    trained = {}
     for path, trials in by_trial.items():
         sizes = np.broadcast_to(abs(by_clock[path].step), CLOCKS.shape)
         if sizes.any():
             trained[path] = _read_trials(trials, sizes, small, int(batches), has_adam)
-        if sizes.any() and trained[path].rate:
-            shares = trials.first_moment[0] / small, trials.second_moment[0] / small**2
-            betas = round(1 - float(shares[0]), 5), round(1 - float(shares[1]), 7)
-    return Behaviour(trained, int(batches), int(busiest), betas)
+    return Behaviour(trained, int(batches), int(busiest))
 
 
 def _one_step(
-    optimizer: Any, shapes: Params, clock: Any, gradient: Any, weight: Any
+    optimizer: Any, shapes: Params, clock: Any, gradient: Any, weight: Any, age: Any
 ) -> tuple[jax.Array, dict[str, _Outcome]]:
     """How many batches the optimizer takes before it steps, and what that step does."""
 
@@ -129,8 +138,12 @@ def _one_step(
         count, _, state = carried
         return (optimizer_state.batches_held(state) > 0) & (count < _MOST_ACCUMULATED)
 
+    def aged(node: Any) -> Any:
+        return node._replace(count=node.count + age) if _is_adams(node) else node
+
     params = filled(weight)
-    first = take_batch((0, None, optimizer_state.start_at(optimizer, params, clock)))
+    start = optimizer_state.start_at(optimizer, params, clock)
+    first = take_batch((0, None, jax.tree.map(aged, start, is_leaf=_is_adams)))
     batches, steps, state = jax.lax.while_loop(is_accumulating, take_batch, first)
     firsts = optimizer_state.moments_by_path(state)
     seconds = optimizer_state.moments_by_path(state, ("nu", "sum_of_squares", "e_g", "v_row"))
@@ -147,7 +160,7 @@ def _read_trials(
     def is_near(one: float, other: float) -> bool:
         return math.isclose(one, other, rel_tol=1e-3)
 
-    _, _, of_weights, of_large, of_larger, of_both = trials.step.tolist()
+    _, _, of_weights, of_large, _, of_both, of_late = trials.step.tolist()
     has_moment = np.isfinite(trials.first_moment).all()
     taken = (trials.first_moment if has_moment else trials.step).tolist()
     gain, is_linear = taken[0] / small, bool(taken[0]) and is_near(taken[1], 2 * taken[0])
@@ -160,12 +173,36 @@ def _read_trials(
     else:
         intake = "moment" if has_moment else "step"
 
-    adds_decay = is_decay_in_gradient or is_near(of_both, of_large + of_weights)
-    is_adam = has_adam and has_moment and is_near(of_large, of_larger) and adds_decay
+    adam = _fit_adam(trials, small, gain) if has_adam and has_moment and is_linear else None
+    if adam:
+        rate, b1, b2, eps = adam
+        large = taken[3] / gain
+        excess = of_late / (rate * (1 - b1) * large / (math.sqrt(1 - b2) * large + eps)) - 1
+        adds_decay = is_decay_in_gradient or is_near(of_both, of_large + of_weights)
+        intake = "hidden" if excess < -0.01 else intake  # its steps are clipped
+        adam = adam if adds_decay and abs(excess) <= 0.01 else None
     decay = None
     if is_decay_in_gradient or not of_weights:
         decay = 0.0
-    elif is_adam:
-        decay = float(f"{of_weights / of_large:.4g}")
+    elif adam:
+        decay = float(f"{of_weights / adam.rate:.4g}")
     is_partly_frozen = bool(of_both and not trials.least_step[5])
-    return Treatment(of_large if is_adam else None, decay, sizes, intake, gain, is_partly_frozen)
+    return Treatment(adam, decay, sizes, intake, gain, is_partly_frozen)
+
+
+def _fit_adam(trials: _Outcome, small: float, gain: float) -> Adam | None:
+    """From Adam's first step, which is `rate * g / (g + eps)`."""
+    of_small, of_large = float(trials.step[0]), float(trials.step[3])
+    large = float(trials.first_moment[3]) / gain  # after any clipping
+    b2 = 1 - float(trials.second_moment[0]) / small**2
+    if not (of_small > 0 and of_large > 0 and large > 2 * small and 0 <= b2 < 1):
+        return None
+    slope = (1 / of_small - 1 / of_large) / (1 / small - 1 / large)
+    if (inverse_rate := 1 / of_large - slope / large) <= 0:
+        return None
+    eps = float(f"{max(slope / inverse_rate, 1e-12):.3g}")
+    return Adam(1 / inverse_rate, round(1 - gain, 5), round(b2, 7), eps)
+
+
+def _is_adams(node: Any) -> bool:
+    return isinstance(node, optax.ScaleByAdamState)

@@ -13,6 +13,7 @@ _FIRST_MOMENTS = ("mu", "trace", "momentum")
 _MOMENTS = {
     *_FIRST_MOMENTS,
     *("nu", "nu_max", "sum_of_squares", "e_g", "e_x", "ema", "v", "v_row", "v_col"),
+    *("m", "n", "g", "t", "m1", "m2"),  # Adan's and AdEMAMix's
 }
 
 
@@ -27,8 +28,14 @@ def is_moments(node: Any) -> bool:
     A state of the user's own is left out, since its count may drive a schedule too.
     """
     is_known = type(node).__module__.startswith(("optax.", "plateau_jax."))
-    held = _fields(node) - {"count", "ns_coeffs"}
+    held = _fields(node) - {"count", "count_m2", "ns_coeffs"}
     return is_known and bool(held) and held <= _MOMENTS
+
+
+def holds_optax_arrays(node: Any) -> bool:
+    """Whether it is an optax state with more than counts in it."""
+    is_state = type(node).__module__.startswith("optax.") or is_moments(node)
+    return is_state and any(leaf.ndim for leaf in jax.tree.leaves(node))
 
 
 def is_injected(node: Any) -> bool:
@@ -49,7 +56,9 @@ def restart(optimizer: optax.GradientTransformation, state: Any, params: Any) ->
     """`state` with fresh moments. Schedules, hyperparameters and all else go on as they were."""
 
     def choose(fresh: Any, old: Any) -> Any:
-        return fresh if is_moments(fresh) else old
+        if not is_moments(fresh):
+            return old
+        return fresh._replace(count_m2=old.count_m2) if "count_m2" in _fields(old) else fresh
 
     return jax.tree.map(choose, optimizer.init(params), state, is_leaf=is_moments)
 

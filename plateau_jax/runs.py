@@ -14,7 +14,7 @@ from plateau_jax.report.summary import summarise, summarise_pool
 from plateau_jax.report.text import Summary
 from plateau_jax.run_folder import OWN_RUN, PathLike, RunFolder, without_home
 from plateau_jax.stats.endings import BranchResult
-from plateau_jax.stats.marks import with_marks
+from plateau_jax.stats.marks import marks_by_arm, with_marks
 from plateau_jax.stats.verdict import Verdict
 from plateau_jax.studies import evidence, figures, post
 from plateau_jax.studies.summary import summarise_campaign
@@ -104,7 +104,13 @@ class Judgement(Run):
     @property
     def branches(self) -> list[BranchResult]:
         """How each branch ended, the controls first."""
-        return [BranchResult(**branch) for branch in self._listed("branches")]
+        branches = []
+        for test in self._finished().get("tests", [self._finished()]):
+            marks = marks_by_arm(test)
+            for branch in test["branches"]:
+                fields = {name: value for name, value in branch.items() if name != "run"}
+                branches.append(BranchResult(**fields | marks.get(branch["arm"], {})))
+        return branches
 
     def _listed(self, name: str) -> list[dict[str, Any]]:
         return list(self._finished()[name])

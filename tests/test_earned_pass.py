@@ -10,10 +10,11 @@ import optax
 import pandas as pd
 import pytest
 import table_model
-from helpers import contents, flat
+from helpers import Driver, branch, contents, curve, flat
 from table_model import VOCAB
 
 import plateau_jax as pj
+from plateau_jax.curves.standstill import still_in_retention, updates_stood_still
 
 ADAM = optax.adam(0.005)
 
@@ -153,6 +154,34 @@ def test_a_stretch_at_rate_0_is_no_wait_and_no_retention_check(tmp_path):
     takeoff = np.median([b.takeoff for b in test.branches if b.arm == faster.arm])
     assert faster.gain.updates.low == pytest.approx(290 - takeoff, abs=20)
     assert outcomes(pj.judge(test)) == outcomes(test)
+
+
+def test_a_hook_that_edits_in_place_reaches_no_other_branch():
+    @dataclasses.dataclass(frozen=True)
+    class InPlace(pj.Lever):
+        name = "in_place"
+
+        def start(self, params, at):
+            params["table"] *= 2
+            return params
+
+        def gradients(self, gradients, seen, now):
+            gradients["bias"] *= 0
+            seen.params["other"] *= 0
+            return gradients
+
+    driver = Driver(table_model.experiment(ADAM), [branch(1), branch(1, InPlace())])
+    found, (params, _) = driver.run(5)[0].params, driver.shared
+    expected, _ = table_model.train(ADAM, range(5), driver.shared, order=1)
+    np.testing.assert_allclose(flat(found, 0), flat(expected), atol=1e-6)
+    np.testing.assert_array_equal(found["bias"][1], params["bias"])
+
+
+def test_a_pause_for_accumulation_is_no_standstill_and_a_low_loss_hides_none():
+    paused = curve([0.1] * 5, every=20, loss=[2.0, 2.0, 1.9, 1.9, 1.9])
+    assert [updates_stood_still(paused, 0, 80, least) for least in (1, 32, 41)] == [60, 40, 0]
+    solved = curve([1.0] * 5, every=20, loss=[1e-7] * 5)
+    assert [still_in_retention(solved, 40, controls) for controls in ([], [paused])] == [0, 40]
 
 
 def test_a_second_copy_of_a_scheduled_optimizer_is_refused():

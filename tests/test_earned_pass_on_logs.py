@@ -90,6 +90,48 @@ UNEARNED = {
         "inconclusive",
         "stood still",
     ),
+    "a flag beside a split": (
+        CLEAN.assign(split="val", diverged=IS_CONTROL & (CLEAN.step > 2500)),
+        "void",
+        "diverged",
+    ),
+    "a rate under Lightning's name, beside a split": (
+        CLEAN.assign(split="val", **{"lr-AdamW": 1e-3 * (CLEAN.step < 5000)}),
+        "inconclusive",
+        "stood still",
+    ),
+    "one of several losses blown up": (
+        CLEAN.assign(
+            val_a_loss=2.0, val_b_loss=np.where(IS_CONTROL * CLEAN.step > 2500, np.inf, 2)
+        ),
+        "void",
+        "diverged",
+    ),
+    "another loss at the branch point": (
+        CLEAN.assign(loss=np.where(IS_CONTROL, 2.3, 2.29)),
+        "inconclusive",
+        "share no checkpoint",
+    ),
+    "treated runs that begin solved": (
+        CLEAN.assign(accuracy=CLEAN.accuracy.mask(~IS_CONTROL & (CLEAN.accuracy < 0.5), 0.97)),
+        "inconclusive",
+        "share no checkpoint",
+    ),
+    "copies but for rounding": (
+        thrice(CLEAN).assign(loss=lambda t: 2.3 - t.step / 1e6 + t.order * 2e-6),
+        "inconclusive",
+        "count once",
+    ),
+    "controls cut short on their way": (
+        CLEAN.assign(accuracy=CLEAN.accuracy.mask(IS_CONTROL, 0.1 + (RAMP - 0.1) / 3)),
+        "inconclusive",
+        "were not stuck",
+    ),
+    "a last row that is only logged again": (
+        pd.concat([CLEAN.assign(phase="treatment"), CLEAN[CLEAN.step == 6000]]),
+        "inconclusive",
+        "no retention check",
+    ),
     "a status": (
         CLEAN.assign(status=np.where(IS_CONTROL & (CLEAN.step > 2500), "diverged", "running")),
         "void",
@@ -104,8 +146,17 @@ def test_the_clean_logs_pass():
 
 @pytest.mark.parametrize(("table", "outcome", "words"), UNEARNED.values(), ids=list(UNEARNED))
 def test_logs_that_show_nothing_do_not_pass(table, outcome, words):
-    found = verdict(table)
-    assert found.outcome == outcome and words in found.reason
+    judged = pj.judge(table, copy_level=0.1)
+    assert judged.verdicts[0].outcome == outcome and words in judged.verdicts[0].reason
+    assert verdict(pd.read_json(judged.path / "metrics.jsonl", lines=True)).outcome == outcome
+    if "no retention" not in words:  # which the flag below would state that there was
+        assert verdict(pd.DataFrame(judged.branches), retention_floor=0.95).outcome == outcome
+
+
+def test_a_fall_on_the_way_is_not_called_staying():
+    dipped = CLEAN.assign(accuracy=CLEAN.accuracy.mask(~IS_CONTROL & (CLEAN.step == 5250), 0.1))
+    assert "3 of 3 fell under the threshold on the way (order 1 at 5,250" in verdict(dipped).reason
+    assert verdict(CLEAN).reason.endswith("stayed with the levers off for 1,000 updates")
 
 
 @pytest.mark.parametrize("lost", [["loss"], ["loss", "accuracy"]])
@@ -145,6 +196,8 @@ REFUSED = {
     "Leave --name_pattern out": (CLEAN, {"name_pattern": "(?P<arm>.*)"}),
     "--hold is for curves": (TIMES, {"hold": 2}),
     "--retention is for curves": (TIMES, {"retention": 2}),
+    "status says that it failed": (CLEAN.assign(status="crashed"), {}),
+    "still running": (TIMES.assign(status="running", takeoff=None), {}),
     "status is 'crashed'": (TIMES.assign(status="crashed"), {}),
 }
 

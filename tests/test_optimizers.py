@@ -76,6 +76,12 @@ def test_a_restart_clears_moments_and_bias_correction_but_the_schedule_goes_on(b
     np.testing.assert_allclose(steps, -0.4, rtol=1e-4)
 
 
+def test_a_restart_clears_adans_moments_too():
+    optimizer, weight = optax.adan(0.1), np.zeros(3, "f4")
+    _, warm = steps_of(optimizer, weight, np.ones((3, 3), "f4"))
+    assert not any(leaf.any() for leaf in jax.tree.leaves(restart(optimizer, warm, weight)))
+
+
 def test_muon_takes_fifteen_products_for_each_shape_however_many_matrices_have_it():
     shapes = [(4, 4), (4, 12), (12, 4)] * 3
     params, muon = [np.ones(shape, "f4") for shape in shapes], pj.muon(0.1)

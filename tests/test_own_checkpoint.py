@@ -116,6 +116,14 @@ def test_an_optimizer_that_is_only_a_part_of_the_saved_one_is_refused(
         read_foreign(path, None, dataclasses.replace(LATE, optimizer=stated))
 
 
+def test_a_saved_step_goes_before_a_folders_number_which_may_be_an_epoch(arrays, tmp_path):
+    save(tmp_path / "3", {"params": arrays[0], "train_step": 30})
+    assert [read_foreign(path, None, LATE).update for path in (tmp_path, tmp_path / "3")] == [
+        30,
+        30,
+    ]
+
+
 def test_weights_that_have_learned_the_task_are_refused(tmp_path):
     path = save(tmp_path / "7", circuit(True, True))
     with pytest.raises(pj.UsageError, match="it has taken off"):

@@ -122,6 +122,15 @@ def test_no_built_in_lever_moves_a_frozen_leaf():
     assert (driver.run(3)[0].params["other"] == driver.shared[0]["other"]).all()
 
 
+def test_adam_is_told_from_its_kin_and_its_settings_are_found():
+    clipped = optax.chain(optax.clip_by_global_norm(0.25), optax.adamw(3e-3, 0.8, 0.95, 1e-3))
+    behaviour = table_model.experiment(clipped).behaviour
+    assert behaviour.adam == pytest.approx((3e-3, 0.8, 0.95, 1e-3), rel=2e-3)
+    assert behaviour.trained["table"].decay == pytest.approx(1e-4, rel=2e-3)
+    for kin in (optax.nadam, optax.adamax, optax.yogi):
+        assert not table_model.experiment(kin(0.01)).behaviour.is_adam
+
+
 COSINE = optax.cosine_decay_schedule(0.01, 1000)
 REFUSED = {
     "hides a schedule.*learning_rate=SCHEDULE": (optax.adam(COSINE), {"learning_rate": 0.01}),
@@ -132,6 +141,7 @@ REFUSED = {
     "accumulate=4": (optax.MultiSteps(optax.adam(0.01), 4), {}),
     "weight_decay=": (optax.lion(0.01, weight_decay=0.1), {}),
     "follows the loss": (optax.chain(optax.adam(0.01), optax.contrib.reduce_on_plateau()), {}),
+    "clips or accumulates for": (optax.chain(optax.adam(0.01), optax.clip(0.004)), {}),
     "clips or accumulates": (optax.chain(optax.clip(1.0), optax.rmsprop(0.01)), {}),
 }
 

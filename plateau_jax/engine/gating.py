@@ -31,6 +31,10 @@ class Gated(NamedTuple):
     is_open: jax.Array
     is_needed: jax.Array | None  # whether any branch of the tile has it open; None to not ask
 
+    def call(self, hook: str, *arguments: Any) -> Any:
+        """A hook may edit its dictionaries in place, which must reach no other branch."""
+        return getattr(self.lever, hook)(*copied(arguments))
+
     def select(self, changed: Any, unchanged: Any) -> Any:
         """What a hook returned if the gate is open, and else what it was given."""
         if jax.tree.map(jnp.shape, changed) != jax.tree.map(jnp.shape, unchanged):
@@ -76,6 +80,11 @@ def through(
                 value = apply(gated, value)
         trail.append(value)
     return Trail(*trail)
+
+
+def copied(tree: Any) -> Any:
+    """The same arrays, in new containers."""
+    return jax.tree.map(lambda leaf: leaf, tree)
 
 
 def choose(condition: jax.Array, if_true: Any, if_false: Any) -> Any:

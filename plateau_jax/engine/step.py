@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from plateau_jax.curves.curve import ACTED, ACTED_AT_START, TRAIN_LOSS, TRAIN_TOKENS
 from plateau_jax.engine.acting import has_acted, has_changed
-from plateau_jax.engine.gating import Gated, Treatment, choose, gate, through
+from plateau_jax.engine.gating import Gated, Treatment, choose, copied, gate, through
 from plateau_jax.engine.scoring import plain_gradient, score
 from plateau_jax.experiment import Experiment
 from plateau_jax.keys import stream, wrap
@@ -65,18 +65,20 @@ def depart(
 
     def start(gated: Gated, params: Params) -> Params:
         at = Start(experiment, gated.key, later)
-        return gated.when_open(lambda: gated.lever.start(params, at), params)
+        return gated.when_open(lambda: gated.call("start", params, at), params)
 
     seen = Departure(experiment, through(levers, "start", params, start))
     names = [TRAIN_LOSS, TRAIN_TOKENS, *(measure.__name__ for measure in group.measures)]
-    readings = {measure.__name__: _reading(measure(seen)) for measure in group.start_measures}
+    readings = {
+        measure.__name__: _reading(measure(copied(seen))) for measure in group.start_measures
+    }
     if group.is_watched:
         names.append(ACTED)
         readings[ACTED_AT_START] = _reading(has_changed([seen.params]))
     return State(
         params=seen.params.final,
         optimizer=(),
-        levers={gated.slot: gated.lever.init(seen.params.final, experiment) for gated in levers},
+        levers={gated.slot: gated.call("init", seen.params.final, experiment) for gated in levers},
         readings=dict.fromkeys(names, jnp.zeros(2)) | readings,
         finite=True,
     )
@@ -113,7 +115,7 @@ def step(
 
     def change_gradients(gated: Gated, old: Params) -> Params:
         def call() -> Any:
-            new = gated.lever.gradients(old, seen, now(gated))
+            new = gated.call("gradients", old, seen, now(gated))
             has_no_state = jax.tree.map(jnp.shape, new) == jax.tree.map(jnp.shape, old)
             return (new, now(gated).state) if has_no_state else new
 
@@ -128,12 +130,12 @@ def step(
 
     def change(gated: Gated, updates: optax.Updates) -> optax.Updates:
         updates, lever_states[gated.slot] = gated.when_open(
-            lambda: gated.lever.update(updates, seen, now(gated)), (updates, now(gated).state)
+            lambda: gated.call("update", updates, seen, now(gated)), (updates, now(gated).state)
         )
         return updates
 
     seen = seen._replace(updates=through(levers, "update", proposed, change))
-    values = {measure.__name__: measure(seen) for measure in group.measures}
+    values = {measure.__name__: measure(copied(seen)) for measure in group.measures}
     values[TRAIN_LOSS] = seen.metrics["loss"]
     values[TRAIN_TOKENS] = jnp.concatenate([rows.is_real for rows in batch], axis=None).sum()
     if group.is_watched:
@@ -164,10 +166,10 @@ def _draw(
 
     def turn_key(gated: Gated, key: jax.Array) -> Any:  # neither is worth a jump
         moment = now(gated)._replace(key=stream(source, gated.lever.name))
-        return gated.select(gated.lever.rows_key(key, moment), key)
+        return gated.select(gated.call("rows_key", key, moment), key)
 
     def turn_knobs(gated: Gated, knobs: Knobs) -> Any:
-        return gated.select(gated.lever.knobs(dict(knobs), now(gated)), knobs)
+        return gated.select(gated.call("knobs", knobs, now(gated)), knobs)
 
     task, count = group.experiment.task, group.experiment.batch_size
     key_trail = through(levers, "rows_key", stream(source, "rows"), turn_key)
@@ -214,10 +216,10 @@ def _loss(
             return now(gated)._replace(key=jax.random.fold_in(gated.key, number))
 
         def change_scores(gated: Gated, old: jax.Array) -> Any:
-            return gated.when_open(lambda: gated.lever.scores(old, visible, fresh(gated)), old)
+            return gated.when_open(lambda: gated.call("scores", old, visible, fresh(gated)), old)
 
         def change_weights(gated: Gated, old: jax.Array) -> Any:
-            return gated.when_open(lambda: gated.lever.weights(old, fresh(gated)), old)
+            return gated.when_open(lambda: gated.call("weights", old, fresh(gated)), old)
 
         queries = jnp.broadcast_to(layer.queries, (len(rows.tokens), layer.queries.shape[1]))
         is_real = jnp.take_along_axis(rows.is_real, queries, axis=1)
@@ -233,7 +235,7 @@ def _loss(
     seen = seen._replace(params=params, attention=attention, metrics=metrics)
 
     def add_loss(gated: Gated, added: jax.Array) -> Any:
-        return gated.when_open(lambda: gated.lever.loss(added, seen, now(gated)), added)
+        return gated.when_open(lambda: gated.call("loss", added, seen, now(gated)), added)
 
     added = through(levers, "loss", jnp.zeros(()), add_loss).final
     found = {"attention": attention, "metrics": metrics, "added_loss": added}

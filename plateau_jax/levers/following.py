@@ -29,7 +29,7 @@ def stated_rate(experiment: Experiment) -> float | None:
 def adam_rate(experiment: Experiment, paths: Sequence[str]) -> float:
     """The peak rate that the experiment's Adam really gives these weights."""
     behaviour, schedule = experiment.behaviour, experiment.learning_rate
-    rate = max(behaviour.trained[path].rate or 0 for path in paths)
+    rate = max(adam.rate for path in paths if (adam := behaviour.trained[path].adam))
     if callable(schedule):
         rate *= _peak(schedule) / _rates(schedule)[behaviour.busiest == CLOCKS].item()
     stated = stated_rate(experiment)
@@ -94,7 +94,7 @@ def require_followable(experiment: Experiment, paths: Sequence[str]) -> None:
                 "keep that. State it: pj.Experiment(..., weight_decay=0.01)."
             )
         if treatment.intake == "hidden" or treatment.is_partly_frozen:
-            does = "freezes part of" if treatment.is_partly_frozen else "clips or accumulates"
+            does = "freezes part of" if treatment.is_partly_frozen else "clips or accumulates for"
             raise UsageError(
                 f"the optimizer {does} {path} in a way that the arm cannot keep. Use Adam or SGD, "
                 f"and freeze whole arrays. {_OTHER_LEVER}"

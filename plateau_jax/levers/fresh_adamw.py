@@ -10,11 +10,10 @@ import optax
 from plateau_jax.config import setting
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import following
-from plateau_jax.levers.evidence import Check, Evidence
+from plateau_jax.levers.evidence import Check, Evidence, mean
 from plateau_jax.levers.optimizer import OptimizerLever
 from plateau_jax.levers.seen import Moment, Observation
 from plateau_jax.levers.weights import hidden_or_all, movement, part_names, put, take
-from plateau_jax.optimizers import AdamW
 
 
 def first_step(seen: Observation) -> jax.Array:
@@ -46,8 +45,8 @@ class FreshAdamW(OptimizerLever):
     def transform(self, experiment: Experiment) -> optax.GradientTransformation:
         if _is_fresh_adam(experiment):
             return optax.identity()
-        eps = experiment.optimizer.eps if isinstance(experiment.optimizer, AdamW) else AdamW.eps
-        return optax.adamw(1.0, *experiment.behaviour.betas, eps, weight_decay=0.0)
+        adam = experiment.behaviour.adam
+        return optax.adamw(1.0, adam.b1, adam.b2, adam.eps, weight_decay=0.0)
 
     def update(
         self, updates: optax.Updates, seen: Observation, now: Moment
@@ -56,15 +55,22 @@ class FreshAdamW(OptimizerLever):
         if not _is_fresh_adam(experiment):
             return super().update(updates, seen, now)
         # The control's optimizer is this one but for its rate, so at that rate nothing differs.
-        paths = part_names(experiment, "hidden") or part_names(experiment, "all")
-        ratio = cast(float, self.lr) / following.adam_rate(experiment, paths)
+        ratio = cast(float, self.lr) / _rate_of(experiment)
         factor = jnp.where(abs(ratio - 1) < 0.01, 1, ratio)
         steps = take(updates, experiment, self.part)
         return put(updates, {path: factor * step for path, step in steps.items()}), now.state
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
-        return [evidence.near(first_step, cast(float, self.lr), 0.1), evidence.report(movement)]
+        target = cast(float, self.lr)
+        if _is_fresh_adam(experiment):  # whose eps or decay may move its first step off its rate
+            target *= mean(first_step, evidence.control) / _rate_of(experiment)
+        return [evidence.near(first_step, target, 0.1), evidence.report(movement)]
 
 
 def _is_fresh_adam(experiment: Experiment) -> bool:
     return experiment.behaviour.is_adam and experiment.test.fresh_optimizer is not False
+
+
+def _rate_of(experiment: Experiment) -> float:
+    paths = part_names(experiment, "hidden") or part_names(experiment, "all")
+    return following.adam_rate(experiment, paths)

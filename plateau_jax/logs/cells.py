@@ -7,6 +7,7 @@ from plateau_jax.errors import UsageError
 
 _MISSING = ("", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none")
 TRUE = ("true", "yes", "1", "1.0")
+DIVERGED = r"^diverg|(^|[\W_])nan([\W_]|$)"  # in a status
 _SPACES = "[\\s\u00a0\u202f'\u2019_]"
 
 

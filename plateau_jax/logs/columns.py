@@ -16,9 +16,10 @@ PHASE = ("phase",)
 SPLIT = ("split", "mode", "dataset", "subset")
 METRIC, VALUE = ("metric", "tag", "key"), ("value",)
 TAKEOFF = ("takeoff", "take_off", "takeoff_step", "takeoff_update", "takeoff_time")
-RATE = ("learning_rate", "lr", "train_learning_rate", "train_lr")
+STATUS = ("status", "state", "outcome")
 TIME = ("wall_time", "timestamp", "time", "_timestamp", "_runtime")
 
+_RATE = re.compile(r"(train_)?(lr|learning_rate)(_(adam|sgd|muon|rms|lion|pg|group|\d)\w*)?")
 _ACCURACY = {"acc", "accuracy", "exact", "em", "top"}
 _NO_ACCURACY = {
     *("loss", "perplexity", "ppl", "nll", "xent", "entropy", "bpb", "bpc", "kl", "cost"),
@@ -37,6 +38,19 @@ def find(names: Iterable[str], wanted: Sequence[str]) -> str | None:
     """The first of the `wanted` columns that there is, as the file spells it."""
     spelled = {plain(name): name for name in names}
     return next((spelled[name] for name in map(plain, wanted) if name in spelled), None)
+
+
+def find_all(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
+    """Those that are one of the `wanted`, under any split or metric, as `val/diverged` is."""
+    return [name for name in names if plain(name.rpartition("/")[2]) in wanted]
+
+
+def is_rate(name: str) -> bool:
+    return any(_RATE.fullmatch(plain(part)) for part in name.split("/"))
+
+
+def is_loss(name: str) -> bool:
+    return _has(name, {"loss"}) and not _has(name, {"scale"})
 
 
 def is_text(name: str, step: str | None) -> bool:

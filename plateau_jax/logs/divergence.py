@@ -1,34 +1,42 @@
 """Where a logged run blew up: by a column that says so, by NaN, or by the gap that NaN leaves."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
+from plateau_jax.errors import UsageError
 from plateau_jax.logs import cells, columns
 from plateau_jax.logs.histories import Branch
 from plateau_jax.logs.reader import Piece
 
+_TRUE, _FAILED = f"^({'|'.join(cells.TRUE)})$", "^(fail|crash|kill|error)"
 _RISEN = 0.2  # a model whose accuracy ends so far above its first has finite weights
 
 
 def flagged(pieces: Sequence[Piece]) -> float:
     """The first step at which a column `diverged` is true, or `status` says so."""
-    steps = [steps_where(pieces, "diverged"), steps_where(pieces, "status", ("diverged", "nan"))]
+    if len(failed := steps_where(pieces, columns.STATUS, _FAILED)):
+        raise UsageError(
+            f"{pieces[0].file}: at step {failed[0]:.0f}, its status says that it failed. If its "
+            "loss blew up, write diverged there. If it was only cut short, write censored."
+        )
+    steps = [steps_where(pieces, ["diverged"]), steps_where(pieces, columns.STATUS, cells.DIVERGED)]
     return float(np.concatenate(steps).min(initial=math.inf))
 
 
-def steps_where(
-    pieces: Sequence[Piece], column: str, words: Sequence[str] = cells.TRUE
-) -> np.ndarray:
-    """The steps at which a column, if there is one, holds one of these words."""
+def steps_where(pieces: Sequence[Piece], names: Sequence[str], words: str = _TRUE) -> np.ndarray:
+    """The steps at which any of these columns matches a regular expression."""
     found = [np.empty(0)]
     for _, run in pieces:
-        if run.steps is not None and (name := columns.find(run.metrics, [column])):
+        for name in columns.find_all(run.metrics, names):
             flags = cells.labels(run.metrics[name])
-            true = [flag for flag in flags.unique() if flag.casefold() in words]
-            found.append(run.steps.reindex(flags.index[flags.isin(true)]).dropna().to_numpy(float))
+            true = [flag for flag in flags.unique() if re.search(words, flag, re.IGNORECASE)]
+            if run.steps is not None:
+                steps = run.steps.reindex(flags.index[flags.isin(true)])
+                found.append(steps.dropna().to_numpy(float))
     return np.concatenate(found)
 
 

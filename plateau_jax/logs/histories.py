@@ -6,11 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from plateau_jax.curves.curve import first_streak
 from plateau_jax.errors import UsageError
 
 Branch = tuple[str, int]
 Tables = Mapping[Branch, pd.DataFrame]
 _ROUNDING = 1e-6  # a value that was saved as float32 in one file, and as text in another
+_FLOAT32, _RERUN = 2e-7, 1e-5  # relative: one number, and one computed again on a GPU
 # Flat curves agree by chance. Those that take so many values together do not.
 _TELLING, _TELLING_ON_A_RISE = 4, 6
 _MOST_COMPARED = 100_000
@@ -52,19 +54,56 @@ def require_parted(tables: Tables, branch_at: int) -> None:
         )
 
 
-def unshared_start(tables: Tables, branch_at: int) -> str | None:
-    """Why the branches cannot have left one checkpoint, if their logs before it show that."""
-    earlier = {b: t[t.step < branch_at].set_index("step").accuracy for b, t in tables.items()}
-    longest = max(earlier, key=lambda branch: len(earlier[branch]))
-    for branch, accuracy in earlier.items():
-        gaps = (accuracy - earlier[longest]).abs()
-        if (gaps > _ROUNDING).any():
+def unshared_start(tables: Tables, branch_at: int, control: str) -> str | None:
+    """Why the branches cannot have left one checkpoint, if their logs up to it show that."""
+    for name in ("accuracy", "loss"):
+        early = {
+            branch: table.iloc[: table.step.searchsorted(branch_at, "right")].set_index("step")[
+                name
+            ]
+            for branch, table in tables.items()
+            if name in table
+        }
+        for one, other in _beside_the_longest(early):
+            gaps = (early[one] - early[other]).abs()
+            allowed = pd.Series(_ROUNDING * np.fmax(1, early[one].abs().max()), gaps.index)
+            if branch_at in allowed.index:
+                allowed[branch_at] = _noise_at_the_start(tables, name, branch_at, control)
+            if (gaps > allowed).any():
+                return (
+                    f"the logs of {name_of(one)} and {name_of(other)} differ in their {name} at "
+                    f"step {(gaps > allowed).idxmax()}, before any training apart, so they share "
+                    "no checkpoint; resume each from one, and log it before the fix acts"
+                )
+    return None
+
+
+def earlier_takeoff(tables: Tables, branch_at: int, threshold: float, hold: int) -> str | None:
+    for branch, table in tables.items():
+        history = table.iloc[: table.step.searchsorted(branch_at)]
+        if (start := first_streak(history.accuracy.to_numpy() > threshold, hold)) is not None:
             return (
-                f"the logs of {name_of(longest)} and {name_of(branch)} differ at step "
-                f"{(gaps > _ROUNDING).idxmax()}, before the branch point, so they share no "
-                "checkpoint; resume every branch from one, or check --branch_at"
+                f"{name_of(branch)} had taken off at step {history.step.iloc[start]}, before the "
+                "branch point; branch from an earlier checkpoint"
             )
     return None
+
+
+def _beside_the_longest(early: Mapping[Branch, pd.Series]) -> list[tuple[Branch, Branch]]:
+    longest = sorted(early, key=lambda branch: -early[branch].count())[:1]
+    return list(itertools.product(longest, early))
+
+
+def _noise_at_the_start(tables: Tables, name: str, branch_at: int, control: str) -> float:
+    """How far apart two evaluations of one checkpoint may be, since each may draw its own rows."""
+    controls = [
+        t[t.step.searchsorted(branch_at) :][name] for b, t in tables.items() if b[0] == control
+    ]
+    firsts = pd.Series([values.iloc[0] for values in controls])
+    if name == "loss" and firsts.count() > 1 and firsts.nunique() == 1:  # the rows are fixed
+        return float(1e-4 * firsts.max())
+    jitter = pd.concat([values.iloc[:100].diff().diff().abs() for values in controls]).median()
+    return float(np.fmax(3 * jitter, 0.05 if name == "accuracy" else 0.02 * firsts.max()))
 
 
 def find_copies(tables: Tables) -> dict[Branch, int]:
@@ -93,9 +132,9 @@ def is_same_run(one: pd.DataFrame, other: pd.DataFrame, *, may_drift: bool = Tru
     """Whether they agree throughout. A GPU's reruns `may_drift` apart after a good while."""
     one, other = one.iloc[:_MOST_COMPARED], other.iloc[:_MOST_COMPARED]
     steps, ours, theirs = np.intersect1d(one.step, other.step, return_indices=True)
-    agreeing = _count_agreeing(one, other, ours, theirs)
+    agreeing = _count_agreeing(one, other, ours, theirs, _RERUN if may_drift else _FLOAT32)
     columns = [one[name].to_numpy(float)[ours[:agreeing]] for name in _compared(one, other)]
-    values = max(len(np.unique(column)) for column in columns)
+    values = max(len(np.unique(column.round(4))) for column in columns)
     if agreeing == len(steps):
         return values >= _TELLING
     has_jitter = (np.diff(columns[0]) < 0).any()
@@ -115,10 +154,11 @@ def _count_agreeing(
     other: pd.DataFrame,
     ours: np.ndarray | slice = slice(None),
     theirs: np.ndarray | slice = slice(None),
+    tolerance: float = _FLOAT32,
 ) -> int:
     """How many of these rows agree, from the first on."""
     agrees = one.step.to_numpy()[ours] == other.step.to_numpy()[theirs]
     for name in _compared(one, other):
         a, b = one[name].to_numpy(float)[ours], other[name].to_numpy(float)[theirs]
-        agrees &= np.isclose(a, b, rtol=2e-7, atol=0) | (np.isnan(a - b) & (name == "loss"))
+        agrees &= np.isclose(a, b, rtol=tolerance, atol=0) | (np.isnan(a - b) & (name == "loss"))
     return int(np.argmin(np.append(agrees, False)))

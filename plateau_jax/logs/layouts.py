@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -73,7 +74,9 @@ def split_runs(table: pd.DataFrame, name: FileName, step: str | None) -> tuple[s
 def _long(table: pd.DataFrame, name: FileName, step: str, labels: dict[str, str]) -> Iterator[Run]:
     """A row for each evaluation, or for each metric of one."""
     steps, find = cells.counts(table[step]), functools.partial(columns.find, table.columns)
-    table = table if len(steps) == len(table) else table.loc[steps.index]
+    if len(steps) < len(table):
+        _require_no_flag(table.drop(steps.index))
+        table = table.loc[steps.index]
     split, phase, in_retention = find(columns.SPLIT), find(columns.PHASE), None
     if phase:
         phases = cells.labels(table[phase])
@@ -102,6 +105,17 @@ def _long(table: pd.DataFrame, name: FileName, step: str, labels: dict[str, str]
         named = _labels(labels, values, rows.index[0])
         own_steps = steps if len(rows) == len(steps) else steps[rows.index]
         yield Run(named, own_steps, metrics(rows), in_retention)
+
+
+def _require_no_flag(stepless: pd.DataFrame) -> None:
+    """Rows with no step are dropped, which must lose no divergence."""
+    for name in columns.find_all(stepless.columns, ["diverged", *columns.STATUS]):
+        said = cells.text(stepless[name]).str.casefold()
+        is_flag = said.isin(cells.TRUE) | said.map(
+            lambda text: bool(re.search(cells.DIVERGED, text))
+        )
+        if is_flag.any():
+            raise UsageError(f"row {is_flag.idxmax()} reports a divergence. Give it its step.")
 
 
 def _takeoffs(table: pd.DataFrame, labels: dict[str, str]) -> Iterator[Run]:

@@ -90,6 +90,10 @@ def read_logs(
             is_dropped = table.may_be_cut and drops_doubtful
             cells = table.cells.iloc[:-1] if is_dropped else table.cells
             accounts[file], own_runs = layouts.split_runs(cells, name, step)
+        if not own_runs and len(tables) > 1 and "tfevents" not in file:
+            raise UsageError(
+                f"{file} has no rows. If its run was lost, run it again, or delete it."
+            )
         if table.was_cut:
             accounts[file] += "; without its last line, which was cut short"
         if table.may_be_cut and any(run.steps is not None for run in own_runs):

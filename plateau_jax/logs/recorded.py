@@ -56,8 +56,8 @@ def _marks(logs: Logs, column: str) -> dict[tuple[str, int], str]:
     marks = {}
     for branch, pieces in logs.branches.items():
         for _, run in pieces:
-            name = columns.find(run.metrics, [column])
-            said = [text for text in cells.text(run.metrics[name]).unique() if text] if name else []
-            if said and said[0].casefold() not in ("false", "no"):
-                marks[branch] = said[0]
+            for name in columns.find_all(run.metrics, [column]):
+                said = [text for text in cells.labels(run.metrics[name]).unique() if text]
+                if said and said[0].casefold() not in ("false", "no"):
+                    marks[branch] = said[0]
     return marks

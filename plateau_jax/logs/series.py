@@ -29,7 +29,7 @@ class Curves(NamedTuple):
 def read_curves(logs: Logs, metric: str | None, percent: bool | None) -> Curves:
     pieces = [piece for each in logs.branches.values() for piece in each]
     spelled = {columns.plain(name): name for piece in pieces for name in piece.run.metrics}
-    known = [name for plain, name in spelled.items() if plain not in MARKS]
+    known = [name for name in spelled.values() if not columns.find_all([name], MARKS)]
     metric = columns.choose_metric(known, metric)
     others = columns.choose_losses(known) | {n: n for n in _ALSO_READ if columns.find(known, [n])}
     is_percent = _is_percent(pieces, metric) if percent is None else percent
@@ -41,8 +41,7 @@ def read_curves(logs: Logs, metric: str | None, percent: bool | None) -> Curves:
             tables[arm, order] = _each_step_once(_in_range(accuracy, metric))
             repeats += len(accuracy) - len(tables[arm, order])
     _require_no_fall(tables, metric)
-    rate = {"rate": name} if (name := columns.find(known, columns.RATE)) else {}
-    tables = _with_others(tables, logs, others | rate | {"accuracy": metric})
+    tables = _with_others(tables, logs, others | {"accuracy": metric}, known)
     if all(len(table) == 1 for table in tables.values()):
         raise UsageError(
             "Each run has one row, so these are no curves. Export a chart, not the table of runs."
@@ -138,6 +137,8 @@ def _each_step_once(rows: pd.DataFrame) -> pd.DataFrame:
             )
         if spread.max() > 0 and is_in_logged_order:  # what lay beyond a restart was abandoned
             rows = rows[rows.step <= rows.step[::-1].cummin()[::-1]]
+    if is_repeat.any():  # an evaluation that is logged again had no training with the fix off
+        rows = rows.assign(in_retention=rows.groupby("step").in_retention.transform("all"))
     latest = rows.drop_duplicates("step", keep="last").sort_values("step", ignore_index=True)
     return latest.rename(columns={"value": "accuracy"})
 
@@ -154,13 +155,16 @@ def _require_no_fall(tables: Tables, metric: str) -> None:
         )
 
 
-def _with_others(tables: Tables, logs: Logs, others: Mapping[str, str]) -> Tables:
+def _with_others(
+    tables: Tables, logs: Logs, others: Mapping[str, str], known: Sequence[str]
+) -> Tables:
     """Adds each other metric as it last stood, and ends each curve where it diverged."""
     ends = {branch: divergence.flagged(pieces) for branch, pieces in logs.branches.items()}
-    is_still = {
-        branch: np.isin(table.step, divergence.steps_where(logs.branches[branch], STOOD_STILL))
-        for branch, table in tables.items()
-    }
+    is_still = {b: _logged_still(logs.branches[b], tables[b], known, b) for b in tables}
+    for name in filter(columns.is_loss, {*known} - {*others.values()}):
+        for branch, pieces in logs.branches.items():
+            blown_up = divergence.blown_up(_by_step(pieces, name, branch), from_the_start=False)
+            ends[branch] = min(ends[branch], blown_up)
     for role, name in others.items():
         logged = {
             branch: _by_step(pieces, name, branch) for branch, pieces in logs.branches.items()
@@ -178,11 +182,7 @@ def _with_others(tables: Tables, logs: Logs, others: Mapping[str, str]) -> Table
                     empty = _empty_rows(logs.branches[branch], steps[-1])
                     ends[branch] = min(ends[branch], divergence.gone_missing(steps, empty))
                 continue
-            latest = finite.astype(float).reindex(steps, method="ffill").to_numpy()
-            if role == "rate":
-                is_still[branch][1:] |= (latest[1:] == 0) & (latest[:-1] == 0)
-                continue
-            table[role] = latest
+            table[role] = finite.astype(float).reindex(steps, method="ffill").to_numpy()
             if role.endswith("loss") and len(finite):
                 gaps[branch] = divergence.gone_missing(finite.index.to_numpy(), steps)
             if role == "loss":
@@ -194,6 +194,21 @@ def _with_others(tables: Tables, logs: Logs, others: Mapping[str, str]) -> Table
         branch: divergence.end_at(table.assign(**{STOOD_STILL: is_still[branch]}), ends[branch])
         for branch, table in tables.items()
     }
+
+
+def _logged_still(
+    pieces: Sequence[Piece], table: pd.DataFrame, known: Sequence[str], branch: tuple[str, int]
+) -> np.ndarray:
+    """Marks each evaluation since whose last every logged rate was 0, or that is so marked."""
+    rates = [_by_step(pieces, name, branch) for name in filter(columns.is_rate, known)]
+    rates = [
+        rows.set_index("step").value.reindex(table.step, method="ffill")
+        for rows in rates
+        if len(rows)
+    ]
+    is_zero = np.all([rate == 0 for rate in rates], axis=0) if rates else np.zeros(len(table), bool)
+    is_marked = np.isin(table.step, divergence.steps_where(pieces, [STOOD_STILL]))
+    return np.asarray(is_marked | np.append(False, is_zero[1:] & is_zero[:-1]))
 
 
 def _by_step(pieces: Sequence[Piece], metric: str, branch: tuple[str, int]) -> pd.DataFrame:

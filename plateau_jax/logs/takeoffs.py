@@ -1,7 +1,7 @@
 """A table of takeoff times, as the endings of branches."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -15,8 +15,9 @@ _STATUSES = {
     **dict.fromkeys(("", "ok", "done", "finished", "complete", "completed")),  # the time decides
     **dict.fromkeys(("took_off", "takeoff", "take_off"), "took_off"),
     **dict.fromkeys(("censored", "stuck", "never", "no_takeoff", "timeout", "running"), "censored"),
-    **dict.fromkeys(("diverged", "nan"), "diverged"),
+    "diverged": "diverged",
 }
+_CARRIED = ("fell_at", "earliest", "still_in_wait", "still_in_retention")  # by our own `branches`
 _AFTER = re.compile(r"(>|after|not by|none by)\s*", re.IGNORECASE)
 
 
@@ -24,6 +25,7 @@ class _Row(NamedTuple):
     time: int | None  # its takeoff, or with none, how long it waited
     status: str
     final: float | None
+    found: dict[str, Any]  # of `_CARRIED`
 
 
 def read_takeoffs(
@@ -36,12 +38,12 @@ def read_takeoffs(
             rows[branch] = _read_row(run.metrics, branch_at, with_finals)
     longest = max((row.time for row in rows.values() if row.time is not None), default=0)
     endings = []
-    for (arm, order), (time, status, final) in rows.items():
+    for (arm, order), (time, status, final, found) in rows.items():
         waited = longest if time is None else time
         if cap is not None and waited > cap:
             waited, status = cap, "censored" if status == "took_off" else status
         takeoff = time if status == "took_off" else None
-        endings.append(BranchResult(arm, order, takeoff, final, status, waited=waited))
+        endings.append(BranchResult(arm, order, takeoff, final, status, waited=waited, **found))
     return endings
 
 
@@ -54,7 +56,8 @@ def _read_row(metrics: dict[str, pd.Series], branch_at: int, with_finals: bool) 
     typed = raw.iloc[0]
     is_never = typed.casefold() in _NEVER
     times = cells.counts(raw.map(lambda text: "" if is_never else _AFTER.sub("", text)))
-    said = columns.plain(cell("status", "state", "outcome"))
+    said = columns.plain(cell(*columns.STATUS))
+    said = "diverged" if re.search(cells.DIVERGED, said) else said
     if said not in _STATUSES:
         raise UsageError(f"status is {said!r}. Write took_off, censored or diverged.")
     status = _STATUSES[said]
@@ -68,11 +71,17 @@ def _read_row(metrics: dict[str, pd.Series], branch_at: int, with_finals: bool) 
         status = "censored"
     if times.empty and (name := columns.find(metrics, ["waited"])):
         times = cells.counts(metrics[name])
+    if times.empty and said == "running":
+        raise UsageError(f"row {raw.index[0]} is still running. Say how far it is, as in >4000.")
     time = int(times.iloc[0]) - branch_at if len(times) else None
     if time is not None and time < 0:
         raise UsageError(f"a branch takes off at {typed}, before --branch_at={branch_at}.")
     final = _final(metrics) if with_finals and status != "diverged" else None
-    return _Row(time, status or "took_off", final)
+    found = {}
+    for field in _CARRIED:
+        if (name := columns.find(metrics, [field])) and len(counted := cells.counts(metrics[name])):
+            found[field] = int(counted.iloc[0])
+    return _Row(time, status or "took_off", final, found)
 
 
 def _final(metrics: dict[str, pd.Series]) -> float:

@@ -5,7 +5,6 @@ The judge ranks a control there, and a treated branch at its takeoff or last.
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,9 +28,7 @@ class Watched(NamedTuple):
     last_low: int
 
 
-def watch(
-    curve: Curve, treated_until: float, threshold: float, hold: int, retained_from: float = math.inf
-) -> Watched:
+def watch(curve: Curve, treated_until: float, threshold: float, hold: int) -> Watched:
     """A streak must start in treatment. Later evaluations may confirm it."""
     updates, is_high, first = curve.updates, curve["accuracy"] > threshold, curve.records[0]
     start, seen = first_streak(is_high, hold), updates[updates <= treated_until]
@@ -50,7 +47,6 @@ def watch(
         waited=waited,
         tokens=curve.tokens_by(waited) or None,
         still_in_wait=updates_stood_still(curve, 0, waited),
-        still_in_retention=updates_stood_still(curve, retained_from, math.inf),
     )
     return Watched(ending, seen, last_low)
 

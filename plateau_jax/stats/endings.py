@@ -20,6 +20,7 @@ class BranchResult:
         earliest: The soonest that it can have taken off, if a log from elsewhere leaves `doubt`.
         copy_of: The order that it merely repeats. It then counts for nothing.
         still_in_wait, still_in_retention: How many updates there moved no weight, as at rate 0.
+        not_delivered, no_test: What its arm's verdict found, so that a table of branches has it.
     """
 
     arm: str
@@ -36,6 +37,8 @@ class BranchResult:
     copy_of: int | None = None
     still_in_wait: int = 0
     still_in_retention: int = 0
+    not_delivered: str | None = None
+    no_test: str | None = None
 
     @property
     def time(self) -> float:

@@ -10,18 +10,23 @@ from plateau_jax.stats.start import off_plateau
 NOT_DELIVERED, NO_TEST, COPY_OF = MARKS = ("not_delivered", "no_test", "copy_of")
 
 
+def marks_by_arm(test: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    state, by_arm = test.get("branch_point", {}).get("state", ""), dict[str, dict[str, Any]]()
+    for verdict in test.get("verdicts", ()):
+        marks = by_arm[verdict["arm"]] = {}
+        if verdict["outcome"] == NOT_DELIVERED:
+            marks[NOT_DELIVERED] = verdict["reason"]
+        if reason := verdict.get(NO_TEST) or off_plateau(state):
+            marks[NO_TEST] = reason
+    return by_arm
+
+
 def with_marks(records: Sequence[Record], result: Mapping[str, Any]) -> list[Record]:
     """Each record with the marks of its arm and its branch. A sound test has none."""
     by_arm: dict[tuple[int, str], dict[str, str]] = {}
     copies, stood_still = {}, set()
     for number, test in enumerate(result.get("tests", [result]), 1):
-        state = test.get("branch_point", {}).get("state", "")
-        for verdict in test.get("verdicts", ()):
-            marks = by_arm[number, verdict["arm"]] = {}
-            if verdict["outcome"] == NOT_DELIVERED:
-                marks[NOT_DELIVERED] = verdict["reason"]
-            if reason := verdict.get(NO_TEST) or off_plateau(state):
-                marks[NO_TEST] = reason
+        by_arm |= {(number, arm): marks for arm, marks in marks_by_arm(test).items()}
         for branch in test.get("branches", ()):
             if branch.get("still_in_wait") or branch.get("still_in_retention"):
                 stood_still.add((number, branch["arm"], branch["order"]))

@@ -137,6 +137,7 @@ class Pool:
             lambda *_: shortfall(self.checks(arm)),
             reruns,
             start=next(filter(off_plateau, states), states[0]),
+            accumulates=first.get("accumulates", 1),
             has_one_order=any(part.result.get("has_one_order") for part in self.parts),
         )
         verdict = referee.verdict(arm)

@@ -11,7 +11,7 @@ import numpy as np
 from plateau_jax.curves.curve import CONTROL, TRAIN_LOSS, Curve, status_of
 from plateau_jax.curves.phases import RETENTION, Leg, Phases
 from plateau_jax.curves.plateau import ON
-from plateau_jax.curves.standstill import updates_stood_still
+from plateau_jax.curves.standstill import still_in_retention, updates_stood_still
 from plateau_jax.stats.endings import (
     BranchResult,
     Gain,
@@ -38,6 +38,7 @@ class Referee:
         reruns: The arms that only stand in for a rerun.
         start: The state of the checkpoint.
         has_one_order: Whether nothing in training depends on the data order.
+        accumulates: How many updates make one step of the optimizer.
     """
 
     phases: Phases
@@ -46,11 +47,18 @@ class Referee:
     reruns: Sequence[str] = ()
     start: str = ON
     has_one_order: bool = False
+    accumulates: int = 1
 
     @functools.cached_property
     def _judge(self) -> Judge:
         floor = self.phases.test.retention_floor if self.phases.test.retention else None
-        return Judge(self.phases.threshold, floor, len(self._arms), no_test=off_plateau(self.start))
+        return Judge(
+            self.phases.threshold,
+            floor,
+            len(self._arms),
+            no_test=off_plateau(self.start),
+            retention=self.phases.test.retention,
+        )
 
     @property
     def _arms(self) -> list[str]:
@@ -61,7 +69,8 @@ class Referee:
         going = list(self.curves)
         if self.phases.test.stop == "decided" and all(self.curves[CONTROL]):
             undecided = [arm for arm in self._arms if not self._is_decided(arm)]
-            going = undecided and [CONTROL, *undecided]
+            # With no curve before them, only whole controls show whether the start was stuck.
+            going = [CONTROL, *undecided] if undecided or self.start == UNKNOWN else []
         return [
             self.phases.next_leg(curve) if arm in going else None
             for arm, curves in self.curves.items()
@@ -130,8 +139,10 @@ class Referee:
                 tokens=curve.tokens_by(waited),
                 stopped_in=leg.phase if leg else None,
                 copy_of=None if original == first["order"] else original,
-                still_in_wait=updates_stood_still(curve, 0, waited),
-                still_in_retention=updates_stood_still(curve, end or math.inf, math.inf),
+                still_in_wait=updates_stood_still(curve, 0, waited, self.accumulates),
+                still_in_retention=still_in_retention(
+                    curve, end or math.inf, self.curves[CONTROL], self.accumulates
+                ),
             )
             endings.append(ending)
         return endings

@@ -16,6 +16,7 @@ _OFF_PLATEAU = {
 }
 # Over the first third of its wait, a steady rise covers a third of the way to the threshold.
 _EARLY_SHARE, _MOST_OF_THE_WAY = 1 / 3, 0.3
+_CLEAR_RISE = 0.25  # of the way
 
 
 def off_plateau(state: str) -> str | None:
@@ -29,8 +30,11 @@ def unstuck_controls(controls: Sequence[Curve], threshold: float, hold: int) -> 
     if not usable:
         return None
     early = np.median([_early_figures(curve, threshold, hold) for curve in usable], axis=0)
-    update, first, later, first_loss, later_loss, last_loss = early
-    if later - first > _MOST_OF_THE_WAY * (threshold - first) or first > threshold:
+    update, first, later, last, first_loss, later_loss, last_loss = early
+    # Controls that were cut short are held to as much of the way as they went, if that is clear.
+    way = threshold - first
+    way = min(way, last - first) if last - first > _CLEAR_RISE * way else way
+    if later - first > _MOST_OF_THE_WAY * way or first > threshold:
         return (
             f"the controls were not stuck: their accuracy went from {first:.3f} to {later:.3f} by "
             f"update {update:,.0f}; branch from an earlier checkpoint, or evaluate more often"
@@ -45,12 +49,15 @@ def unstuck_controls(controls: Sequence[Curve], threshold: float, hold: int) -> 
 
 
 def _early_figures(curve: Curve, threshold: float, hold: int) -> list[float]:
-    """The end of the early stretch, accuracy at its two ends, and the loss there and as far on."""
+    """The end of the early stretch, and accuracy and the loss before it, after it and later."""
     updates, accuracy = curve.updates, curve["accuracy"]
     takeoff = first_streak(accuracy > threshold, hold)
     wait = updates[-1 if takeoff is None else takeoff] - updates[0]
     wait -= updates_stood_still(curve, 0, updates[0] + wait)  # or a schedule's end levels it off
     end = max(updates[1], updates[0] + _EARLY_SHARE * wait)
     ends = [updates[0], end, 2 * end - updates[0]]
-    losses = np.interp(ends, updates, curve["loss"], right=np.nan)
-    return [end, accuracy[0], np.interp(end, updates, accuracy), *losses]
+    has_loss, losses = np.isfinite(curve["loss"]), np.full(3, np.nan)
+    if has_loss.any():  # many loops log none at their first step
+        losses = np.interp(ends, updates[has_loss], curve["loss"][has_loss], right=np.nan)
+    last = np.interp(updates[0] + wait, updates, accuracy)
+    return [end, accuracy[0], np.interp(end, updates, accuracy), last, *losses]

@@ -108,6 +108,7 @@ class Judge:
         floor: The accuracy that treated branches must end at; None with no retention check.
         arms: How many treated arms share the controls.
         no_test: Why the branches make no test, if they make none.
+        retention: How many updates the retention check took, if that is known.
     """
 
     threshold: float
@@ -115,6 +116,7 @@ class Judge:
     arms: int = 1
     fixes: Fixes = dataclasses.field(default_factory=Fixes)
     no_test: str | None = None
+    retention: int | None = None
 
     def verdict(self, treated: Side, control: Side, undelivered: str | None = None) -> Verdict:
         """Judges an arm whose outcome is decided. `undelivered` says how its check failed."""
@@ -215,9 +217,7 @@ class Judge:
                 fix = "the weights stood still in it, as at a rate of 0, so lengthen the schedule"
             return "inconclusive", f"{sooner}, but with no retention check; {fix}"
         if not misses:
-            stuck = _count_stuck(treated)
-            which = f" in the {len(treated) - stuck} of {len(treated)} that took off" * bool(stuck)
-            return "pass", f"{sooner}, and the skill stayed with the levers off{which}"
+            return "pass", f"{sooner}, and {self._how_it_held(treated)}"
         missed = (
             f"{len(misses)} of {len(treated)} treated branches missed the retention floor of "
             f"{self.floor:g} ({', '.join(map(self._end_of, misses))})"
@@ -232,6 +232,20 @@ class Judge:
             )
         lost = "the skill did not stay: " if fell_back else ""
         return "fail", f"{sooner}, but {lost}{missed}"
+
+    def _how_it_held(self, treated: Side) -> str:
+        length = (
+            f" for {self.retention:,} update{'s' * (self.retention > 1)}" if self.retention else ""
+        )
+        if fallen := [b for b in treated if b.takeoff is not None and b.fell_at is not None]:
+            falls = ", ".join(f"order {branch.order} at {branch.fell_at:,}" for branch in fallen)
+            return (
+                f"it ended at {self.floor:g} or more with the levers off{length}, though "
+                f"{len(fallen)} of {len(treated)} fell under the threshold on the way ({falls})"
+            )
+        stuck = _count_stuck(treated)
+        which = f" in the {len(treated) - stuck} of {len(treated)} that took off" if stuck else ""
+        return f"the skill stayed with the levers off{length}{which}"
 
     def _end_of(self, branch: BranchResult) -> str:
         if branch.takeoff is None:

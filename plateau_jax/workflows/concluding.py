@@ -39,6 +39,7 @@ def referee_of(plan: Plan, curves: Curves, levels: Levels, start: str) -> Refere
         reruns=[arm.label for arm in plan.arms if all(lever.is_rerun for lever in arm.levers)],
         start=start,
         has_one_order=plan.has_one_order,
+        accumulates=plan.accumulates,
     )
 
 
@@ -69,6 +70,7 @@ def conclude(
         "branch_point": dict(branch_point),
         "fresh_optimizer": experiment.test.fresh_optimizer,
         "has_one_order": plan.has_one_order,
+        "accumulates": plan.accumulates,
         "arms": arms,
         "doses": describe_doses(plan.arms, experiment),
         "branches": [dataclasses.asdict(ending) for ending in endings],

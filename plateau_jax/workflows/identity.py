@@ -90,7 +90,7 @@ def _is_plain(experiment: Experiment) -> bool:
     behaviour, stated = experiment.behaviour, experiment.weight_decay or 0
     return (
         not following.is_paced(experiment)
-        and np.allclose(behaviour.betas, (AdamW.b1, AdamW.b2), rtol=0, atol=1e-6)
+        and np.allclose(behaviour.adam[1:], (AdamW.b1, AdamW.b2, AdamW.eps), 1e-5, 5e-9)
         and all(treatment.intake == "raw" for treatment in behaviour.trained.values())
         and all(following.decay_of(experiment, path) == stated for path in behaviour.trained)
     )

@@ -10,6 +10,7 @@ import pandas as pd
 
 from plateau_jax.curves.curve import Curve, midway_threshold
 from plateau_jax.curves.phases import RETENTION, TREATMENT
+from plateau_jax.curves.standstill import still_in_retention
 from plateau_jax.errors import UsageError
 from plateau_jax.logs import branch_point, histories, names
 from plateau_jax.logs.options import LogOptions
@@ -55,6 +56,7 @@ class _Evidence:
     curves: Sequence[Curve] = ()
     undelivered: Mapping[str, str | None] = dataclasses.field(default_factory=dict)  # by arm
     no_test: str | None = None
+    retention: int | None = None  # its length
 
 
 def judge(
@@ -115,7 +117,7 @@ def judge(
     folder, config = log_folder.describe("judge", sources, typed, out)
     result = without_home(result | {"lines": sum(map(len, evidence.frames))})
     with folder.claim(config["job"]):
-        log_folder.begin(folder, config, evidence.frames)
+        log_folder.begin(folder, config, log_folder.marked(evidence.frames, result))
         drawn = figure.draw(config, evidence.curves, result)
         page.publish(folder, summarise(config, [], result), {"curves": drawn})
         folder.write_json("result.json", result)
@@ -196,9 +198,9 @@ def _from_curves(logs: Logs, options: LogOptions) -> _Evidence:
     branch_point.require_stuck(logged, branch_at, control, threshold)
     if logs.own_run is None:  # under a slow rate, our own branches may be slow to part
         histories.require_parted(logged, branch_at)
-    copies = histories.find_copies(tables)
+    copies = {} if logs.own_run else histories.find_copies(tables)
 
-    frames, curves, watched, late = [], [], [], {}
+    frames, curves, watched, late, lengths = [], [], [], {}, {}
     for (arm, order), table in tables.items():
         is_late = _in_retention(table, options, logs.branches[arm, order])
         treated_until = min(
@@ -208,8 +210,12 @@ def _from_curves(logs: Logs, options: LogOptions) -> _Evidence:
         frames.append(log_folder.as_frame(table, arm=arm, order=order, phase=phases))
         curves.append(log_folder.as_curve(frames[-1]))
         retained_from = table["update"][~is_late].to_numpy().max(initial=0)
-        seen = doubt.watch(curves[-1], treated_until, threshold, hold, retained_from)
-        ending = dataclasses.replace(seen.ending, copy_of=copies.get((arm, order)))
+        lengths[arm, order] = int(table["update"].iloc[-1] - retained_from)
+        controls = [curve for curve in curves if curve.records[0]["arm"] == control]
+        seen = doubt.watch(curves[-1], treated_until, threshold, hold)
+        still = still_in_retention(curves[-1], retained_from, controls)
+        original = copies.get((arm, order))
+        ending = dataclasses.replace(seen.ending, copy_of=original, still_in_retention=still)
         watched.append(seen._replace(ending=ending))
         late[arm, order] = int(is_late.sum()) if is_late.iloc[-1] else 0
     # One look just after the fix went off shows little, unless the controls had no more.
@@ -228,12 +234,19 @@ def _from_curves(logs: Logs, options: LogOptions) -> _Evidence:
     idle = {
         arm: histories.idle_arm(tables, arm, control) for arm in {a for a, _ in tables} - {control}
     }
-    no_test = histories.unshared_start(logged, branch_at)
+    no_test = histories.earlier_takeoff(logged, branch_at, threshold, hold)
     own_result = (logs.own_run and logs.own_run.result()) or {}
+    if "branch_point" not in own_result:  # whose levers may have acted before the first evaluation
+        no_test = no_test or histories.unshared_start(logged, branch_at, control)
     if own_result.get("branch_point", {}).get("state", UNKNOWN) == UNKNOWN:
-        controls = [curve for curve in curves if curve.records[0]["arm"] == control]
         no_test = no_test or unstuck_controls(controls, threshold, hold)
-    return _Evidence(watched, retained, found, remarks, fixes, frames, curves, idle, no_test)
+    shortest = min(
+        [options.retention or math.inf, *(lengths[b] for b in retained if b[0] != control)]
+    )
+    length = None if shortest == math.inf else int(shortest)
+    return _Evidence(
+        watched, retained, found, remarks, fixes, frames, curves, idle, no_test, length
+    )
 
 
 def _in_retention(table: pd.DataFrame, options: LogOptions, pieces: Sequence[Piece]) -> pd.Series:
@@ -277,6 +290,7 @@ def _conclude(evidence: _Evidence, recorded: Recorded, options: LogOptions) -> d
             len(arms),
             evidence.fixes,
             recorded.no_test.get(arm) or evidence.no_test,
+            evidence.retention,
         )
         undelivered = recorded.undelivered.get(arm) or evidence.undelivered.get(arm)
         verdict = rules.verdict(treated, endings[: len(controls)], undelivered)

@@ -13,6 +13,7 @@ from plateau_jax.logs.options import LogOptions
 from plateau_jax.logs.reader import Logs, Source
 from plateau_jax.provenance import as_flags, as_settings, provenance
 from plateau_jax.run_folder import FORMAT, PathLike, RunFolder, default_folder, without_home
+from plateau_jax.stats.marks import COPY_OF, marks_by_arm
 
 _ROWS_A_WRITE = 20_000
 
@@ -57,6 +58,16 @@ def begin(folder: RunFolder, config: Mapping[str, Any], frames: Sequence[pd.Data
                 yield marked.to_json(orient="records", lines=True, double_precision=12)
 
     folder.write("metrics.jsonl", lines())
+
+
+def marked(frames: Sequence[pd.DataFrame], result: Mapping[str, Any]) -> list[pd.DataFrame]:
+    """The frames, in two parts each, with what the verdict found on the first row of each."""
+    parts = []
+    for frame, branch in zip(frames, result["branches"], strict=False):
+        marks = marks_by_arm(result).get(branch["arm"], {})
+        marks |= {} if branch[COPY_OF] is None else {COPY_OF: branch[COPY_OF]}
+        parts += [frame.iloc[:1].assign(**marks), frame.iloc[1:]]
+    return parts
 
 
 def account(logs: Logs, remarks: Sequence[str]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plateau_jax import checkpoints, presets
+from plateau_jax import checkpoints, optimizer_state, presets
 from plateau_jax.arms import (
     Arm,
     ArmLike,
@@ -64,6 +64,12 @@ class Plan:
             return False
         rows = task.training_rows.tokens[:16]
         return not probing.has_dropout(experiment.model, experiment.shapes[0], rows)
+
+    @functools.cached_property
+    def accumulates(self) -> int:
+        """How many updates make one step of the optimizer."""
+        does = optimizer_state.find(self.experiment.shapes[1], optimizer_state.is_accumulator)
+        return self.experiment.behaviour.accumulates if does else 1
 
     @functools.cached_property
     def retest(self) -> Retest:
@@ -134,6 +140,8 @@ def plan_test(
     vetting.require_no_second_schedule(experiment, resolved)
     if experiment.test.fresh_optimizer is None:
         restarts = changes_optimizer(resolved, experiment)
+        if restarts:
+            vetting.require_restartable(experiment)
         experiment = experiment.override({"test.fresh_optimizer": restarts})
 
     numbers = range(counted.first_order, counted.first_order + counted.orders)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from plateau_jax import fingerprints, memory, optimizer_state
@@ -68,6 +69,17 @@ def require_no_second_schedule(experiment: Experiment, arms: Sequence[Arm]) -> N
                 "the branch point, while the control's goes on. To change what the optimizer is "
                 "given, use the hook `gradients`. To schedule a rate, go by seen.update."
             )
+
+
+def require_restartable(experiment: Experiment) -> None:
+    """Else an arm would have fresh moments beside a control that kept its own."""
+    unknown = optimizer_state.unknown_leaves(experiment.shapes[1])
+    if any(leaf.ndim and jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in unknown):
+        raise UsageError(
+            "The optimizer keeps state of a kind that cannot be restarted, so the control would "
+            "keep its moments beside an arm with fresh ones. If that is the test that you want, "
+            "pass --set=test.fresh_optimizer=false."
+        )
 
 
 def require_own_names(experiment: Experiment, arms: Sequence[Arm]) -> None:
