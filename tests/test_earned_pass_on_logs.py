@@ -132,6 +132,11 @@ UNEARNED = {
         "inconclusive",
         "no retention check",
     ),
+    "a status on every row": (
+        CLEAN.assign(state=np.where(IS_CONTROL, "Diverged (NaN)", "finished")),
+        "void",
+        "diverged",
+    ),
     "a status": (
         CLEAN.assign(status=np.where(IS_CONTROL & (CLEAN.step > 2500), "diverged", "running")),
         "void",

@@ -160,6 +160,9 @@ def _with_others(
 ) -> Tables:
     """Adds each other metric as it last stood, and ends each curve where it diverged."""
     ends = {branch: divergence.flagged(pieces) for branch, pieces in logs.branches.items()}
+    for branch, table in tables.items():
+        if ends[branch] <= table.step.iloc[0]:  # a flag on every row is the whole run's
+            ends[branch] = table.step.iloc[-1]
     is_still = {b: _logged_still(logs.branches[b], tables[b], known, b) for b in tables}
     for name in filter(columns.is_loss, {*known} - {*others.values()}):
         for branch, pieces in logs.branches.items():
