@@ -1,6 +1,7 @@
 """A checkpoint that a user's own loop saved with Orbax: finding the weights and the state in it."""
 
 import dataclasses
+import json
 import pathlib
 import re
 from collections.abc import Collection, Mapping
@@ -22,9 +23,10 @@ _OPTIMIZERS = re.compile(r"(^|/)(opt|optim|optimi[sz]er|opt_state|optimi[sz]er_s
 _MOMENTS = re.compile(
     r"(^|/)(\d+|inner_state)/((mu|nu|trace)/|count$)"
 )  # an optax state, under any name
+_OUTER_KEY = re.compile(r"(/mu|/nu|/trace|/acc_grads)/params/")
 _WRAPPED = re.compile(r"(?<=.)/\d+/$|(^|/)inner_(opt_)?states?/")
 _AVERAGES = re.compile(r"(^|/|_)(ema|avg|average)(/|_)")
-_NUMBERED = re.compile(r"(?:[a-z]+[-_]?)?(\d+)")  # a manager's steps
+_NUMBERED = re.compile(r"(?:[A-Za-z][A-Za-z_-]*)?(\d+)")  # a manager's steps
 _STEP = re.compile(r"(.*/)?((global|train|training|current)_?)?(step|update|iteration)(/value)?")
 
 
@@ -113,6 +115,8 @@ def _take_optimizer(
 ) -> Any:
     """None if it has no optimizer state, or one that does not fit and is not wanted."""
     wanted = shapes_by_path(template)
+    if not any("/params/" in name for name in wanted):  # Linen's outer key, if they kept it
+        stored = {_OUTER_KEY.sub(r"\1/", name): array for name, array in stored.items()}
     theirs = [name for name in stored if _is_optimizers(name) and not _STEP.fullmatch(name)]
     prefix = _best_prefixes(stored, wanted)[0]
     problem = _misfit(stored, wanted, prefix)
@@ -203,9 +207,17 @@ def _step_of(stored: _Stored, path: pathlib.Path, numbered: int | None) -> int |
     in_name = re.fullmatch(r"(?:(?:step|checkpoint|ckpt)[-_]?)?(\d+)", path.name)
     found = [
         *(value for name, value in scalars.items() if _STEP.fullmatch(name)),
+        *_steps_in_json(path),
         *([] if numbered is None else [numbered]),
         *([int(in_name[1])] if in_name else []),
         *(value for name, value in scalars.items() if _OPTIMIZERS.search(name)),
         *(value for name, value in scalars.items() if re.search(r"\d/count$", name)),
     ]
     return found[0] if found else None
+
+
+def _steps_in_json(path: pathlib.Path) -> list[int]:
+    """A manager may keep the step in an item of JSON, beside the arrays."""
+    items = [json.loads(file.read_bytes()) for file in path.glob("*/metadata") if file.is_file()]
+    pairs = [pair for item in items if isinstance(item, dict) for pair in item.items()]
+    return [value for name, value in pairs if _STEP.fullmatch(name) and isinstance(value, int)]

@@ -15,6 +15,7 @@ from table_model import VOCAB
 
 import plateau_jax as pj
 from plateau_jax.curves.standstill import still_in_retention, updates_stood_still
+from plateau_jax.workflows.planning import Plan
 
 ADAM = optax.adam(0.005)
 
@@ -232,6 +233,15 @@ def test_a_users_checkpoint_needs_their_split_and_whole_batches_are_one_run(tmp_
         (verdict,) = run.verdicts
         assert (verdict.outcome, verdict.p_value) == ("inconclusive", 0.5)
         assert "count once" in verdict.reason
+
+
+def test_accumulating_over_the_whole_data_set_is_one_order_too():
+    def has_one_order(batches):
+        experiment = rows_experiment(16, held_out=np.arange(80) >= 64)
+        experiment = dataclasses.replace(experiment, optimizer=optax.MultiSteps(ADAM, batches))
+        return Plan(experiment, None, [], range(3), {}, None).has_one_order
+
+    assert has_one_order(4) and not has_one_order(2)
 
 
 def test_a_file_of_rows_can_state_its_split():

@@ -232,6 +232,7 @@ def test_a_second_job_on_one_folder_is_refused(array):
     assert status == 2 and "Another job is running" in said
 
 
+@pytest.mark.slow
 def test_killed_runs_match_a_whole_one(array):
     flags = ["--kills=2", "--save_every=0.1s", "--", *FLAGS[:-2], "--cap=420", "--retention=0"]
     job = python("-m", "scripts.kill_and_resume", *flags, cache=array[0])
@@ -277,6 +278,7 @@ def test_a_full_disk_stops_a_test_and_loses_no_save(whole, stopped, tmp_path, sp
         assert metrics(resumed) == metrics(whole) and resumed.verdicts == whole.verdicts
 
 
+@pytest.mark.slow
 def test_a_failed_save_prints_one_message(tmp_path):
     code = (
         "import resource, runpy, signal; signal.signal(signal.SIGXFSZ, signal.SIG_IGN);"

@@ -31,6 +31,7 @@ def test_the_diagnosis_reads_a_real_plateau(execute, tmp_path):
     assert (reads.forced_lead > 2 * reads.ordinary_lead.abs()).all()
 
 
+@pytest.mark.slow
 def test_a_task_and_a_lever_from_cells_reach_a_verdict(execute, tmp_path):
     assert "text/html" in execute("your_own_task_and_lever")
     result = pj.load(tmp_path / "runs" / "longer_steps").result

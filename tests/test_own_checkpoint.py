@@ -124,6 +124,12 @@ def test_a_saved_step_goes_before_a_folders_number_which_may_be_an_epoch(arrays,
     ]
 
 
+def test_linens_outer_key_may_be_kept(arrays, tmp_path):
+    whole = {"params": arrays[0]}
+    path = save(tmp_path / "7", {"params": whole, "opt_state": LATE.optimizer.init(whole)})
+    assert read_foreign(path, None, LATE).has_optimizer
+
+
 def test_weights_that_have_learned_the_task_are_refused(tmp_path):
     path = save(tmp_path / "7", circuit(True, True))
     with pytest.raises(pj.UsageError, match="it has taken off"):

@@ -61,7 +61,7 @@ def with_nnx(rate=0.0):
             self.attention = nnx.MultiHeadAttention(
                 2, 8, decode=False, attention_fn=pj.tapped_attention, rngs=rngs
             )
-            self.dropout = nnx.Dropout(rate, rngs=rngs)
+            self.dropout = nnx.Dropout(rate, rng_collection="drop_path", rngs=rngs)
 
         def __call__(self, tokens):
             x = self.embed(tokens)

@@ -31,6 +31,7 @@ from plateau_jax.models.tap import listening
 
 _PARTS = ("hidden", "copy", "match")
 _IN_TRAINING = {"train": True, "training": True, "is_training": True, "deterministic": False}
+_ADDED_FLAGS = {"is_train": True, "enable_dropout": True, "use_dropout": True, "inference": False}
 _STATEFUL = "The model keeps {}, and a branch carries only parameters. Use layers with no state."
 
 
@@ -49,6 +50,7 @@ class OwnModel(Model):
     parts: Mapping[str, str]
     length: int = 2
     key: jax.Array | None = None
+    had_other_dropout: bool = False  # in release 0.1.0, if it has any
     make_variables: Callable[[jax.Array], dict[str, jax.Array]] | None = None
 
     def __post_init__(self) -> None:
@@ -132,7 +134,8 @@ def from_linen(module: nn.Module, parts: Mapping[str, str] | None) -> OwnModel:
         rngs = None if key is None else {"dropout": key}
         return module.apply({"params": params}, tokens, rngs=rngs, **_mode(module, key))
 
-    return OwnModel(make, apply, dict(parts or {}))
+    is_newly_told = not _ADDED_FLAGS.keys().isdisjoint(_mode(module, None))
+    return OwnModel(make, apply, dict(parts or {}), had_other_dropout=is_newly_told)
 
 
 def from_nnx(build: Callable[..., Any], parts: Mapping[str, str] | None) -> OwnModel:
@@ -168,6 +171,9 @@ def from_nnx(build: Callable[..., Any], parts: Mapping[str, str] | None) -> OwnM
         fixed = keys.root("buffers")
         module = build(nnx.Rngs(fixed, dropout=fixed if key is None else key))
         load(module, nnx.Param, by_path(params))
+        if key is not None:  # whatever a stream is called, and wherever its seed came from
+            streams = nnx.state(module, nnx.RngKey)
+            nnx.update(module, jax.tree.map_with_path(functools.partial(_reseed, key), streams))
         if saved:
             load(module, others, saved)
         (module.eval if key is None else module.train)()
@@ -181,10 +187,17 @@ def from_nnx(build: Callable[..., Any], parts: Mapping[str, str] | None) -> OwnM
     def make_variables(key: jax.Array) -> dict[str, jax.Array]:
         return variables_of(build(nnx.Rngs(key)))
 
-    return OwnModel(make, apply, dict(parts or {}), make_variables=make_variables)
+    return OwnModel(
+        make, apply, dict(parts or {}), make_variables=make_variables, had_other_dropout=True
+    )
+
+
+def _reseed(key: jax.Array, path: jax.tree_util.KeyPath, old: jax.Array) -> jax.Array:
+    return jax.random.split(keys.stream(key, path_name(path)), old.size).reshape(old.shape)
 
 
 def _mode(module: Any, key: jax.Array | None) -> dict[str, Any]:
     """The arguments by which a module is told whether it is training."""
     taken = inspect.signature(module.__call__).parameters
-    return {name: on == (key is not None) for name, on in _IN_TRAINING.items() if name in taken}
+    flags = _IN_TRAINING | _ADDED_FLAGS
+    return {name: on == (key is not None) for name, on in flags.items() if name in taken}

@@ -105,7 +105,7 @@ class Model(abc.ABC):
     def from_linen(module: Any, *, parts: Mapping[str, str] | None = None) -> "Model":
         """A Flax Linen module from BxL tokens to BxLxV logits.
 
-        An argument `train`, `training`, `is_training` or `deterministic` is set for dropout.
+        An argument such as `train`, `is_training` or `deterministic` is set for dropout.
         """
         from plateau_jax.models.adapters import from_linen
 

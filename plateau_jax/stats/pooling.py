@@ -12,7 +12,7 @@ from plateau_jax.curves.curve import CONTROL, Curve, split_curves
 from plateau_jax.curves.phases import Phases
 from plateau_jax.protocol import Branching, Evaluation
 from plateau_jax.stats.referee import Referee, shortfall
-from plateau_jax.stats.start import off_plateau
+from plateau_jax.stats.start import UNKNOWN, as_known, off_plateau
 from plateau_jax.stats.verdict import Verdict, family_p
 
 _Json = Mapping[str, Any]
@@ -130,13 +130,17 @@ class Pool:
         for label in (arm, *reruns):
             curves[label] = [self.sources(label)[order].curves[label, order] for order in sources]
         phases = Phases(first["threshold"], *self._rules())
-        states = [part.result["branch_point"]["state"] for part in self.parts]
+        is_fitted = first["level_is_fitted"]
+        states = [
+            as_known(part.result["branch_point"]["state"], level_is_fitted=is_fitted)
+            for part in self.parts
+        ]
         referee = Referee(
             phases,
             curves,
             lambda *_: shortfall(self.checks(arm)),
             reruns,
-            start=next(filter(off_plateau, states), states[0]),
+            start=next(filter(off_plateau, states), UNKNOWN if UNKNOWN in states else states[0]),
             accumulates=first.get("accumulates", 1),
             has_one_order=any(part.result.get("has_one_order") for part in self.parts),
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from plateau_jax.curves.curve import Curve, first_streak
-from plateau_jax.curves.plateau import BEFORE, RISING
+from plateau_jax.curves.plateau import BEFORE, MEMORISING, ON, RISING
 from plateau_jax.curves.standstill import updates_stood_still
 from plateau_jax.protocol import PlateauRule
 
@@ -22,6 +22,11 @@ _CLEAR_RISE = 0.25  # of the way
 def off_plateau(state: str) -> str | None:
     """Why a checkpoint in this state makes no test, if it makes none."""
     return _OFF_PLATEAU.get(state)
+
+
+def as_known(state: str, *, level_is_fitted: bool) -> str:
+    """`UNKNOWN` where a run's own curve cannot tell a plateau from a slow, steady rise."""
+    return UNKNOWN if state == MEMORISING or (state == ON and level_is_fitted) else state
 
 
 def unstuck_controls(controls: Sequence[Curve], threshold: float, hold: int) -> str | None:

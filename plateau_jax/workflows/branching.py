@@ -159,9 +159,8 @@ def _optimizer(
     except UsageError as error:
         if not is_fresh:
             raise UsageError(f"{error} Or start afresh: --set=test.fresh_optimizer=true") from None
-        return devices.run_once(
-            lambda p: optimizer_state.start_at(transform, p, origin["update"]), params
-        )
+        steps = origin["update"] // experiment.behaviour.accumulates  # which a schedule counts
+        return devices.run_once(lambda p: optimizer_state.start_at(transform, p, steps), params)
     if is_fresh:
         restart = functools.partial(optimizer_state.restart, transform)
         return devices.run_once(restart, state, params)

@@ -6,12 +6,14 @@ from typing import Any
 
 from plateau_jax import optimizer_state
 from plateau_jax.arms import Arm
+from plateau_jax.catalogue import Checkpoint
 from plateau_jax.curves.curve import CONTROL, midway_threshold
 from plateau_jax.curves.phases import Phases
 from plateau_jax.curves.plateau import BEFORE, MEMORISING, ON, Levels
 from plateau_jax.foreign_checkpoint import ForeignCheckpoint
+from plateau_jax.run_folder import RunFolder, differences
 from plateau_jax.stats.referee import Curves, Referee, shortfall, while_treated
-from plateau_jax.stats.start import UNKNOWN
+from plateau_jax.stats.start import UNKNOWN, as_known
 from plateau_jax.stats.verdict import confirming, family_note
 from plateau_jax.workflows import recording
 from plateau_jax.workflows.checking import check_arm, describe_doses
@@ -37,7 +39,7 @@ def referee_of(plan: Plan, curves: Curves, levels: Levels, start: str) -> Refere
         by_arm,
         lambda arm, treated, control: shortfall(check_arm(arms[arm], treated, control, experiment)),
         reruns=[arm.label for arm in plan.arms if all(lever.is_rerun for lever in arm.levers)],
-        start=start,
+        start=as_known(start, level_is_fitted=not task.has_roles),
         has_one_order=plan.has_one_order,
         accumulates=plan.accumulates,
     )
@@ -90,11 +92,28 @@ def _borrowing(arm: Arm, branch_point: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def _changes_since_training(plan: Plan) -> str:
+    """How the experiment's training differs from that of the run that it branches from."""
+    if not isinstance(plan.checkpoint, Checkpoint) or not RunFolder(plan.checkpoint.run).is_run:
+        return ""
+    stored, experiment = RunFolder(plan.checkpoint.run).require_config(), plan.experiment
+    names = [name for name in plan.job if name.startswith(("optimizer.", "batch_size"))]
+    changes = differences(*({n: job.get(n) for n in names} for job in (stored["job"], plan.job)))
+    # Other software hashes the same code differently, and saved hyperparameters change a hash.
+    is_comparable = stored["versions"] == recording.platform()["versions"]
+    is_comparable &= not optimizer_state.find(experiment.shapes[1], optimizer_state.is_injected)
+    codes = {job.get("optimizer_code") for job in (stored["job"], plan.job)} - {None}
+    return changes or ("its optimizer has been edited" if is_comparable and len(codes) > 1 else "")
+
+
 def _notes(plan: Plan, branch_point: Mapping[str, Any]) -> list[str]:
     notes = [note for state, note in _START_NOTES.items() if state == branch_point["state"]]
     if isinstance(plan.checkpoint, ForeignCheckpoint) and not plan.checkpoint.has_optimizer:
         notes.append("No optimizer state was restored, so every branch began with fresh moments.")
-    elif plan.experiment.test.fresh_optimizer:
+        return notes + family_note(len(plan.arms))
+    if changes := _changes_since_training(plan):
+        notes.append(f"The control is not the checkpoint's run, continued: {changes}.")
+    if plan.experiment.test.fresh_optimizer:
         notes.append("Every branch, the controls included, restarted its optimizer's moments.")
     if optimizer_state.find(plan.experiment.shapes[1], optimizer_state.is_injected):
         notes.append("The optimizer's hyperparameters are part of its state, and were kept.")

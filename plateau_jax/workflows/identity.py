@@ -17,6 +17,7 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.levers import following, is_ours
 from plateau_jax.levers.base import OPTIMIZER, Lever, code_key, fills, traced_doses, with_doses
 from plateau_jax.levers.seen import Departure, Moment, Observation, Start
+from plateau_jax.models import probing
 from plateau_jax.models.adapters import OwnModel
 from plateau_jax.models.base import by_path
 from plateau_jax.models.tap import listening
@@ -78,6 +79,9 @@ def rule_of(experiment: Experiment, arms: Sequence[Arm], *, restarts: bool) -> d
             is_changed |= not _is_plain(experiment)
         if any(map(is_ours, used)):
             is_changed |= len(experiment.behaviour.trained) < len(by_path(experiment.shapes[0]))
+    if isinstance(model := experiment.model, OwnModel) and model.had_other_dropout:
+        rows = np.zeros((16, experiment.row_length), np.int32)
+        is_changed |= probing.has_dropout(model, experiment.shapes[0], rows)
     return {RULE: 2} if is_changed else {}
 
 

@@ -58,9 +58,12 @@ class Plan:
 
     @functools.cached_property
     def has_one_order(self) -> bool:
-        """Whether every order trains alike: on the whole data set at once, with no dropout."""
+        """Whether every order trains alike: on the whole data set at each step, with no dropout."""
         experiment, task = self.experiment, self.experiment.task
-        if not task.is_finite or experiment.batch_size < len(task.training_rows.tokens):
+        if not task.is_finite:
+            return False
+        batches, spare = divmod(len(task.training_rows.tokens), experiment.batch_size)
+        if spare or self.accumulates % batches:
             return False
         rows = task.training_rows.tokens[:16]
         return not probing.has_dropout(experiment.model, experiment.shapes[0], rows)

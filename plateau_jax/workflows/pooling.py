@@ -44,7 +44,16 @@ def pool(runs: Sequence[Run | PathLike], *, out: PathLike | None = None) -> Pool
             unread.append({"run": str(path), "kind": None, "test": None, "problem": str(error)})
     if not opened:
         raise UsageError(str(unread[0]["problem"]))
-    opened = [run for run in opened if not isinstance(run, Pooled)] or opened  # as a glob gives
+    reports = [run for run in opened if isinstance(run, Pooled)]
+    if len(reports) < len(opened):
+        opened = [run for run in opened if run not in reports]
+        named = {without_home(str(run.path)) for run in opened}
+        for run in reports:  # a glob gives the earlier report of the same runs, which adds nothing
+            if any(line["run"] not in named for line in (run.result or {}).get("inputs", ())):
+                problem = "It is a report of other runs. Name those."
+                unread.append(
+                    {"run": str(run.path), "kind": "report", "test": None, "problem": problem}
+                )
     pools, lines = _sort(opened)
     tests = [_conclude(each) for each in pools]
     # The job leaves its runs out, so that a report can be written again when more have finished.
