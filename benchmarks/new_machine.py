@@ -34,7 +34,12 @@ _SECONDS = 530
 _SECONDS_TO_SAVE = 30
 _STOPPED_EARLY = 75
 # The tests whose result can depend on the device.
-_TESTS = [f"tests/test_{name}.py" for name in ("model", "optimizers", "sampling", "engine")]
+_TESTS = [
+    "tests/models/test_model.py",
+    "tests/optimizers/test_optimizers.py",
+    "tests/tasks/test_sampling.py",
+    "tests/engine/test_engine.py",
+]
 
 
 class _Piece(NamedTuple):

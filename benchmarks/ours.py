@@ -11,7 +11,7 @@ import numpy as np
 import plateau_jax as pj
 from benchmarks.work import BRANCHES, Block, Work
 from plateau_jax import devices, keys
-from plateau_jax.arms import read_arms, resolve_arms
+from plateau_jax.commands.arms import read_arms, resolve_arms
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.scoring import evaluation_rows
 from plateau_jax.levers.base import FROM_CHECKPOINT

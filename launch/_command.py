@@ -11,13 +11,35 @@ from typing import Any
 from absl import flags
 
 from plateau_jax.config import parse_value
-from plateau_jax.errors import Stopped, UsageError, unknown
+from plateau_jax.errors import Stopped, Terms, UsageError, unknown, using_terms
 
 STARTED = time.monotonic()  # --time_limit covers the imports too
 _BAD_INPUT, _STOPPED_EARLY, _INTERRUPTED = 2, 75, 130
 _DISK_FIX = (
     "Check that path, and its disk's free space. The same command goes on from the last save."
 )
+
+
+class _FlagTerms(Terms):
+    """Names options in messages as a shell user types them."""
+
+    def argument(self, name: str, value: Any) -> str:
+        flag = {"arms": "arm", "studies": "study"}.get(name, name)
+        if isinstance(value, bool):
+            return f"--{flag}" if value else f"--no{flag}"
+        return f"--{flag}" if value is None else f"--{flag}={_as_typed(value)}"
+
+    def setting(self, path: str, value: Any) -> str:
+        return f"--set={path}={_as_typed(value)}"
+
+    def command(self, name: str) -> str:
+        return "launch.report" if name == "pool" else f"launch.{name}"
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def number(flag: flags.FlagHolder[Any]) -> Any:
@@ -46,7 +68,8 @@ def run(main: Callable[..., None], *, takes_arguments: bool = False) -> None:
     earlier = signal.signal(signal.SIGTERM, _terminate)
     try:
         # Not absl's app.run, which turns on Orbax's INFO logs.
-        main(*_parse(sys.argv, takes_arguments))
+        with using_terms(_FlagTerms()):
+            main(*_parse(sys.argv, takes_arguments))
     except UsageError as error:
         _exit(f"Error: {error}", _BAD_INPUT)
     except OSError as error:

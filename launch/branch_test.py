@@ -33,9 +33,9 @@ STOP = flags.DEFINE_string(
 
 def main() -> None:
     import plateau_jax as pj
+    from plateau_jax.commands.branch_test import preview_test, run_test
+    from plateau_jax.commands.spec import plan_test
     from plateau_jax.engine.stopping import Stopper
-    from plateau_jax.workflows.branching import preview_test, run_test
-    from plateau_jax.workflows.planning import plan_test
 
     pj.setup()
     stopper = Stopper(_job.TIME_LIMIT.value, started=_command.STARTED)

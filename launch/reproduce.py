@@ -23,7 +23,7 @@ STOP = flags.DEFINE_string(
 def main() -> None:
     import plateau_jax as pj
     from plateau_jax.engine.stopping import Stopper
-    from plateau_jax.workflows.reproducing import Reproducing
+    from plateau_jax.paper.reproduce import Reproducing
 
     pj.setup()
     stopper = Stopper(_job.TIME_LIMIT.value, started=_command.STARTED)

@@ -22,11 +22,11 @@ EARLY_CHECK = flags.DEFINE_string(
 
 def main() -> None:
     import plateau_jax as pj
-    from plateau_jax.arms import default_task, read_arms
+    from plateau_jax.commands.arms import default_task, read_arms
+    from plateau_jax.commands.experiments import open_experiment
+    from plateau_jax.commands.train import Training
     from plateau_jax.engine.stopping import Stopper
-    from plateau_jax.experiment_file import open_experiment
     from plateau_jax.levers.base import FROM_SCRATCH
-    from plateau_jax.workflows.training import Training
 
     pj.setup()
     stopper = Stopper(_job.TIME_LIMIT.value, started=_command.STARTED)

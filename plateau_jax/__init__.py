@@ -16,22 +16,22 @@ _HOMES = {
     "Stopped": "errors",
     "Task": "tasks.base",
     "Transformer": "models.transformer",
-    "TwoFactors": "two_factors",
+    "TwoFactors": "paper.two_factors",
     "UsageError": "errors",
-    "branch_test": "workflows.branching",
-    "check": "workflows.inspecting",
-    "diagnose": "workflows.diagnosing",
-    "judge": "workflows.judging",
-    "load": "runs",
+    "branch_test": "commands.branch_test",
+    "check": "commands.check",
+    "diagnose": "commands.diagnose",
+    "judge": "commands.judge",
+    "load": "commands.runs",
     "muon": "optimizers",
-    "pool": "workflows.pooling",
-    "preset": "presets",
-    "reproduce": "workflows.reproducing",
+    "pool": "commands.pool",
+    "preset": "commands.presets",
+    "reproduce": "paper.reproduce",
     "setup": "devices",
     "tap": "models.tap",
     "tapped_attention": "models.tap",
-    "train": "workflows.training",
-    "zoology_mqar": "tasks.zoology",
+    "train": "commands.train",
+    "zoology_mqar": "tasks.mqar",
 }
 __all__ = [
     "Experiment",
@@ -61,6 +61,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from plateau_jax import levers
+    from plateau_jax.commands.branch_test import branch_test
+    from plateau_jax.commands.check import check
+    from plateau_jax.commands.diagnose import diagnose
+    from plateau_jax.commands.judge import judge
+    from plateau_jax.commands.pool import pool
+    from plateau_jax.commands.presets import preset
+    from plateau_jax.commands.runs import load
+    from plateau_jax.commands.train import train
     from plateau_jax.devices import setup
     from plateau_jax.errors import Stopped, UsageError
     from plateau_jax.experiment import Experiment
@@ -69,18 +77,10 @@ if TYPE_CHECKING:
     from plateau_jax.models.tap import tap, tapped_attention
     from plateau_jax.models.transformer import Transformer
     from plateau_jax.optimizers import muon
-    from plateau_jax.presets import preset
-    from plateau_jax.runs import load
+    from plateau_jax.paper.reproduce import reproduce
+    from plateau_jax.paper.two_factors import TwoFactors
     from plateau_jax.tasks.base import Task
-    from plateau_jax.tasks.zoology import zoology_mqar
-    from plateau_jax.two_factors import TwoFactors
-    from plateau_jax.workflows.branching import branch_test
-    from plateau_jax.workflows.diagnosing import diagnose
-    from plateau_jax.workflows.inspecting import check
-    from plateau_jax.workflows.judging import judge
-    from plateau_jax.workflows.pooling import pool
-    from plateau_jax.workflows.reproducing import reproduce
-    from plateau_jax.workflows.training import train
+    from plateau_jax.tasks.mqar import zoology_mqar
 else:
 
     def __getattr__(name: str) -> Any:

@@ -1,12 +1,14 @@
-"""The two ways a job ends without a result. The launchers print either as one message."""
+"""The errors that a user sees, and helpers that word them in the caller's own terms."""
 
 import contextlib
+import contextvars
 import difflib
 import pathlib
 import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -25,6 +27,51 @@ class Damaged(UsageError):
 
 class Stopped(RuntimeError):
     """The job saved and stopped early. The same call goes on from there."""
+
+
+class Terms:
+    """How a message names the caller's options. These are Python's terms.
+
+    The launchers put a subclass in their place, which writes flags.
+    """
+
+    def argument(self, name: str, value: Any) -> str:
+        return f"`{name}`" if value is None else f"{name}={value!r}"
+
+    def setting(self, path: str, value: Any) -> str:
+        return f"settings={ {path: value}!r}"
+
+    def command(self, name: str) -> str:
+        return f"pj.{name}"
+
+
+_PYTHON = Terms()
+_terms = contextvars.ContextVar("terms", default=_PYTHON)
+
+
+@contextlib.contextmanager
+def using_terms(terms: Terms) -> Iterator[None]:
+    """Words the messages that are made inside the block in these terms."""
+    token = _terms.set(terms)
+    try:
+        yield
+    finally:
+        _terms.reset(token)
+
+
+def spell_argument(name: str, value: Any = None) -> str:
+    """Returns an argument as the caller would write it: `cap=500` in Python, or `--cap=500`."""
+    return _terms.get().argument(name, value)
+
+
+def spell_setting(path: str, value: Any) -> str:
+    """Returns a setting as the caller would change it: with `settings=`, or with `--set`."""
+    return _terms.get().setting(path, value)
+
+
+def spell_command(name: str) -> str:
+    """Returns a public function as the caller knows it: `pj.pool`, or `launch.report`."""
+    return _terms.get().command(name)
 
 
 def printable(text: str) -> str:

@@ -12,16 +12,17 @@ import jax
 import numpy as np
 import optax
 
-from plateau_jax import config, keys, optimizer_probe
+from plateau_jax import config, keys
+from plateau_jax.analysis.rules import Baseline, Branching, Evaluation, PlateauRule
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, users_code
 from plateau_jax.models import probing
 from plateau_jax.models.base import Matrices, Model, Params, Scores, attend, shapes_by_path
 from plateau_jax.models.transformer import Transformer
-from plateau_jax.optimizer_probe import CLOCKS, Adam, Behaviour, Treatment
 from plateau_jax.optimizers import AdamW
-from plateau_jax.protocol import Baseline, Branching, Evaluation, PlateauRule
-from plateau_jax.run_folder import fingerprint
+from plateau_jax.optimizers import probe as optimizer_probe
+from plateau_jax.optimizers.probe import CLOCKS, Adam, Behaviour, Treatment
+from plateau_jax.store.run_folder import fingerprint
 from plateau_jax.tasks.base import Batch, Task
 
 _PARTS = ("task", "model", "optimizer")

@@ -9,12 +9,12 @@ import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import plateau_jax as pj
+from plateau_jax.paper.claims import NO_JOB, NOT_RUN, OUTCOMES
+from plateau_jax.paper.post import STUDIES
+from plateau_jax.paper.summary import tally
 from plateau_jax.report.canvas import to_png
 from plateau_jax.report.text import Json
-from plateau_jax.run_folder import RunFolder
-from plateau_jax.studies.claims import NO_JOB, NOT_RUN, OUTCOMES
-from plateau_jax.studies.post import STUDIES
-from plateau_jax.studies.summary import tally
+from plateau_jax.store.run_folder import RunFolder
 
 CHECKOUT = pathlib.Path(__file__).parents[1]
 RESULTS, PAGE = CHECKOUT / "results", CHECKOUT / "docs" / "reproduction.md"

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import plateau_jax as pj
-from plateau_jax import devices, grants, memory
+from plateau_jax import devices, grants
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +43,6 @@ def test_a_job_over_its_grant_is_refused(cgroups):
     if not devices.is_cpu():
         pytest.skip("a card has its own limit")
     (cgroups / "memory.max").write_text("300000000\n")
-    memory.require_room(2.9e8)
+    devices.require_room(2.9e8)
     with pytest.raises(pj.UsageError, match=r"0\.31 GB of memory, and its container allows 0\.30"):
-        memory.require_room(3.1e8)
+        devices.require_room(3.1e8)

@@ -8,8 +8,7 @@ import pytest
 from circuits import EXPERIMENT, circuit
 from helpers import tiny
 
-from plateau_jax.reads.questions import draw_quiz
-from plateau_jax.reads.reader import read_each
+from plateau_jax.reads import draw_quiz, read_each
 
 CASES = list(itertools.product([False, True], repeat=2))  # whether it matches, and copies
 

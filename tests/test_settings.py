@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import plateau_jax as pj
-from plateau_jax import arms as arm_names
-from plateau_jax import config, presets
-from plateau_jax.arms import resolve_arms
+from plateau_jax import config
+from plateau_jax.analysis.rules import Evaluation
+from plateau_jax.commands import arms as arm_names
+from plateau_jax.commands import presets
+from plateau_jax.commands.arms import resolve_arms
 from plateau_jax.engine.stopping import parse_duration
-from plateau_jax.protocol import Evaluation
 
 
 def read_arms(arms):

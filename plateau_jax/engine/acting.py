@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from plateau_jax.engine.gating import Gated
+from plateau_jax.levers.arguments import Observation, Trail
 from plateau_jax.levers.base import fills
-from plateau_jax.levers.seen import Observation, Trail
 
 _ROUNDING = 1e-4  # of an array's norm
 

@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 
 from plateau_jax.errors import UsageError
 from plateau_jax.keys import stream
+from plateau_jax.levers.arguments import STAGES, Trail
 from plateau_jax.levers.base import Lever, fills, with_doses
-from plateau_jax.levers.seen import STAGES, Trail
 
 
 class Treatment(NamedTuple):

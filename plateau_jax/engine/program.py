@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from plateau_jax import devices, memory
+from plateau_jax import devices
 from plateau_jax.engine.advance import AXIS, Call, Tile, build_advance
 from plateau_jax.engine.gating import Treatment
 from plateau_jax.engine.scoring import evaluate, evaluation_rows
@@ -19,9 +19,9 @@ from plateau_jax.engine.tiles import Tiles
 from plateau_jax.experiment import Experiment
 from plateau_jax.keys import wrap
 from plateau_jax.levers import is_ours
+from plateau_jax.levers.arguments import Measure
 from plateau_jax.levers.base import OPTIMIZER, Lever, code_key, traced_doses
 from plateau_jax.levers.following import is_paced, rate_share
-from plateau_jax.levers.seen import Measure
 from plateau_jax.tasks.base import Task
 
 Placed = tuple[State, ...]  # each group's state, tiled and on its devices
@@ -154,7 +154,7 @@ class Program:
     @property
     def memory_bytes(self) -> int:
         """XLA's own count of the program's arrays, over all its devices."""
-        return self.tiles.devices * memory.arrays_of(self._compiled)
+        return self.tiles.devices * devices.arrays_of(self._compiled)
 
     @property
     def compiled_text(self) -> str:

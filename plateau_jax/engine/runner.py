@@ -12,15 +12,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from plateau_jax import checkpoints, memory
-from plateau_jax.curves.curve import Curve, Record
-from plateau_jax.curves.phases import RETENTION, TREATMENT, Leg
+from plateau_jax import devices
+from plateau_jax.analysis.curves import Curve, Record
+from plateau_jax.analysis.phases import RETENTION, TREATMENT, Leg
+from plateau_jax.engine import checkpoints
 from plateau_jax.engine.program import Placed, Program
 from plateau_jax.engine.scoring import evaluation_cost
 from plateau_jax.engine.step import State
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.report.progress import Progress, duration, say
-from plateau_jax.run_folder import RunFolder
+from plateau_jax.store.run_folder import RunFolder
 
 # Short calls keep progress live and stops prompt. They also bound memory, which some versions of
 # XLA's CPU backend only give back when a call returns. Results do not depend on their length.
@@ -90,7 +91,7 @@ def run(job: Job, start: State, folder: RunFolder, stopper: Stopper) -> tuple[St
         folder.write_records(records)
         job.after_save(records)
 
-    with stopper.catching_signals(), memory.exhaustion_explained():
+    with stopper.catching_signals(), devices.exhaustion_explained():
         if any(job.next_legs(log.curves)):
             state = _train(job, state, log, save, stopper)
         save(state)
@@ -107,7 +108,7 @@ def prepare(job: Job, state: State, log: Log) -> tuple[float, str]:
     program, legs = job.program, job.next_legs(log.curves)
     say(f"{job.title}: compiling.")
     log.compile_seconds += program.compile(state, job.first_update)
-    memory.require_room(program.memory_bytes, program.tiles.devices)
+    devices.require_room(program.memory_bytes, program.tiles.devices)
     live = np.array([leg is not None for leg in legs])
     pace = time_update(program, state, live, 0.3 * _SECONDS_A_CALL)
     rate, left = live.sum() / pace, _updates_left(legs, log.clock)

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from plateau_jax.curves.curve import ACTED, ACTED_AT_START, TRAIN_LOSS, TRAIN_TOKENS
+from plateau_jax.analysis.curves import ACTED, ACTED_AT_START, TRAIN_LOSS, TRAIN_TOKENS
 from plateau_jax.engine.acting import has_acted, has_changed
 from plateau_jax.engine.gating import Gated, Treatment, choose, copied, gate, through
 from plateau_jax.engine.scoring import plain_gradient, score
 from plateau_jax.experiment import Experiment
 from plateau_jax.keys import stream, wrap
-from plateau_jax.levers.base import Lever, fills
-from plateau_jax.levers.seen import (
+from plateau_jax.levers.arguments import (
     Attention,
     Departure,
     Measure,
@@ -26,6 +25,7 @@ from plateau_jax.levers.seen import (
     StartMeasure,
     Trail,
 )
+from plateau_jax.levers.base import Lever, fills
 from plateau_jax.models.base import Model, Params, Scores, attend
 from plateau_jax.models.transformer import Transformer
 from plateau_jax.tasks.base import Batch, Knobs, Task, pad_like

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.seen import Attention, Observation
+from plateau_jax.levers.arguments import Attention, Observation
 
 
 def require_tap(experiment: Experiment) -> None:

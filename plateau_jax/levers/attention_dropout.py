@@ -8,10 +8,9 @@ import jax.numpy as jnp
 
 from plateau_jax.config import setting
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import Check, Evidence, Moment, Observation
 from plateau_jax.levers.attention import require_tap, total
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence
-from plateau_jax.levers.seen import Moment, Observation
 from plateau_jax.tasks.sampling import chance
 
 

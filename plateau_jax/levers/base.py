@@ -9,12 +9,20 @@ from typing import Any, ClassVar, Self
 import jax
 import optax
 
+from plateau_jax.analysis.curves import Curve
 from plateau_jax.config import Settings
-from plateau_jax.curves.curve import Curve
 from plateau_jax.errors import UsageError, unknown
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.evidence import Check, Evidence
-from plateau_jax.levers.seen import SCALES, Measure, Moment, Observation, Start, StartMeasure
+from plateau_jax.levers.arguments import (
+    SCALES,
+    Check,
+    Evidence,
+    Measure,
+    Moment,
+    Observation,
+    Start,
+    StartMeasure,
+)
 from plateau_jax.models.base import Params
 from plateau_jax.tasks.base import Knobs, Task
 

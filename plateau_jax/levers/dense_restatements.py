@@ -8,10 +8,9 @@ import numpy as np
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import Check, Evidence, Moment
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence
 from plateau_jax.levers.rows import restatement_share, restatement_words
-from plateau_jax.levers.seen import Moment
 from plateau_jax.tasks.base import Knobs
 from plateau_jax.tasks.graded import Graded
 

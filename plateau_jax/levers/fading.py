@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any, ClassVar, Self
 
+from plateau_jax.analysis.rules import MOST_UPDATES
 from plateau_jax.config import setting
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import Lever, share_of_wait
-from plateau_jax.protocol import MOST_UPDATES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from plateau_jax import devices, optimizer_state
+from plateau_jax import devices
+from plateau_jax.analysis.rules import MOST_UPDATES
 from plateau_jax.errors import UsageError, users_code
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.seen import Observation
+from plateau_jax.levers.arguments import Observation
 from plateau_jax.models.base import Params, by_path
-from plateau_jax.optimizer_probe import CLOCKS
-from plateau_jax.protocol import MOST_UPDATES
+from plateau_jax.optimizers import state as optimizer_state
+from plateau_jax.optimizers.probe import CLOCKS
 
 _OTHER_LEVER = "Or write a lever that changes the optimizer's steps, in its hook `update`."
 

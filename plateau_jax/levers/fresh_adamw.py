@@ -10,9 +10,8 @@ import optax
 from plateau_jax.config import setting
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import following
-from plateau_jax.levers.evidence import Check, Evidence, mean
+from plateau_jax.levers.arguments import Check, Evidence, Moment, Observation, mean
 from plateau_jax.levers.optimizer import OptimizerLever
-from plateau_jax.levers.seen import Moment, Observation
 from plateau_jax.levers.weights import hidden_or_all, movement, part_names, put, take
 
 

@@ -9,9 +9,8 @@ import optax
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import SCALES, Check, Evidence, Measure, Moment, Observation
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence
-from plateau_jax.levers.seen import SCALES, Measure, Moment, Observation
 from plateau_jax.levers.weights import HALVES, put, require_part, rms, take
 
 

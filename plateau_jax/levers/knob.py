@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError, unknown
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import Check, Evidence, Measure, Moment, Observation
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence
-from plateau_jax.levers.seen import Measure, Moment, Observation
 from plateau_jax.tasks.base import Knobs
 
 

@@ -5,13 +5,12 @@ import dataclasses
 import functools
 from typing import Any, Self, cast
 
+from plateau_jax.analysis.rules import MOST_UPDATES
 from plateau_jax.config import setting
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import Check, Evidence, Moment
 from plateau_jax.levers.base import Lever, share_of_wait
-from plateau_jax.levers.evidence import Check, Evidence
 from plateau_jax.levers.rows import short_length, tokens_per_row, with_length
-from plateau_jax.levers.seen import Moment
-from plateau_jax.protocol import MOST_UPDATES
 from plateau_jax.tasks.base import Knobs
 from plateau_jax.tasks.mqar import Mqar
 

@@ -10,10 +10,9 @@ import optax
 
 from plateau_jax.config import setting
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import Check, Evidence, Moment, Observation
 from plateau_jax.levers.base import FROM_SCRATCH, Lever
-from plateau_jax.levers.evidence import Check, Evidence
 from plateau_jax.levers.rows import restatement_share
-from plateau_jax.levers.seen import Moment, Observation
 from plateau_jax.models.base import Params
 from plateau_jax.tasks.base import Knobs
 from plateau_jax.tasks.graded import Graded

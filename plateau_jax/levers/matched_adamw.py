@@ -7,17 +7,16 @@ from typing import Any, Literal, Self, cast
 import numpy as np
 import optax
 
+from plateau_jax.analysis.rules import MOST_UPDATES
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import REPLACES, Check, Evidence, Moment, Observation, mean
 from plateau_jax.levers.base import OPTIMIZER, Lever, Pilot, share_of_wait, with_doses
-from plateau_jax.levers.evidence import Check, Evidence, mean
 from plateau_jax.levers.fresh_adamw import FreshAdamW, first_step
 from plateau_jax.levers.muon import Muon
-from plateau_jax.levers.seen import REPLACES, Moment, Observation
 from plateau_jax.levers.weights import movement
 from plateau_jax.models.base import Params
-from plateau_jax.protocol import MOST_UPDATES
 
 _RATES = np.array([1 / 4, 1 / 2, 1, 2])  # tried by the pilot, in Muon's rate
 

@@ -6,8 +6,8 @@ from typing import Self, cast
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import Check, Evidence
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence
 from plateau_jax.levers.rows import answers_per_row, tokens_per_row
 from plateau_jax.tasks.base import Task
 from plateau_jax.tasks.graded import Graded

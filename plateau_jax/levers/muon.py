@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.evidence import Check, Evidence, mean
+from plateau_jax.levers.arguments import Check, Evidence, Observation, mean
 from plateau_jax.levers.following import is_paced, rate_share
 from plateau_jax.levers.optimizer import OptimizerLever
-from plateau_jax.levers.seen import Observation
 from plateau_jax.levers.weights import movement, take, weight_rms
 from plateau_jax.optimizers import muon, stack_by_shape
 

@@ -8,9 +8,8 @@ from jax.flatten_util import ravel_pytree
 
 from plateau_jax.config import setting
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import ADDS, Check, Departure, Evidence, Start
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence
-from plateau_jax.levers.seen import ADDS, Departure, Start
 from plateau_jax.levers.weights import normal_like, put, take
 from plateau_jax.models.base import Params
 

@@ -10,8 +10,8 @@ from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import following
+from plateau_jax.levers.arguments import REPLACES, Moment, Observation
 from plateau_jax.levers.base import OPTIMIZER, Lever
-from plateau_jax.levers.seen import REPLACES, Moment, Observation
 from plateau_jax.levers.weights import part_names, put, require_part, take
 from plateau_jax.models.base import Params
 

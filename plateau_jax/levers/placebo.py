@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import Check, Evidence, Moment, Observation
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence
-from plateau_jax.levers.seen import Moment, Observation
 
 
 def rows_checksum(seen: Observation) -> jax.Array:

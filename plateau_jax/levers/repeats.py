@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import ADDS, Check, Evidence, Moment, Observation
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence
 from plateau_jax.levers.rows import count_per_row, tokens_per_row
-from plateau_jax.levers.seen import ADDS, Moment, Observation
 from plateau_jax.tasks.base import Knobs, Rows, Task, is_first_sighting
 from plateau_jax.tasks.mqar import Mqar
 

@@ -6,15 +6,14 @@ from typing import cast
 import jax
 
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import Check, Evidence, Moment, Observation, mean
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence, mean
 from plateau_jax.levers.rows import (
     answers_per_row,
     distinct_in_restatements,
     restatement_words,
     tokens_per_row,
 )
-from plateau_jax.levers.seen import Moment, Observation
 from plateau_jax.tasks.base import Knobs
 from plateau_jax.tasks.graded import Graded
 

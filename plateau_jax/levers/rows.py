@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.seen import Moment, Observation
+from plateau_jax.levers.arguments import Moment, Observation
 from plateau_jax.tasks.base import Batch, Knobs, Rows, is_first_sighting
 from plateau_jax.tasks.graded import Graded
 from plateau_jax.tasks.mqar import Mqar

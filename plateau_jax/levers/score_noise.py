@@ -8,10 +8,9 @@ import jax.numpy as jnp
 
 from plateau_jax.config import setting
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import ADDS, Check, Evidence, Moment, Observation
 from plateau_jax.levers.attention import attention_entropy, first_entropy, require_tap, total
-from plateau_jax.levers.evidence import Check, Evidence
 from plateau_jax.levers.fading import FadingLever
-from plateau_jax.levers.seen import ADDS, Moment, Observation
 
 
 def _variance(scores: jax.Array, visible: jax.Array) -> jax.Array:

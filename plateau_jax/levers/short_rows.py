@@ -8,10 +8,9 @@ import jax.numpy as jnp
 
 from plateau_jax.config import setting
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import Check, Evidence, Moment, Observation, mean
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence, mean
 from plateau_jax.levers.rows import is_chosen, short_length, tokens_per_row, with_length
-from plateau_jax.levers.seen import Moment, Observation
 from plateau_jax.tasks.base import Knobs
 from plateau_jax.tasks.mqar import Mqar
 

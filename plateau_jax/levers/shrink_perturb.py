@@ -10,9 +10,8 @@ from plateau_jax import keys
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import SCALES, Check, Departure, Evidence, Start, mean
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence, mean
-from plateau_jax.levers.seen import SCALES, Departure, Start
 from plateau_jax.levers.weights import hidden_or_all, put, rms, take
 from plateau_jax.models.base import Params
 

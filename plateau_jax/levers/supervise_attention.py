@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import Attention, Check, Evidence, Moment, Observation
 from plateau_jax.levers.attention import require_tap
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.evidence import Check, Evidence
-from plateau_jax.levers.seen import Attention, Moment, Observation
 
 
 def source_surprise(seen: Observation) -> jax.Array:

@@ -5,15 +5,22 @@ from typing import Literal, Self, cast
 
 import jax
 
+from plateau_jax.analysis.rules import MOST_UPDATES
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
+from plateau_jax.levers.arguments import (
+    REPLACES,
+    Check,
+    Departure,
+    Evidence,
+    Start,
+    StartMeasure,
+    mean,
+)
 from plateau_jax.levers.base import FROM_CHECKPOINT, Lever, share_of_wait
-from plateau_jax.levers.evidence import Check, Evidence, mean
-from plateau_jax.levers.seen import REPLACES, Departure, Start, StartMeasure
 from plateau_jax.levers.weights import HALVES, difference, part_names, put, require_part, rms, take
 from plateau_jax.models.base import Params
-from plateau_jax.protocol import MOST_UPDATES
 
 
 def _distance_of(part: str) -> StartMeasure:

@@ -11,9 +11,8 @@ import optax
 
 from plateau_jax.config import setting
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.evidence import Check, Evidence
+from plateau_jax.levers.arguments import ADDS, Check, Evidence, Measure, Moment, Observation
 from plateau_jax.levers.fading import FadingLever
-from plateau_jax.levers.seen import ADDS, Measure, Moment, Observation
 from plateau_jax.levers.weights import (
     difference,
     movement,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.seen import Observation
+from plateau_jax.levers.arguments import Observation
 from plateau_jax.models.base import Params, by_path, path_name
 
 HALVES = ("copy", "match")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from plateau_jax.curves.curve import CONTROL
+from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.errors import UsageError, unknown
 
 _TENSORBOARD = re.compile(r"run-(?P<run>.+?)-tag-(?P<tag>.+)")

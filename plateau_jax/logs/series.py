@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from plateau_jax.curves.curve import TRAIN_TOKENS
-from plateau_jax.curves.standstill import STOOD_STILL, find_logged_standstill
+from plateau_jax.analysis.curves import STOOD_STILL, TRAIN_TOKENS, find_logged_standstill
+from plateau_jax.analysis.marks import MARKS
 from plateau_jax.errors import UsageError, blaming
 from plateau_jax.logs import cells, columns, divergence
 from plateau_jax.logs.reader import Logs, Piece
-from plateau_jax.stats.marks import MARKS
 
 _ALSO_READ = (TRAIN_TOKENS, "forced_lead", "preference")
 Tables = dict[tuple[str, int], pd.DataFrame]

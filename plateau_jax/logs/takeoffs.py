@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from plateau_jax.analysis.endings import BranchResult
 from plateau_jax.errors import UsageError, blaming
 from plateau_jax.logs import cells, columns
 from plateau_jax.logs.reader import Logs
-from plateau_jax.stats.endings import BranchResult
 
 _NEVER = ("never", "censored", "no", "no takeoff", "inf", "\u221e", "nan", "diverged")
 _STATUSES = {

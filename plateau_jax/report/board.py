@@ -5,9 +5,9 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 
-from plateau_jax.curves.curve import Record, split_curves
+from plateau_jax.analysis.curves import Record, split_curves
 from plateau_jax.errors import UsageError
-from plateau_jax.run_folder import RunFolder, safe_name
+from plateau_jax.store.run_folder import RunFolder, safe_name
 
 Watcher = Callable[[Sequence[Record]], None]
 _NOT_PLOTTED = ("arm", "order", "seed", "update", "phase")

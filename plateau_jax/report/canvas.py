@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from plateau_jax.curves.curve import CONTROL
+from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.errors import printable
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plateau_jax.curves.curve import CONTROL, Curve
-from plateau_jax.curves.phases import RETENTION
+from plateau_jax.analysis.curves import CONTROL, Curve
+from plateau_jax.analysis.phases import RETENTION
 from plateau_jax.errors import printable
 from plateau_jax.report import canvas
 from plateau_jax.report.canvas import COLOURS, GREY

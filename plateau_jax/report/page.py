@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from plateau_jax.report.canvas import to_pdf, to_png
 from plateau_jax.report.text import Json, Summary
-from plateau_jax.run_folder import RunFolder
+from plateau_jax.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plateau_jax.curves.curve import Record, split_curves
+from plateau_jax.analysis.curves import Record, split_curves
 from plateau_jax.report import canvas
 from plateau_jax.report.diagnosis import name_of
 from plateau_jax.report.text import Json, level_name

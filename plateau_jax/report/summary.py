@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from plateau_jax.curves.curve import Record, split_curves
+from plateau_jax.analysis.curves import Record, split_curves
 from plateau_jax.report.text import (
     Json,
     Summary,

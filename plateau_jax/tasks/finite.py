@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from plateau_jax import fingerprints
+from plateau_jax.analysis.rules import MOST_INPUT_BYTES
 from plateau_jax.errors import UsageError, users_code
-from plateau_jax.protocol import MOST_INPUT_BYTES
 from plateau_jax.tasks import own
 from plateau_jax.tasks.base import Batch, Knobs, Task
 from plateau_jax.tasks.sampling import SHUFFLE_BITS, shuffled

@@ -1,0 +1,1 @@
+"""One module for each public function, and the parts that they share."""

@@ -1,0 +1,140 @@
+"""The built-in experiments. `docs/presets.md` has what each costs and what its baselines do."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from plateau_jax import config
+from plateau_jax.analysis.rules import Baseline, Branching, Evaluation
+from plateau_jax.errors import unknown
+from plateau_jax.experiment import Experiment
+from plateau_jax.models.transformer import Transformer
+from plateau_jax.optimizers import AdamW
+from plateau_jax.store.run_folder import PathLike
+from plateau_jax.tasks.base import Task
+from plateau_jax.tasks.finite import Finite
+from plateau_jax.tasks.graded import Graded
+from plateau_jax.tasks.mqar import Mqar, zoology_mqar
+
+_SMALL_MODEL = Transformer(layers=2, width=32, heads=2, mlp_ratio=0)
+
+_FOR_ANY_ROWS = Experiment(
+    zoology_mqar(),
+    Transformer(layers=2, width=64, heads=2, mlp_ratio=2),
+    AdamW(1e-3),
+    batch_size=32,
+    evaluation=Evaluation(every=125),
+    baseline=Baseline(seeds=(1, 2), updates=5000, checkpoint_every=250, branch_at=1000),
+    test=Branching(cap=4000, retention=500, usual_wait=2000),
+)
+
+# The `small` presets were chosen by their baselines and controls, and frozen before any arm ran
+# on these settings. Changing one to move a verdict would void what they are for.
+_PRESETS = {
+    "mqar": {
+        "small": Experiment(
+            Mqar(keys=80, values=16, pairs=10, loss_on="answers", distinct_values=True),
+            _SMALL_MODEL,
+            AdamW(2.5e-4),
+            batch_size=32,
+            evaluation=Evaluation(every=125),
+            baseline=Baseline(
+                seeds=(1, 2, 3, 4), updates=5000, checkpoint_every=250, branch_at=1000
+            ),
+            test=Branching(cap=4000, retention=500, usual_wait=2000),
+        ),
+        "paper": Experiment(
+            Mqar(),
+            Transformer(),
+            AdamW(1e-4),
+            evaluation=Evaluation(every=250, hold=12),
+            baseline=Baseline(seeds=(1,), updates=30_000, checkpoint_every=500, branch_at=5500),
+            test=Branching(cap=60_000, retention=11_000, usual_wait=12_000),
+        ),
+    },
+    "graded": {
+        "small": Experiment(
+            Graded(
+                names=32,
+                description_length=1,
+                mentions=6,
+                entity_mix=((6, 6, 1),),
+                reported_buckets=(),
+                introduced_first=6,
+                verbatim_until=1000,
+            ),
+            _SMALL_MODEL,
+            AdamW(1e-3),
+            batch_size=32,
+            evaluation=Evaluation(every=125),
+            baseline=Baseline(seeds=(1, 2), updates=5000, checkpoint_every=250, branch_at=2000),
+            test=Branching(cap=3000, retention=1000, usual_wait=1500),
+        ),
+        "paper": Experiment(
+            Graded(),
+            Transformer(),
+            AdamW(1e-4),
+            evaluation=Evaluation(every=1000),
+            baseline=Baseline(updates=60_000, checkpoint_every=4000, branch_at=48_000),
+            test=Branching(cap=20_000, retention=5000, usual_wait=12_000),
+        ),
+    },
+    "zoology_mqar": {"small": _FOR_ANY_ROWS},
+}
+TASKS = tuple(_PRESETS)
+POSTS_TASKS = TASKS[:2]
+_ROWS = "FILE.npz"
+_SIZES = _PRESETS | {_ROWS: {"small": _FOR_ANY_ROWS, "paper": _PRESETS["mqar"]["paper"]}}
+
+
+def preset(
+    task: PathLike = "mqar", size: str = "small", settings: Mapping[str, Any] | None = None
+) -> Experiment:
+    """A built-in experiment.
+
+    Args:
+        task: `mqar`, `graded`, `zoology_mqar`, or a `.npz` file of rows.
+        size: `small`, which two CPU cores can run, or `paper`, the post's size.
+        settings: Changes by dotted path, as in `{"model.width": 64}`.
+    """
+    if not str(task).lower().endswith(".npz"):
+        return _unchanged(str(task), size).override(settings or {})
+    rows = Task.from_npz(task)
+    batch_size = min(_unchanged(_ROWS, size).batch_size, len(rows.training_rows.tokens))
+    experiment = dataclasses.replace(_unchanged(_ROWS, size), task=rows, batch_size=batch_size)
+    return experiment.override(settings or {})
+
+
+def task_flag(experiment: Experiment) -> str | None:
+    """The `--task` that gives the experiment, with its settings. None if it has a user's code."""
+    task = experiment.task
+    if type(experiment.model) is not Transformer or type(experiment.optimizer) is not AdamW:
+        return None
+    if isinstance(task, Finite):
+        return str(task.file) if task.file else None
+    return task.name if type(task) in (Mqar, Graded) or task is _FOR_ANY_ROWS.task else None
+
+
+def rebuild(flag: str, description: Mapping[str, Any]) -> Experiment:
+    """The experiment that `task_flag` and `describe` gave these for."""
+    base = preset(flag, description["preset"] or "small")
+    paths = config.settable(config.flatten(base))
+    return base.override({path: description[path] for path in paths if path in description})
+
+
+def changes_from_preset(experiment: Experiment) -> dict[str, Any]:
+    """The settings in which an experiment differs from the preset that it is labelled with."""
+    name = _ROWS if isinstance(experiment.task, Finite) else experiment.task.name
+    if experiment.preset not in _SIZES.get(name, ()):
+        return {}
+    original = config.flatten(_unchanged(name, experiment.preset))
+    del original["test.fresh_optimizer"]  # a test fills it in, and its result says how
+    return config.changes_from(original, experiment)
+
+
+def _unchanged(task: str, size: Any) -> Experiment:
+    if task not in _SIZES:
+        raise unknown("task", task, _SIZES)
+    if size not in _SIZES[task]:
+        raise unknown(f"{task} preset", size, _SIZES[task])
+    return dataclasses.replace(_SIZES[task][size], preset=size)

@@ -1,1 +1,0 @@
-"""Reading curves, in NumPy: takeoff, a branch's phases, and the plateau."""

@@ -1,1 +1,0 @@
-"""What a saved checkpoint can already do: find the match, and copy its value."""

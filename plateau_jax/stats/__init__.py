@@ -1,1 +1,0 @@
-"""From takeoff times to a verdict."""

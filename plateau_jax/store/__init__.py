@@ -1,0 +1,1 @@
+"""Our own files: run folders, and the JSON in them. Nothing here imports JAX."""

@@ -1,1 +1,0 @@
-"""What a user asks for: training seeds, and testing arms from a checkpoint."""

@@ -1,0 +1,174 @@
+"""Whole tests played out on scripted curves, to the end and with `--stop=decided`."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from plateau_jax.analysis.curves import Curve
+from plateau_jax.analysis.phases import Phases
+from plateau_jax.analysis.referee import Referee
+from plateau_jax.analysis.rules import Branching, Evaluation
+
+
+@dataclasses.dataclass
+class Script:
+    """A branch that rises to `level` at `rise`, and to `later` from 40 updates after that."""
+
+    rise: float
+    level: float = 0.99
+    later: float = 0.99
+    spike: float = math.inf  # one good evaluation on its own
+    slips: float = math.inf  # from here on, its lever is off its dose
+    diverges: float = math.inf
+
+    def at(self, update):
+        risen = self.level if update < self.rise + 40 else self.later
+        accuracy = 0.9 if update == self.spike else risen if update >= self.rise else 0.1
+        is_diverged = update >= self.diverges
+        return {
+            "accuracy": None if is_diverged else accuracy,
+            "on_dose": update < self.slips,
+            "diverged": is_diverged,
+            "train_tokens": 5,
+        }
+
+
+def undelivered(arm, treated, control):
+    return None if all(curve["on_dose"].all() for curve in treated) else "off its dose"
+
+
+def play(scripts, stop, cap=100, retention=50, hold=3):
+    """Drives a referee as the runner does."""
+    phases = Phases(0.55, Evaluation(10, hold=hold), Branching(cap, retention, stop=stop))
+    branches = [(arm, n, script) for arm, own in scripts.items() for n, script in enumerate(own, 1)]
+    records, clock = {(arm, order): [] for arm, order, _ in branches}, 0
+    while True:
+        curves = {
+            arm: [Curve(tuple(records[arm, n])) for n in range(1, len(own) + 1)]
+            for arm, own in scripts.items()
+        }
+        referee = Referee(
+            phases, curves, undelivered, reruns=["nudge"] if "nudge" in scripts else []
+        )
+        legs = referee.next_legs()
+        if not any(legs):
+            return referee
+        until = min(leg.until for leg in legs if leg)
+        assert until >= clock  # a stopped branch never starts again
+        clock = until
+        for (arm, order, script), leg in zip(branches, legs, strict=True):
+            if leg and leg.until == clock:
+                when = {"arm": arm, "order": order, "update": clock, "phase": leg.phase}
+                records[arm, order].append(when | script.at(clock))
+
+
+def rising(*updates):
+    return [Script(update) for update in updates]
+
+
+def spent(referee):
+    return {arm: [c.records[-1]["update"] for c in own] for arm, own in referee.curves.items()}
+
+
+def contains(outer, inner):
+    (low, high), (inner_low, inner_high) = (
+        (-math.inf if a is None else a, math.inf if b is None else b) for a, b in (outer, inner)
+    )
+    return (low <= inner_low and inner_high <= high) or outer == inner
+
+
+def random_scripts(seed, orders):
+    rng = np.random.default_rng(seed)
+
+    def arm(is_treated):
+        centre, level = rng.uniform(0, 130), rng.choice([0.99, 0.77], p=[0.7, 0.3])
+        return [
+            Script(
+                rise=max(1, rng.normal(centre, 15)),
+                level=level,
+                later=rng.choice([level, 0.9, 0.2], p=[0.85, 0.1, 0.05]),
+                spike=10 * rng.integers(1, 30),
+                slips=rng.integers(0, 1500) if is_treated else math.inf,
+            )
+            for _ in range(orders)
+        ]
+
+    return {"control": arm(False), "one": arm(True), "two": arm(True)}
+
+
+@settings(max_examples=250)
+@given(
+    seed=st.integers(0, 2**32),
+    orders=st.sampled_from([3, 3, 3, 2, 4, 5, 8]),
+    cap=st.sampled_from([100, 95, 40]),
+    retention=st.sampled_from([50, 50, 15, 0]),
+    hold=st.integers(1, 3),
+)
+@pytest.mark.slow
+def test_stopping_when_decided_never_changes_an_outcome(seed, orders, cap, retention, hold):
+    scripts = random_scripts(seed, orders)
+    whole, early = (play(scripts, stop, cap, retention, hold) for stop in ("finished", "decided"))
+    for arm in ("one", "two"):
+        full, cut = whole.verdict(arm), early.verdict(arm)
+        assert cut.outcome == full.outcome
+        assert (
+            cut.p_value >= full.p_value - 1e-12 if cut.p_is_bound else cut.p_value == full.p_value
+        )
+        assert all(map(contains, vars(cut.gain).values(), vars(full.gain).values()))
+        assert cut.retained or cut.outcome != "pass"
+    for arm, curves in early.curves.items():
+        for ours, theirs in zip(curves, whole.curves[arm], strict=True):
+            assert ours.records == theirs.records[: len(ours)]
+
+
+def test_those_scripts_reach_every_outcome_but_void_and_stop_early():
+    referees = [play(random_scripts(seed, 3), "decided") for seed in range(60)]
+    cut = [r.verdict("one") for r in referees if any(b.stopped_in for b in r.endings("control"))]
+    assert {v.outcome for v in cut} == {"pass", "fail", "inconclusive", "not_delivered"}
+
+
+def test_a_pass_finishes_its_retention_but_does_not_wait_for_the_controls():
+    referee = play({"control": rising(900, 950, 990), "fix": rising(10, 20, 30)}, "decided", 1000)
+    assert spent(referee) == {"control": [100] * 3, "fix": [80, 90, 100]}
+    verdict = referee.verdict("fix")
+    assert (verdict.outcome, verdict.p_value, verdict.p_is_bound) == ("pass", 0.05, True)
+    assert (verdict.gain.updates, verdict.gain.tokens) == ((80, None), (400, None))
+
+
+def test_a_lost_arm_stops_at_once_while_the_controls_go_on_for_another():
+    scripts = {"control": rising(40, 60, 80), "lost": rising(10, 90, 90), "won": rising(10, 10, 20)}
+    referee = play(scripts, "decided")
+    assert spent(referee) == {"control": [90] * 3, "lost": [60] * 3, "won": [80, 80, 90]}
+    lost = referee.verdict("lost")
+    assert (lost.outcome, lost.retained, lost.finals) == ("fail", None, None)
+
+
+def test_a_control_that_diverges_voids_an_arm_that_had_already_stopped():
+    control = [Script(40), Script(60), Script(80, diverges=70)]
+    referee = play(
+        {"control": control, "lost": rising(90, 90, 90), "won": rising(10, 10, 20)}, "decided"
+    )
+    assert [referee.verdict(arm).outcome for arm in ("lost", "won")] == ["void"] * 2
+    assert max(spent(referee)["won"]) == 70
+
+
+@pytest.mark.parametrize(
+    ("takeoffs", "notes"),
+    [
+        (
+            (50, 50, 50),
+            ["is within one evaluation interval, 10", "is within the spread of nudge, 20"],
+        ),
+        ((40, 40, 40), ["is within the spread of nudge, 20"]),
+        ((10, 10, 10), []),
+    ],
+)
+def test_a_small_gain_gets_a_note(takeoffs, notes):
+    scripts = {"control": rising(60, 60, 70), "nudge": rising(60, 80, 60), "fix": rising(*takeoffs)}
+    verdict = play(scripts, "finished").verdict("fix")
+    assert verdict.outcome == "pass"
+    assert list(verdict.notes) == [f"The gain {note} updates." for note in notes]

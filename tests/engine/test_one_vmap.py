@@ -1,0 +1,55 @@
+"""A card runs a whole test as one `vmap` of six, in blocks, with the forms written for it.
+
+Each kind of test must give that way what it gives a branch at a time. Add new kinds to `KINDS`.
+"""
+
+import jax
+import pandas as pd
+import pytest
+from helpers import tiny
+
+import plateau_jax as pj
+from plateau_jax.engine.program import Program
+
+TWO_LENGTHS = {"task.entity_mix": [(2, 3, 3), (4, 6, 1)], "task.words_per_property": 160}
+# The last entry is a threshold that some branches reach, so that they end at different updates.
+KINDS = {
+    "rows": ("graded", "reuse_words", TWO_LENGTHS | {"model.mlp_ratio": 1}, 0.08),
+    "optimizer and attention": ("mqar", "muon+score_noise", {"model.layers": 2}, 0.065),
+}
+
+
+def as_on_a_card(monkeypatch):
+    make = Program.__init__
+
+    def make_for_a_card(program, experiment, branches, stops):
+        make(program, experiment, branches, stops, jax.local_devices()[:1])
+        program.block = 5
+
+    def choose_default(*arguments, cpu, default):
+        return default(*arguments)
+
+    monkeypatch.setattr(Program, "__init__", make_for_a_card)
+    monkeypatch.setattr(jax.lax, "platform_dependent", choose_default)
+    monkeypatch.setattr(pj.Transformer, "tokens_in_cache", None)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_whole_test_is_the_same_as_one_vmap_and_a_branch_at_a_time(kind, tmp_path, monkeypatch):
+    task, arm, settings, level = KINDS[kind]
+    run = pj.train(tiny(task, **settings), seeds=[1], cap=10, out=tmp_path / "run")
+    monkeypatch.setattr("plateau_jax.commands.concluding.midway_threshold", lambda _: level)
+
+    def branch_test(width):
+        changes = {"tile_width": width, "evaluation.hold": 1}
+        limits = {"cap": 40, "retention": 10, "out": tmp_path / str(width)}
+        return pj.branch_test(run.checkpoint(1, 10), arm, settings=changes, **limits)
+
+    monkeypatch.setattr(pj.Transformer, "tokens_in_cache", 100)  # so that a batch has chunks
+    narrow = branch_test(1)
+    as_on_a_card(monkeypatch)
+    wide = branch_test(6)
+    assert (narrow.config["tile_widths"], wide.config["tile_widths"]) == ([1], [6])
+    assert narrow.to_frame().groupby(["arm", "order"])["update"].max().nunique() > 1
+    pd.testing.assert_frame_equal(wide.to_frame(), narrow.to_frame(), rtol=1e-3)
+    assert (wide.verdicts, wide.branches) == (narrow.verdicts, narrow.branches)

@@ -1,0 +1,137 @@
+"""The claims' rules, on takeoffs that are made up or are the post's, and the committed results."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+from endings import judge, side
+from helpers import contents
+
+import plateau_jax as pj
+from plateau_jax.paper import figures, post
+from plateau_jax.paper.evidence import Digest
+from plateau_jax.paper.summary import tally
+from plateau_jax.store.run_folder import RunFolder
+from scripts import write_reproduction
+
+NEVER = [None] * 3
+
+
+def decided(name, fields):
+    study, _, claim = name.partition(".")
+    (chosen,) = (each for each in post.STUDIES[study].claims if each.name == claim)
+    return chosen.decide({job.name: Digest(fields) for job in chosen.rule.jobs}, "paper")["outcome"]
+
+
+def outcome(name, arm, treated, control, **options):
+    """How a claim about one arm comes out, through the real judge."""
+    branches = [dataclasses.asdict(b) for b in side(arm, treated) + side("control", control)]
+    verdicts = {arm: dataclasses.asdict(judge(treated, control, **options))}
+    fields = json.loads(json.dumps({"branches": branches, "verdicts": verdicts, "copy_level": 0.1}))
+    return decided(name, fields)
+
+
+# For each claim: its arm, and takeoffs within the post's figures for that arm and its controls.
+PUBLISHED = {
+    "repeats.sooner": ("repeats", [750, 1000, 2500], [9000, 9250, 13_500]),
+    "repeats.gain": ("repeats", [750, 1000, 2500], [9000, 9250, 13_500]),
+    "optimizers.muon": ("Muon 3x", [3750, 5000, 4250], [11_000, 8500, 15_250]),
+    "curricula.ramp": ("ramp", [6500, 7000, 7250], [10_250, 10_500, 18_000]),
+    "easy_batches.few_short_rows": ("short rows 10%", [6000, 9250, 9500], [9000, 9250, 13_500]),
+    "graded_repetition.reuse_harms": ("reused words", NEVER, [15_000, 14_000, 14_000]),
+    "graded_repetition.denser": ("denser", [13_000, 13_000, 15_000], [15_000, 14_000, 14_000]),
+    "noise.shrinking_delays": (
+        "shrink and perturb",
+        [18_250, 13_500, 22_250],
+        [11_250, 11_750, 16_000],
+    ),
+}
+SAY_IT_HELPS = ("repeats.sooner", "repeats.gain", "optimizers.muon", "curricula.ramp")
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_posts_own_figures_agree_and_the_opposite_effect_does_not(name):
+    arm, treated, control = PUBLISHED[name]
+    assert outcome(name, arm, treated, control) == "agrees"
+    opposite = [19_000] * 3 if name in SAY_IT_HELPS else [250] * 3
+    assert outcome(name, arm, opposite, control) == "disagrees"
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_test_that_could_not_tell_decides_nothing(name):
+    arm, treated, control = PUBLISHED[name]
+    assert outcome(name, arm, NEVER, NEVER) == "not run"
+    assert outcome(name, arm, treated, control, undelivered="no dose") == "not run"
+    assert outcome(name, arm, treated, ["diverged", *control[1:]]) == "not run"
+
+
+def test_sooner_with_no_retention_check_is_no_pass_and_a_lost_skill_disagrees():
+    arm, treated, control = PUBLISHED["optimizers.muon"]
+    assert outcome("optimizers.muon", arm, treated, control, floor=None) == "not run"
+    assert outcome("optimizers.muon", arm, [(t, 0.3) for t in treated], control) == "disagrees"
+    assert outcome("repeats.sooner", "repeats", treated, control, floor=None) == "agrees"
+
+
+@pytest.mark.parametrize(
+    ("name", "control", "nudged", "expected"),
+    [
+        ("spread", [1200, 1300, 1400], [], "disagrees"),
+        ("spread", [1200, 1300, None], [], "not run"),
+        ("spread", [1000, 1300, None], [], "agrees"),
+        ("reruns", [1400, 1000], [1500, 1000], "disagrees"),
+        ("reruns", [1400, 1000], [None, 1000], "not run"),
+        ("reruns", [1400, 1000], [1400, None], "agrees"),
+    ],
+)
+def test_a_wait_that_was_cut_off_counts_only_as_a_bound(name, control, nudged, expected):
+    branches = [
+        {"arm": arm, "takeoff": takeoff, "waited": 1500, "status": ""}
+        for arm, takeoffs in (("control", control), ("nudge", nudged))
+        for takeoff in takeoffs
+    ]
+    assert decided(f"lottery.{name}", {"branches": branches, "scale": {}}) == expected
+
+
+@pytest.mark.parametrize("name", ["adoption.adamw_stalls", "halves.copy_breaks"])
+def test_what_a_shortened_run_did_not_do_decides_nothing(name):
+    job = {"adoption": "adoption", "halves": "half_rates"}[name.partition(".")[0]]
+    fields = pj.load(write_reproduction.RESULTS / "small")._digests[job].fields
+    assert decided(name, fields) != "not run"
+    assert decided(name, fields | {"is_shortened": True}) == "not run"
+
+
+def test_taking_in_a_campaign_drops_no_evidence(tmp_path, monkeypatch):
+    results = shutil.copytree(write_reproduction.RESULTS, tmp_path / "results")
+    monkeypatch.setattr(write_reproduction, "RESULTS", results)
+    before, part = contents(results), shutil.copytree(results / "small", tmp_path / "part")
+    (part / "evidence/noise.json").unlink()
+    with pytest.raises(SystemExit, match=r"lacks noise\.json"):
+        write_reproduction._take_in(RunFolder(part))
+    write_reproduction._take_in(RunFolder(results / "small"))
+    assert contents(results) == before
+
+
+def test_a_figure_with_no_seed_to_show_is_left_out():
+    fields = pj.load(write_reproduction.RESULTS / "small")._digests["mqar_reads"].fields
+    stuck = [seed for seed in fields["branches"] if not seed["takeoff"]]
+    shown = figures.available({"mqar_reads": Digest(fields | {"branches": stuck})})
+    assert "forced_read" in shown and "inside" not in shown
+
+
+def test_the_page_and_the_readme_say_what_the_committed_evidence_does():
+    assert write_reproduction.PAGE.read_text() == write_reproduction.page()
+    readme = " ".join((write_reproduction.CHECKOUT / "README.md").read_text().split())
+    for preset in ("small", "paper"):
+        counts = tally(pj.load(write_reproduction.RESULTS / preset).claims).values()
+        assert f"| `{preset}` | {' | '.join(map(str, counts))} |" in readme
+
+
+def test_the_small_campaign_is_whole_and_every_figure_of_the_post_is_drawn():
+    run = pj.load(write_reproduction.RESULTS / "small")
+    assert not [c for c in run.claims if (c["reason"] or "").endswith("has not been run")]
+    names = {name for study in post.STUDIES.values() for name in study.figures}
+    assert names == set(figures.available(run._digests)) and len(names) == 8
+    for name in names:
+        panels = run.plot(name).axes
+        assert all(axes.lines for axes in panels) and panels[-1].get_xlabel()
