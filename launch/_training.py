@@ -35,7 +35,7 @@ def run(main: Callable[[], None]) -> None:
             raise UsageError("--experiment gives the task and its size. Drop --task and --preset.")
         if "help" not in ARM.value:
             return main()
-        from plateau_jax.commands.arm_help import arm_help
+        from plateau_jax.commands.arms import arm_help
 
         print(arm_help(TASK.value, _job.PRESET.value or "small", EXPERIMENT.value))
 

@@ -10,6 +10,7 @@ import numpy as np
 
 Record = dict[str, Any]  # one line of metrics.jsonl
 CONTROL = "control"
+NOT_DELIVERED, NO_TEST, COPY_OF = MARKS = ("not_delivered", "no_test", "copy_of")
 TRAIN_LOSS, TRAIN_TOKENS = "train_loss", "train_tokens"
 ACTED, ACTED_AT_START = "acted", "acted_at_start"  # logged beside a user's lever
 

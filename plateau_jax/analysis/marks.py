@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plateau_jax.analysis.curves import STOOD_STILL, Record
+from plateau_jax.analysis.curves import COPY_OF, NO_TEST, NOT_DELIVERED, STOOD_STILL, Record
 from plateau_jax.analysis.start import off_plateau
-
-NOT_DELIVERED, NO_TEST, COPY_OF = MARKS = ("not_delivered", "no_test", "copy_of")
 
 
 def marks_by_arm(test: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -9,9 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from plateau_jax.analysis.curves import CONTROL, Curve, split_curves
-from plateau_jax.analysis.phases import Phases
 from plateau_jax.analysis.referee import Referee, shortfall
-from plateau_jax.analysis.rules import Branching, Evaluation
+from plateau_jax.analysis.rules import Branching, Evaluation, Phases
 from plateau_jax.analysis.start import UNKNOWN, as_known, off_plateau
 from plateau_jax.analysis.verdict import Verdict, family_p
 

@@ -26,8 +26,8 @@ from plateau_jax.analysis.endings import (
     measure_gain,
     rerun_spread,
 )
-from plateau_jax.analysis.phases import RETENTION, Leg, Phases
 from plateau_jax.analysis.plateau import ON
+from plateau_jax.analysis.rules import RETENTION, Leg, Phases
 from plateau_jax.analysis.start import UNKNOWN, off_plateau, unstuck_controls
 from plateau_jax.analysis.verdict import ALPHA, Judge, Verdict
 

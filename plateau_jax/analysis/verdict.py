@@ -18,7 +18,7 @@ from plateau_jax.analysis.endings import (
     median_wait,
 )
 from plateau_jax.analysis.permutation import p_range, sooner_p_value
-from plateau_jax.analysis.phases import TREATMENT
+from plateau_jax.analysis.rules import TREATMENT
 
 ALPHA = 0.05
 FEWEST_BRANCHES = 3  # with fewer on both sides, p cannot reach ALPHA

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import math
 import re
+import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from plateau_jax import levers
 from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.rules import MOST_BRANCHES
 from plateau_jax.commands import presets
+from plateau_jax.commands.experiments import open_experiment
 from plateau_jax.config import parse_value
 from plateau_jax.errors import UsageError, blaming, unknown, users_code
 from plateau_jax.experiment import Experiment
@@ -188,3 +190,37 @@ def _resolve(lever: Lever, experiment: Experiment) -> Lever:
         resolved = lever.resolve(experiment)
         resolved.reshape(experiment.task)  # the reshaped task checks itself
         return resolved
+
+
+_GRAMMAR = """\
+--arm=NAME[:KEY=VALUE,...]     one arm; repeat the flag for a screen
+--arm=muon:lr=1e-4/3e-4/1e-3   an arm for each dose
+--arm=muon+weight_noise        levers joined into one arm"""
+
+
+def arm_help(task: str | None = None, preset: str = "small", file: str | None = None) -> str:
+    """The arms that fit an experiment file or a task, or else all, with their default doses."""
+    names = [task] if task else presets.POSTS_TASKS
+    experiments = [open_experiment(file)] if file else [presets.preset(n, preset) for n in names]
+    entries = (_entry(kind, experiments) for kind in known_levers(experiments[0]).values())
+    return "\n\n".join([_GRAMMAR, *filter(None, entries)])
+
+
+def _entry(kind: type[Lever], experiments: list[Experiment]) -> str:
+    fitting = [e for e in experiments if not kind.tasks or e.task.name in kind.tasks]
+    only = f"; launch.{kind.commands[0]} only" if len(kind.commands) == 1 else ""
+    lines = textwrap.wrap(" ".join((inspect.getdoc(kind) or "").split()), 96)
+    for experiment in fitting:
+        try:
+            doses = kind.from_doses({}).resolve(experiment).doses
+        except UsageError as error:  # it has no default, and says what to type
+            lines.append(f"On {experiment.task.name}: {error}")
+        else:
+            if spelled := spell({key: v for key, v in doses.items() if v is not None}):
+                lines.append(
+                    f"Default on {experiment.task.name} {experiment.preset or 'here'}: {spelled}"
+                )
+    if kind.examples:
+        lines.append(f"Also try: {'  '.join(kind.examples)}")
+    title = f"{kind.name}  ({' or '.join(kind.tasks) or 'any task'}{only})"
+    return "\n    ".join([title, *lines]) if fitting else ""

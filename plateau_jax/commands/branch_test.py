@@ -8,8 +8,8 @@ from typing import Any
 
 from plateau_jax import devices, keys
 from plateau_jax.analysis.curves import Curve
-from plateau_jax.analysis.phases import Leg
 from plateau_jax.analysis.plateau import ON
+from plateau_jax.analysis.rules import Leg
 from plateau_jax.commands import recording
 from plateau_jax.commands.arms import ArmLike
 from plateau_jax.commands.baseline import with_baseline

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from plateau_jax.analysis.curves import CONTROL, midway_threshold
-from plateau_jax.analysis.phases import Phases
 from plateau_jax.analysis.plateau import BEFORE, MEMORISING, ON, Levels
 from plateau_jax.analysis.referee import Curves, Referee, shortfall, while_treated
+from plateau_jax.analysis.rules import Phases
 from plateau_jax.analysis.start import UNKNOWN, as_known
 from plateau_jax.analysis.verdict import confirming, family_note
 from plateau_jax.commands import recording

@@ -9,9 +9,8 @@ import numpy as np
 from plateau_jax import config
 from plateau_jax.analysis import halves
 from plateau_jax.analysis.curves import TRAIN_LOSS, Curve, status_of
-from plateau_jax.analysis.phases import TRAINING
 from plateau_jax.analysis.plateau import BEFORE, ON, Levels, Plateau
-from plateau_jax.analysis.rules import DiagnosisRules, Evaluation, ReadRule
+from plateau_jax.analysis.rules import TRAINING, DiagnosisRules, Evaluation, ReadRule
 from plateau_jax.analysis.states import Stage, stage_of_log
 from plateau_jax.commands import log_folder
 from plateau_jax.commands.runs import Diagnosis

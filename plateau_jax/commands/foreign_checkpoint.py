@@ -13,7 +13,6 @@ from flax import traverse_util
 
 from plateau_jax import devices, keys
 from plateau_jax.analysis.rules import MOST_UPDATES
-from plateau_jax.analysis.start import UNKNOWN
 from plateau_jax.engine import checkpoints
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
@@ -44,7 +43,7 @@ class ForeignCheckpoint:
     has_optimizer: bool
     reason: str = ""
     seed: None = None
-    state: str = UNKNOWN
+    state: str = "unknown"
 
     def __str__(self) -> str:
         return f"{self.run}:update={self.update}"

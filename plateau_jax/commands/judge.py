@@ -11,8 +11,7 @@ import pandas as pd
 from plateau_jax.analysis import doubt
 from plateau_jax.analysis.curves import Curve, midway_threshold, still_in_retention
 from plateau_jax.analysis.endings import BranchResult, caution
-from plateau_jax.analysis.phases import RETENTION, TREATMENT
-from plateau_jax.analysis.rules import MOST_ORDERS, Branching, Evaluation
+from plateau_jax.analysis.rules import MOST_ORDERS, RETENTION, TREATMENT, Branching, Evaluation
 from plateau_jax.analysis.start import UNKNOWN, unstuck_controls
 from plateau_jax.analysis.verdict import ALPHA, Fixes, Judge, family_note
 from plateau_jax.commands import log_folder

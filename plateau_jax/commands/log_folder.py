@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from plateau_jax.analysis.curves import Columns, Curve
-from plateau_jax.analysis.marks import COPY_OF, marks_by_arm
+from plateau_jax.analysis.curves import COPY_OF, Columns, Curve
+from plateau_jax.analysis.marks import marks_by_arm
 from plateau_jax.commands.provenance import as_flags, as_settings, provenance
 from plateau_jax.logs.reader import LogOptions, Logs, Source
 from plateau_jax.store.run_folder import FORMAT, PathLike, RunFolder, default_folder, without_home

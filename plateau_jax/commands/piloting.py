@@ -9,7 +9,7 @@ import numpy as np
 
 from plateau_jax import keys
 from plateau_jax.analysis.curves import Curve
-from plateau_jax.analysis.phases import training_leg
+from plateau_jax.analysis.rules import training_leg
 from plateau_jax.commands.arms import Arm
 from plateau_jax.engine import runner
 from plateau_jax.engine.program import Branch, Program

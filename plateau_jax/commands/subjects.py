@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from plateau_jax.analysis.curves import Curve, split_curves
-from plateau_jax.analysis.phases import has_missed
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.rules import EarlyCheck
+from plateau_jax.analysis.rules import EarlyCheck, has_missed
 from plateau_jax.analysis.states import Stage, stage_of_branch, stage_of_seed
 from plateau_jax.engine import checkpoints
 from plateau_jax.errors import UsageError, unknown

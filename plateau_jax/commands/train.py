@@ -10,9 +10,8 @@ import numpy as np
 from plateau_jax import devices, keys
 from plateau_jax.analysis import recipes
 from plateau_jax.analysis.curves import CONTROL, Curve
-from plateau_jax.analysis.phases import has_missed, training_leg
 from plateau_jax.analysis.referee import while_treated
-from plateau_jax.analysis.rules import MOST_BRANCHES, EarlyCheck
+from plateau_jax.analysis.rules import MOST_BRANCHES, EarlyCheck, has_missed, training_leg
 from plateau_jax.commands import flags as commands
 from plateau_jax.commands import identity, recording
 from plateau_jax.commands import identity as recognising

@@ -8,8 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from plateau_jax import devices, fingerprints
-from plateau_jax.analysis.curves import ACTED, ACTED_AT_START, STOOD_STILL, TRAIN_LOSS, TRAIN_TOKENS
-from plateau_jax.analysis.marks import MARKS
+from plateau_jax.analysis.curves import (
+    ACTED,
+    ACTED_AT_START,
+    MARKS,
+    STOOD_STILL,
+    TRAIN_LOSS,
+    TRAIN_TOKENS,
+)
 from plateau_jax.commands.arms import Arm, state_of
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.scoring import ORDINARY, evaluate, evaluation_rows

@@ -14,7 +14,7 @@ import numpy as np
 
 from plateau_jax import devices
 from plateau_jax.analysis.curves import Curve, Record
-from plateau_jax.analysis.phases import RETENTION, TREATMENT, Leg
+from plateau_jax.analysis.rules import RETENTION, TREATMENT, Leg
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.program import Placed, Program
 from plateau_jax.engine.scoring import evaluation_cost

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from plateau_jax.analysis.phases import RETENTION, TRAINING, TREATMENT
+from plateau_jax.analysis.rules import RETENTION, TRAINING, TREATMENT
 from plateau_jax.errors import UsageError
 from plateau_jax.logs import cells, columns
 from plateau_jax.logs.names import FileName, are_runs

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from plateau_jax.analysis.marks import COPY_OF, NO_TEST, NOT_DELIVERED
+from plateau_jax.analysis.curves import COPY_OF, NO_TEST, NOT_DELIVERED
 from plateau_jax.errors import UsageError
 from plateau_jax.logs import cells, columns
 from plateau_jax.logs.reader import Logs

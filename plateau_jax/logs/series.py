@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from plateau_jax.analysis.curves import STOOD_STILL, TRAIN_TOKENS, find_logged_standstill
-from plateau_jax.analysis.marks import MARKS
+from plateau_jax.analysis.curves import MARKS, STOOD_STILL, TRAIN_TOKENS, find_logged_standstill
 from plateau_jax.errors import UsageError, blaming
 from plateau_jax.logs import cells, columns, divergence
 from plateau_jax.logs.reader import Logs, Piece

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plateau_jax.analysis.curves import CONTROL, Curve
-from plateau_jax.analysis.phases import RETENTION
+from plateau_jax.analysis.rules import RETENTION
 from plateau_jax.errors import printable
 from plateau_jax.report import canvas
 from plateau_jax.report.canvas import COLOURS, GREY

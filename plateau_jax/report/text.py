@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plateau_jax.analysis.phases import TREATMENT
+from plateau_jax.analysis.rules import TREATMENT
 from plateau_jax.errors import printable
 
 Json = Mapping[str, Any]

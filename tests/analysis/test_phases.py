@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plateau_jax.analysis.curves import Curve
-from plateau_jax.analysis.phases import RETENTION, TREATMENT, Phases
-from plateau_jax.analysis.rules import Branching, Evaluation
+from plateau_jax.analysis.rules import RETENTION, TREATMENT, Branching, Evaluation, Phases
 
 LOW, HIGH = 0.1, 0.9
 

@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plateau_jax.analysis.curves import Curve
-from plateau_jax.analysis.phases import Phases
 from plateau_jax.analysis.referee import Referee
-from plateau_jax.analysis.rules import Branching, Evaluation
+from plateau_jax.analysis.rules import Branching, Evaluation, Phases
 
 
 @dataclasses.dataclass
