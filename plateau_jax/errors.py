@@ -117,3 +117,15 @@ def users_code(what: str, fix: str = "") -> Iterator[None]:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
         message = f"{what} failed{''.join(theirs[-1:])}: {cause.rstrip('.')}. {fix}"
         raise UsageError(message.strip()) from error
+
+
+@contextlib.contextmanager
+def checking_shapes(message: str) -> Iterator[None]:
+    """Raises `UsageError(message)` if a chex assertion fails inside the block.
+
+    Keep a user's code out of the block, or a failed `assert` of theirs would get this message.
+    """
+    try:
+        yield
+    except AssertionError:
+        raise UsageError(message) from None
