@@ -99,6 +99,13 @@ def evaluation_rows(experiment: Experiment) -> EvaluationRows:
     return _draw_evaluation_rows(experiment.task, experiment.evaluation.rows)
 
 
+def metric_names(experiment: Experiment) -> list[str]:
+    """Returns the names of the metrics that `evaluate` gives, sorted. It compiles nothing."""
+    rows = evaluation_rows(experiment)
+    param_shapes = experiment.shapes[0]
+    return list(jax.eval_shape(lambda params: evaluate(params, experiment, rows), param_shapes))
+
+
 def evaluation_cost(experiment: Experiment) -> float:
     """About how many updates one evaluation costs: a forward pass is a third of an update."""
     sets = evaluation_rows(experiment)

@@ -17,7 +17,10 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def parse_duration(limit: float | str, name: str = "time_limit") -> float:
-    """Seconds, from a number of them or from text such as `9m` or `1h30m`."""
+    """Returns seconds, from a number of them or from text such as `9m` or `1h30m`."""
+    is_number = isinstance(limit, int | float) and not isinstance(limit, bool)
+    if is_number and float(limit) >= 0:
+        return float(limit)
     part = r"(\d+(?:\.\d+)?)\s*([smhd]|$)\s*"
     text = str(limit).strip().lower()
     if not re.fullmatch(f"(?:{part})+", text):
