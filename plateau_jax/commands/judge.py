@@ -17,9 +17,17 @@ from plateau_jax.analysis.verdict import ALPHA, Fixes, Judge, family_note
 from plateau_jax.commands import log_folder
 from plateau_jax.commands.runs import Judgement, Run
 from plateau_jax.errors import UsageError
-from plateau_jax.logs import histories, names
+from plateau_jax.logs import histories
 from plateau_jax.logs import histories as branch_point
-from plateau_jax.logs.reader import LogOptions, Logs, Piece, Source, as_sources, read_logs
+from plateau_jax.logs.reader import (
+    LogOptions,
+    Logs,
+    Piece,
+    Source,
+    as_sources,
+    choose_control,
+    read_logs,
+)
 from plateau_jax.logs.recorded import Recorded, read_recorded
 from plateau_jax.logs.series import read_curves
 from plateau_jax.logs.takeoffs import read_takeoffs
@@ -157,7 +165,7 @@ def _control_first(logs: Logs, asked: str | None) -> Logs:
             "control. Add their files, a column `arm`, or --name_pattern. For one run's curve, "
             "use launch.diagnose."
         )
-    control = names.choose_control(counts.index, asked)
+    control = choose_control(counts.index, asked)
     if counts.max() > MOST_ORDERS:
         raise UsageError(
             f"{counts.idxmax()} has {counts.max():,} branches, and p is computed for at most "

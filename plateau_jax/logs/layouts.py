@@ -2,17 +2,96 @@
 
 import dataclasses
 import functools
+import itertools
+import pathlib
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import pandas as pd
 
+from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.rules import RETENTION, TRAINING, TREATMENT
 from plateau_jax.errors import UsageError
-from plateau_jax.logs import cells, columns
-from plateau_jax.logs.names import FileName, are_runs
+from plateau_jax.logs import columns
+
+_TENSORBOARD = re.compile(r"run-(?P<run>.+?)-tag-(?P<tag>.+)")
+_SPLITS = ("train", "validation")  # Keras gives each a folder of its own
+_MARKED = re.compile(
+    r"(?:^|[\W_]+)(?:seed|order|rep|replicate|trial|run|version)[-_= ]?(\d{1,9})(?![^\W_]|\.\d)",
+    re.IGNORECASE,
+)
+# The end of 0.001 or 1e-3 is part of a dose.
+_TRAILING = re.compile(r"(?:[-_/ ]+[so]?|(?<=[^\W\d_]))(?<!\de-)(?<!\de)(\d{1,9})$", re.IGNORECASE)
+CONTROL_NAMES = {CONTROL, "controls", "ctrl", "baseline"}
+
+
+class FileName(NamedTuple):
+    """What a file's path says about its contents."""
+
+    run: str
+    metric: str | None = None  # of a file whose one column is only called `value`
+    split: str | None = None
+
+
+def name_files(paths: Sequence[pathlib.Path]) -> list[FileName]:
+    """Names each file's run by the parts of its path that tell it from the others."""
+    runs, extras = [], []
+    for path in paths:
+        folders = [p for p in path.resolve().parent.parts if not re.fullmatch(r"checkpoint-\d+", p)]
+        download = _TENSORBOARD.fullmatch(path.stem)
+        is_events = "tfevents" in path.name
+        split = folders.pop() if is_events and folders[-1] in _SPLITS else None
+        own = [download["run"]] if download else [] if is_events else [path.stem]
+        runs.append((*folders, *own))
+        extras.append((download and download["tag"], split))
+    if len(set(runs)) <= 1:
+        runs = [parts[-1:] for parts in runs]
+    else:
+        shared = set.intersection(*map(set, runs))
+        runs = [tuple(p for p in parts if p not in shared) or parts[-1:] for parts in runs]
+    return [FileName(_join(run), *extra) for run, extra in zip(runs, extras, strict=True)]
+
+
+def _join(parts: Sequence[str]) -> str:
+    """Where a name has a seed already, Lightning's versions are restarts of one run."""
+    rest = "/".join(part for part in parts if not re.fullmatch(r"version_\d+", part))
+    return rest if _MARKED.search(rest) else "/".join(parts)
+
+
+def are_runs(names: Collection[str]) -> bool:
+    """Whether these are names such as `control_1` and `muon_1`, and not those of metrics."""
+    split = [split_name(name, None) for name in names]
+    has_control = any(arm.casefold() in CONTROL_NAMES for arm, _ in split)
+    return has_control and all(order is not None for _, order in split)
+
+
+def split_name(name: str, pattern: str | None) -> tuple[str, int | None]:
+    """The arm and the order in a name such as `muon-seed2` or `control_3`."""
+    if pattern is not None:
+        return _by_pattern(name, pattern)
+    for match in itertools.chain(_MARKED.finditer(name), _TRAILING.finditer(name)):
+        if arm := (name[: match.start()] + name[match.end() :]).strip("-_/ ,"):
+            return arm, int(match[1])
+        return name, int(match[1])
+    return name, None
+
+
+def _by_pattern(name: str, pattern: str) -> tuple[str, int | None]:
+    example = r"--name_pattern='(?P<arm>\w+)-s(?P<order>\d+)'"
+    try:
+        match = re.search(pattern, name)
+    except re.error as error:
+        raise UsageError(f"--name_pattern is not valid ({error}). For example: {example}") from None
+    groups = match.groupdict() if match else {}
+    order = groups.get("order")
+    if not groups.get("arm") or not (order is None or order.isdecimal()):
+        raise UsageError(
+            f"--name_pattern finds no arm and order in the name {name!r}. For example: {example}"
+        )
+    return groups["arm"], None if order is None else int(order)
+
 
 _SPREAD = ("__MIN", "__MAX")  # Weights & Biases adds these beside each column
 _LABELS = {
@@ -73,13 +152,13 @@ def split_runs(table: pd.DataFrame, name: FileName, step: str | None) -> tuple[s
 
 def _long(table: pd.DataFrame, name: FileName, step: str, labels: dict[str, str]) -> Iterator[Run]:
     """A row for each evaluation, or for each metric of one."""
-    steps, find = cells.counts(table[step]), functools.partial(columns.find, table.columns)
+    steps, find = columns.counts(table[step]), functools.partial(columns.find, table.columns)
     if len(steps) < len(table):
         _require_no_flag(table.drop(steps.index))
         table = table.loc[steps.index]
     split, phase, in_retention = find(columns.SPLIT), find(columns.PHASE), None
     if phase:
-        phases = cells.labels(table[phase])
+        phases = columns.labels(table[phase])
         spelled = {text: text.casefold() for text in phases.unique()}
         if {*spelled.values()} <= {TRAINING, TREATMENT, RETENTION, ""}:
             if {TREATMENT, RETENTION} & {*spelled.values()}:
@@ -110,16 +189,16 @@ def _long(table: pd.DataFrame, name: FileName, step: str, labels: dict[str, str]
 def _require_no_flag(stepless: pd.DataFrame) -> None:
     """Rows with no step are dropped, which must lose no divergence."""
     for name in columns.find_all(stepless.columns, ["diverged", *columns.STATUS]):
-        said = cells.text(stepless[name]).str.casefold()
-        is_flag = said.isin(cells.TRUE) | said.map(
-            lambda text: bool(re.search(cells.DIVERGED, text))
+        said = columns.text(stepless[name]).str.casefold()
+        is_flag = said.isin(columns.TRUE) | said.map(
+            lambda text: bool(re.search(columns.DIVERGED, text))
         )
         if is_flag.any():
             raise UsageError(f"row {is_flag.idxmax()} reports a divergence. Give it its step.")
 
 
 def _takeoffs(table: pd.DataFrame, labels: dict[str, str]) -> Iterator[Run]:
-    for line, row in table.astype(object).apply(cells.text).iterrows():
+    for line, row in table.astype(object).apply(columns.text).iterrows():
         if row.any():
             named = _labels(labels, [row[column] for column in labels.values()], line)
             yield Run(named | {"id": line}, None, {c: table.loc[[line], c] for c in table.columns})
@@ -138,11 +217,11 @@ def _chart(table: pd.DataFrame, step: str | None) -> tuple[str, list[Run]]:
         if column not in others and not column.endswith(_SPREAD):
             run, _, metric = column.rpartition(" - ")
             runs.setdefault((run, seen[column]), {})[metric] = values
-    shared = cells.counts(table[[x]].iloc[:, 0]) if columns.find([x], [step or x]) else None
+    shared = columns.counts(table[[x]].iloc[:, 0]) if columns.find([x], [step or x]) else None
 
     def steps(run: str, metrics: dict[str, pd.Series]) -> pd.Series:
         if own := columns.find(metrics, [step or x]):
-            return cells.counts(metrics.pop(own))
+            return columns.counts(metrics.pop(own))
         raise UsageError(f"{run} has no {step}. Its columns: {', '.join([x, *metrics])}.")
 
     found = []
@@ -150,7 +229,7 @@ def _chart(table: pd.DataFrame, step: str | None) -> tuple[str, list[Run]]:
         own_steps = steps(run, metrics) if shared is None else shared
         metrics.pop("_step", None)
         # The rows are those of all runs. This one's end at its last value.
-        logged = [cells.text(values) != "" for values in metrics.values()]
+        logged = [columns.text(values) != "" for values in metrics.values()]
         is_own = pd.concat(logged, axis=1).any(axis=1) if logged else own_steps < 0
         metrics = {name: values[is_own] for name, values in metrics.items()}
         own_steps = own_steps[own_steps.index.isin(is_own.index[is_own])]
@@ -161,7 +240,7 @@ def _chart(table: pd.DataFrame, step: str | None) -> tuple[str, list[Run]]:
 def _require_no_spread(table: pd.DataFrame, lowest: str, nth: int) -> None:
     highest = lowest.removesuffix(_SPREAD[0]) + _SPREAD[1]
     if list(table.columns).count(highest) > nth:
-        low, high = (cells.measures(table[[c]].iloc[:, nth])[0] for c in (lowest, highest))
+        low, high = (columns.measures(table[[c]].iloc[:, nth])[0] for c in (lowest, highest))
         if (low - high).abs().max() > 0:
             raise UsageError(
                 f"{lowest} differs from its __MAX, so the export holds averages and not branches. "
@@ -178,7 +257,7 @@ def _is_chart(names: Sequence[str]) -> bool:
 
 def _groups(table: pd.DataFrame, by: list[str]) -> Iterator[tuple[tuple[str, ...], pd.DataFrame]]:
     if by:
-        keys = [cells.labels(table[column]) for column in by]
+        keys = [columns.labels(table[column]) for column in by]
         for values, rows in pd.Series(False, table.index).groupby(keys, sort=False, observed=True):
             first, last = table.index.get_loc(rows.index[0]), table.index.get_loc(rows.index[-1])
             is_one_block = last - first + 1 == len(rows)  # which needs no copy

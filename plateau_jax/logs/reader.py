@@ -7,7 +7,7 @@ import os
 import pathlib
 import re
 import unicodedata
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import pandas as pd
@@ -16,8 +16,8 @@ from plateau_jax import grants
 from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.rules import MOST_INPUT_BYTES
 from plateau_jax.config import Settings, setting
-from plateau_jax.errors import UsageError, blaming
-from plateau_jax.logs import columns, files, layouts, names
+from plateau_jax.errors import UsageError, blaming, unknown
+from plateau_jax.logs import columns, files, layouts
 from plateau_jax.store.run_folder import OWN_RUN, PathLike, RunFolder
 
 Source: TypeAlias = PathLike | pd.DataFrame
@@ -76,12 +76,12 @@ def read_logs(
         for file in ([path / "metrics.jsonl"] if RunFolder(path).is_run else files.find_files(path))
     }
     _require_room([file for file in found if file.exists()])
-    tables: list[tuple[str, names.FileName, Any]] = [
+    tables: list[tuple[str, layouts.FileName, Any]] = [
         (str(file), name, file)
-        for file, name in zip(found.values(), names.name_files([*found.values()]), strict=True)
+        for file, name in zip(found.values(), layouts.name_files([*found.values()]), strict=True)
     ]
     for number, frame in enumerate((s for s in sources if isinstance(s, pd.DataFrame)), 1):
-        tables.append((f"DataFrame {number}", names.FileName(f"table_{number}"), frame))
+        tables.append((f"DataFrame {number}", layouts.FileName(f"table_{number}"), frame))
     ours = [folder for *_, source in tables if (folder := _own_run(source))]
 
     accounts, runs, doubtful = {}, dict[Hashable, list[Piece]](), []
@@ -149,12 +149,12 @@ class _Identity(NamedTuple):
     origin: tuple[Any, ...]  # equal for the pieces of one run
 
 
-def _identify(run: layouts.Run, file: names.FileName, pattern: str | None) -> _Identity:
+def _identify(run: layouts.Run, file: layouts.FileName, pattern: str | None) -> _Identity:
     labels = run.labels
     name, typed = labels.get("run", file.run), labels.get("order")
     arm, order = labels.get("arm"), None
     if arm is None or typed is None:
-        in_name, order = names.split_name(name, pattern)
+        in_name, order = layouts.split_name(name, pattern)
         # With the order in a column, a number at the end of the name belongs to the arm.
         arm = arm or (name if typed and pattern is None and str(order) != typed else in_name)
     if run.steps is None and "arm" in labels and "run" not in labels:
@@ -231,3 +231,18 @@ class LogOptions(Settings):
             recorded |= {name: config["job"][name] for name in rules} | {"branch_at": 0}
         missing = {name: value for name, value in recorded.items() if getattr(self, name) is None}
         return dataclasses.replace(self, **missing)
+
+
+def choose_control(arms: Collection[str], asked: str | None) -> str:
+    """The arm of this name, or else the only one with such a word in its name."""
+    wanted = layouts.CONTROL_NAMES if asked is None else {asked.strip().casefold()}
+    exact = [arm for arm in arms if arm.casefold() == (asked or CONTROL).strip().casefold()]
+    fitting = exact or [arm for arm in arms if wanted & set(re.split(r"[\W_]+", arm.casefold()))]
+    if len(fitting) == 1:
+        return fitting[0]
+    if asked is not None:
+        raise unknown("control arm", asked, arms)
+    raise UsageError(
+        f"Which arm is the control? Pass --control. The arms: {', '.join(list(arms)[:20])}. "
+        "If those are not the arms, add a column `arm`, or pass --name_pattern."
+    )

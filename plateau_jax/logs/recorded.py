@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from plateau_jax.analysis.curves import COPY_OF, NO_TEST, NOT_DELIVERED
 from plateau_jax.errors import UsageError
-from plateau_jax.logs import cells, columns
+from plateau_jax.logs import columns
 from plateau_jax.logs.reader import Logs
 
 
@@ -57,7 +57,7 @@ def _marks(logs: Logs, column: str) -> dict[tuple[str, int], str]:
     for branch, pieces in logs.branches.items():
         for _, run in pieces:
             for name in columns.find_all(run.metrics, [column]):
-                said = [text for text in cells.labels(run.metrics[name]).unique() if text]
+                said = [text for text in columns.labels(run.metrics[name]).unique() if text]
                 if said and said[0].casefold() not in ("false", "no"):
                     marks[branch] = said[0]
     return marks

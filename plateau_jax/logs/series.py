@@ -1,5 +1,7 @@
 """From a branch's raw cells to its curve: one metric, in fractions, with each step once."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +10,8 @@ import pandas as pd
 
 from plateau_jax.analysis.curves import MARKS, STOOD_STILL, TRAIN_TOKENS, find_logged_standstill
 from plateau_jax.errors import UsageError, blaming
-from plateau_jax.logs import cells, columns, divergence
+from plateau_jax.logs import columns
+from plateau_jax.logs.histories import Branch
 from plateau_jax.logs.reader import Logs, Piece
 
 _ALSO_READ = (TRAIN_TOKENS, "forced_lead", "preference")
@@ -60,7 +63,7 @@ def _is_percent(pieces: Sequence[Piece], metric: str) -> bool:
         for name, raw in run.metrics.items():
             if chosen and (name == chosen or columns.is_accuracy(name)):
                 with blaming(file):
-                    values, has_sign = cells.measures(raw)
+                    values, has_sign = columns.measures(raw)
                 bare = values[np.isfinite(values) & ~has_sign]
                 rows = values.index if "%" in name else bare.index[bare > 1.001]
                 above_one.setdefault(file, set()).update(rows[:2])
@@ -85,7 +88,7 @@ def _gather(pieces: Sequence[Piece], metric: str, scale: int = 1) -> pd.DataFram
     parts = []
     for _, run in pieces:
         if run.steps is not None and (name := columns.find(run.metrics, [metric])):
-            values, has_sign = cells.measures(run.metrics[name].rename(name))
+            values, has_sign = columns.measures(run.metrics[name].rename(name))
             values = (values / np.where(has_sign, 100, scale)).round(12)
             steps = run.steps
             if not values.index.equals(steps.index):
@@ -157,15 +160,15 @@ def _with_others(
     tables: Tables, logs: Logs, others: Mapping[str, str], known: Sequence[str]
 ) -> Tables:
     """Adds each other metric as it last stood, and ends each curve where it diverged."""
-    ends = {branch: divergence.flagged(pieces) for branch, pieces in logs.branches.items()}
+    ends = {branch: flagged(pieces) for branch, pieces in logs.branches.items()}
     for branch, table in tables.items():
         if ends[branch] <= table.step.iloc[0]:  # a flag on every row is the whole run's
             ends[branch] = table.step.iloc[-1]
     is_still = {b: _logged_still(logs.branches[b], tables[b], known, b) for b in tables}
     for name in filter(columns.is_loss, {*known} - {*others.values()}):
         for branch, pieces in logs.branches.items():
-            blown_up = divergence.blown_up(_by_step(pieces, name, branch), from_the_start=False)
-            ends[branch] = min(ends[branch], blown_up)
+            blown = blown_up(_by_step(pieces, name, branch), from_the_start=False)
+            ends[branch] = min(ends[branch], blown)
     for role, name in others.items():
         logged = {
             branch: _by_step(pieces, name, branch) for branch, pieces in logs.branches.items()
@@ -176,23 +179,23 @@ def _with_others(
             rows, steps = logged.pop(branch), table.step.to_numpy()
             finite = rows[np.isfinite(rows.value.to_numpy(float))].set_index("step").value
             if role.endswith(("loss", "accuracy")):
-                blown_up = divergence.blown_up(rows, from_the_start=is_anywhere)
-                ends[branch] = min(ends[branch], blown_up)
+                blown = blown_up(rows, from_the_start=is_anywhere)
+                ends[branch] = min(ends[branch], blown)
             if role == "accuracy":
-                if not divergence.has_risen(table):
+                if not has_risen(table):
                     empty = _empty_rows(logs.branches[branch], steps[-1])
-                    ends[branch] = min(ends[branch], divergence.gone_missing(steps, empty))
+                    ends[branch] = min(ends[branch], gone_missing(steps, empty))
                 continue
             table[role] = finite.astype(float).reindex(steps, method="ffill").to_numpy()
             if role.endswith("loss") and len(finite):
-                gaps[branch] = divergence.gone_missing(finite.index.to_numpy(), steps)
+                gaps[branch] = gone_missing(finite.index.to_numpy(), steps)
             if role == "loss":
                 own = finite.astype(float).reindex(steps).to_numpy()
                 is_still[branch] |= find_logged_standstill(table.accuracy.to_numpy(), own)
-        for branch, gap in divergence.believed_gaps(gaps, tables).items():
+        for branch, gap in believed_gaps(gaps, tables).items():
             ends[branch] = min(ends[branch], gap)
     return {
-        branch: divergence.end_at(table.assign(**{STOOD_STILL: is_still[branch]}), ends[branch])
+        branch: end_at(table.assign(**{STOOD_STILL: is_still[branch]}), ends[branch])
         for branch, table in tables.items()
     }
 
@@ -208,7 +211,7 @@ def _logged_still(
         if len(rows)
     ]
     is_zero = np.all([rate == 0 for rate in rates], axis=0) if rates else np.zeros(len(table), bool)
-    is_marked = np.isin(table.step, divergence.steps_where(pieces, [STOOD_STILL]))
+    is_marked = np.isin(table.step, steps_where(pieces, [STOOD_STILL]))
     return np.asarray(is_marked | np.append(False, is_zero[1:] & is_zero[:-1]))
 
 
@@ -233,6 +236,84 @@ def _empty_rows(pieces: Sequence[Piece], after: int) -> np.ndarray:
             later = run.steps[run.steps > after]
             for name, raw in run.metrics.items():
                 if len(later) and (columns.is_accuracy(name) or columns.choose_losses([name])):
-                    later = later.drop(cells.measures(raw)[0].index, errors="ignore")
+                    later = later.drop(columns.measures(raw)[0].index, errors="ignore")
             empty.append(later.to_numpy())
     return np.unique(np.concatenate(empty))
+
+
+_TRUE, _FAILED = f"^({'|'.join(columns.TRUE)})$", "^(fail|crash|kill|error)"
+_RISEN = 0.2  # a model whose accuracy ends so far above its first has finite weights
+
+
+def flagged(pieces: Sequence[Piece]) -> float:
+    """The first step at which a column `diverged` is true, or `status` says so."""
+    if len(failed := steps_where(pieces, columns.STATUS, _FAILED)):
+        raise UsageError(
+            f"{pieces[0].file}: at step {failed[0]:.0f}, its status says that it failed. If its "
+            "loss blew up, write diverged there. If it was only cut short, write censored."
+        )
+    steps = [
+        steps_where(pieces, ["diverged"]),
+        steps_where(pieces, columns.STATUS, columns.DIVERGED),
+    ]
+    return float(np.concatenate(steps).min(initial=math.inf))
+
+
+def steps_where(pieces: Sequence[Piece], names: Sequence[str], words: str = _TRUE) -> np.ndarray:
+    """The steps at which any of these columns matches a regular expression."""
+    found = [np.empty(0)]
+    for _, run in pieces:
+        for name in columns.find_all(run.metrics, names):
+            flags = columns.labels(run.metrics[name])
+            true = [flag for flag in flags.unique() if re.search(words, flag, re.IGNORECASE)]
+            if run.steps is not None:
+                steps = run.steps.reindex(flags.index[flags.isin(true)])
+                found.append(steps.dropna().to_numpy(float))
+    return np.concatenate(found)
+
+
+def blown_up(rows: pd.DataFrame, *, from_the_start: bool) -> float:
+    """The step from which a metric is not finite for good.
+
+    Some logs write NaN for "not logged", but then numbers follow it, or none was ever logged.
+    """
+    is_finite = np.isfinite(rows.value.to_numpy(float))
+    changes = np.diff(is_finite, prepend=True).sum()
+    if changes == 1 and (is_finite[0] or from_the_start):
+        return float(rows.step.iloc[is_finite.argmin()])
+    return math.inf
+
+
+def gone_missing(logged: np.ndarray, steps: np.ndarray) -> float:
+    """The first of `steps` at which a metric that was `logged` at other steps is overdue for good.
+
+    In a DataFrame, and in a file that pandas wrote, NaN is an empty cell.
+    """
+    if not len(logged) or len(steps) < 2:
+        return math.inf
+    interval = np.diff(logged).max() if len(logged) > 1 else np.diff(steps).max()
+    return float(steps[steps >= logged[-1] + interval].astype(float).min(initial=math.inf))
+
+
+def believed_gaps(
+    gaps: Mapping[Branch, float], tables: Mapping[Branch, pd.DataFrame]
+) -> Mapping[Branch, float]:
+    """The gaps in a loss, unless every run has one and it can only be that the logging ended."""
+    if math.inf in gaps.values():
+        return gaps
+    is_one_row = all(gap >= tables[branch].step.iloc[-1] for branch, gap in gaps.items())
+    return {} if is_one_row or any(has_risen(tables[branch]) for branch in gaps) else gaps
+
+
+def has_risen(table: pd.DataFrame) -> bool:
+    return bool(table.accuracy.iloc[-1] > table.accuracy.iloc[0] + _RISEN)
+
+
+def end_at(table: pd.DataFrame, step: float) -> pd.DataFrame:
+    """The curve with a column `diverged`, which is true on a last row at this step, if finite."""
+    table = table.assign(diverged=False)
+    if step == math.inf:
+        return table
+    table = table[table.step < step]
+    last = {"step": [int(step)], "in_retention": bool(table.in_retention.any()), "diverged": True}
+    return pd.concat([table, pd.DataFrame(last)], ignore_index=True)

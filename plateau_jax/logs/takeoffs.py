@@ -7,7 +7,7 @@ import pandas as pd
 
 from plateau_jax.analysis.endings import BranchResult
 from plateau_jax.errors import UsageError, blaming
-from plateau_jax.logs import cells, columns
+from plateau_jax.logs import columns
 from plateau_jax.logs.reader import Logs
 
 _NEVER = ("never", "censored", "no", "no takeoff", "inf", "\u221e", "nan", "diverged")
@@ -50,27 +50,27 @@ def read_takeoffs(
 def _read_row(metrics: dict[str, pd.Series], branch_at: int, with_finals: bool) -> _Row:
     def cell(*names: str) -> str:
         name = columns.find(metrics, names)
-        return str(cells.text(metrics[name]).iloc[0]) if name else ""
+        return str(columns.text(metrics[name]).iloc[0]) if name else ""
 
-    raw = cells.text(metrics[columns.find(metrics, columns.TAKEOFF) or ""])
+    raw = columns.text(metrics[columns.find(metrics, columns.TAKEOFF) or ""])
     typed = raw.iloc[0]
     is_never = typed.casefold() in _NEVER
-    times = cells.counts(raw.map(lambda text: "" if is_never else _AFTER.sub("", text)))
+    times = columns.counts(raw.map(lambda text: "" if is_never else _AFTER.sub("", text)))
     said = columns.plain(cell(*columns.STATUS))
-    said = "diverged" if re.search(cells.DIVERGED, said) else said
+    said = "diverged" if re.search(columns.DIVERGED, said) else said
     if said not in _STATUSES:
         raise UsageError(f"status is {said!r}. Write took_off, censored or diverged.")
     status = _STATUSES[said]
     if status == "took_off" and (times.empty or _AFTER.match(typed)):
         raise UsageError(f"row {raw.index[0]} took off, by its status, and has no takeoff time.")
-    if typed.casefold() == "diverged" or cell("diverged").casefold() in cells.TRUE:
+    if typed.casefold() == "diverged" or cell("diverged").casefold() in columns.TRUE:
         status = "diverged"
-    is_unseen = cell("took_off", "event", "observed").casefold() not in ("", *cells.TRUE)
-    is_censored = is_unseen or cell("censored").casefold() in cells.TRUE or _AFTER.match(typed)
+    is_unseen = cell("took_off", "event", "observed").casefold() not in ("", *columns.TRUE)
+    is_censored = is_unseen or cell("censored").casefold() in columns.TRUE or _AFTER.match(typed)
     if status != "diverged" and (times.empty or is_censored):
         status = "censored"
     if times.empty and (name := columns.find(metrics, ["waited"])):
-        times = cells.counts(metrics[name])
+        times = columns.counts(metrics[name])
     if times.empty and said == "running":
         raise UsageError(f"row {raw.index[0]} is still running. Say how far it is, as in >4000.")
     time = int(times.iloc[0]) - branch_at if len(times) else None
@@ -79,14 +79,16 @@ def _read_row(metrics: dict[str, pd.Series], branch_at: int, with_finals: bool) 
     final = _final(metrics) if with_finals and status != "diverged" else None
     found = {}
     for field in _CARRIED:
-        if (name := columns.find(metrics, [field])) and len(counted := cells.counts(metrics[name])):
+        if (name := columns.find(metrics, [field])) and len(
+            counted := columns.counts(metrics[name])
+        ):
             found[field] = int(counted.iloc[0])
     return _Row(time, status or "took_off", final, found)
 
 
 def _final(metrics: dict[str, pd.Series]) -> float:
     name = columns.find(metrics, ["final", "final_accuracy"])
-    values, has_sign = cells.measures(metrics[name] if name else pd.Series())
+    values, has_sign = columns.measures(metrics[name] if name else pd.Series())
     if len(values) and 0 <= (final := values.iloc[0] / (100 if has_sign.iloc[0] else 1)) <= 1:
         return float(final)
     raise UsageError(

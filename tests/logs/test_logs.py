@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from plateau_jax.errors import UsageError
-from plateau_jax.logs.names import split_name
+from plateau_jax.logs.layouts import split_name
 from plateau_jax.logs.reader import read_logs
 from plateau_jax.logs.series import read_curves
 
