@@ -9,9 +9,8 @@ import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import plateau_jax as pj
-from plateau_jax.paper.claims import NO_JOB, NOT_RUN, OUTCOMES
-from plateau_jax.paper.post import STUDIES
-from plateau_jax.paper.summary import tally
+from plateau_jax.paper import NOT_RUN, OUTCOMES, Skipped
+from plateau_jax.paper.post import STUDIES, tally
 from plateau_jax.report.canvas import to_png
 from plateau_jax.report.text import Json
 from plateau_jax.store.run_folder import RunFolder
@@ -58,7 +57,7 @@ def _statement(claim: Json) -> str:
 def _finding(claim: Json) -> str:
     if claim["outcome"] != NOT_RUN:
         return f"**{claim['outcome']}**: {claim['ours']}"
-    is_plain = claim["reason"].endswith(NO_JOB)
+    is_plain = claim["skipped"] == Skipped.JOB_MISSING
     return NOT_RUN if is_plain else f"{NOT_RUN}: {claim['reason']}"
 
 

@@ -1,117 +1,250 @@
-"""What is kept of a finished job: a few kB that every claim and figure can be worked out from."""
+"""The jobs that the post's studies run, and the evidence that is kept of each.
+
+Studies that name the same job share it. A job's evidence is a few kB of JSON, from which every
+claim and figure can be worked out again.
+"""
 
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from plateau_jax.analysis.curves import CONTROL, Record, split_curves
-from plateau_jax.paper.jobs import Job, Reads
+from plateau_jax.config import parse_value
 from plateau_jax.report.text import Json
 from plateau_jax.store.run_folder import FORMAT, RunFolder
 
-_OF_THE_RESULT = ("copy_level", "threshold", "updates", "timing")
-_OF_A_VERDICT = ("outcome", "reason", "separated", "retained", "p_value", "gain", "finals")
-_OF_A_DIAGNOSIS = ("seed", "state", "plateau_start", "takeoff", "slow_half", "update")
+_CONFIG_FIELDS = ("title", "device", "versions", "git_commit")
+_RESULT_FIELDS = ("copy_level", "threshold", "updates", "timing")
+_START_FIELDS = ("seed", "update", "checksum")
+_VERDICT_FIELDS = ("outcome", "reason", "separated", "retained", "p_value", "gain", "finals")
+_DIAGNOSIS_FIELDS = ("seed", "state", "plateau_start", "takeoff", "slow_half", "update")
+
+
+class Scale(TypedDict, total=False):
+    """The sizes of a preset. A job's settings and doses refer to them, as in `{2*width}`."""
+
+    rate: float  # the learning rate
+    width: int
+    head: int  # the size of one attention head
+    wait: int  # about how long a control waits
+    cap: int
+    branch_at: int
+    updates: int  # the baseline's length
+    ramp: int  # MQAR: updates between the default length ramp's steps
+    verbatim: int  # graded: the verbatim stage's length
+    properties: int  # graded
+    words: int  # graded: words for each property
+
+
+def scaled(text: str, scale: Mapping[str, Any]) -> str:
+    """Replaces each `{factor*size}` in the text with its value."""
+
+    def product(match: re.Match[str]) -> str:
+        size = scale[match[2]]
+        value = float(match[1]) * size
+        return str(round(value)) if isinstance(size, int) else f"{value:.6g}"
+
+    return re.sub(r"\{([\d.]+)\*(\w+)\}", product, text)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _TrainingJob:
+    """A job that trains.
+
+    Attributes:
+        arms: Each arm as it would be typed, under the name that the claims use for it.
+        settings: Changes to the preset, by dotted path.
+        curves: The metrics whose whole curves are kept as evidence.
+    """
+
+    arms: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    curves: tuple[str, ...] = ()
+
+    def arms_at(self, scale: Scale) -> list[str]:
+        return [scaled(arm, scale) for arm in self.arms.values()]
+
+    def settings_at(self, scale: Scale) -> dict[str, Any]:
+        return {path: parse_value(scaled(text, scale)) for path, text in self.settings.items()}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Seeds(_TrainingJob):
+    """A job that trains seeds 1 to `count` from scratch."""
+
+    name: str
+    task: str
+    count: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Start:
+    """A baseline's checkpoint on the plateau, at the update `at` or else before it."""
+
+    name: str
+    baseline: Seeds
+    at: str = "{1*branch_at}"
+    lends: bool = False  # whether to keep the later checkpoint that `swap_half` borrows, too
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Test(_TrainingJob):
+    """A job that runs a branch test on three data orders."""
+
+    name: str
+    start: Start
+
+    @property
+    def baseline(self) -> Seeds:
+        return self.start.baseline
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reads:
+    """A job that diagnoses every checkpoint of a baseline."""
+
+    name: str
+    baseline: Seeds
+
+
+Job = Seeds | Test | Reads
+
+MQAR = Seeds("mqar_seeds", "mqar", 8, curves=("accuracy", "loss"))
+GRADED = Seeds("graded_seeds", "graded", 3, curves=("accuracy", "verbatim_accuracy"))
+MQAR_START = Start("mqar", MQAR, lends=True)
+GRADED_START = Start("graded", GRADED)
+
+
+def origin_of(job: Job) -> Seeds:
+    """Returns the job that trains this job's weights from scratch, which may be itself."""
+    return job if isinstance(job, Seeds) else job.baseline
 
 
 @dataclasses.dataclass(frozen=True)
 class Digest:
-    """A job's evidence. Its arms go by the study's names, whatever their doses came to."""
+    """The evidence of one job. Its arms have the names that the claims use, whatever the doses."""
 
     fields: Json
 
     def __getitem__(self, name: str) -> Any:
         return self.fields[name]
 
-    def side(self, arm: str = CONTROL) -> list[Json]:
-        """The arm's branches or seeds."""
+    def branches(self, arm: str = CONTROL) -> list[Json]:
+        """Returns the arm's branches, or its seeds in a job from scratch."""
         return [branch for branch in self["branches"] if branch["arm"] == arm]
 
     def check(self, arm: str, measure: str) -> tuple[float, float]:
-        """A manipulation check's figure for the arm, and for the control."""
+        """Returns what a manipulation check measured on the arm, and on the control."""
         treated, control = self["checks"][arm][measure]
         return treated, control
 
-    def takeoffs(self, arm: str = CONTROL) -> str:
-        def one(branch: Json) -> str:
-            if branch["takeoff"] is not None:
-                return f"{branch['takeoff']:,}"
-            return "diverged" if branch["status"] == "diverged" else f">{branch['waited']:,}"
+    def count_takeoffs(self, arm: str = CONTROL) -> int:
+        """Counts the arm's branches that took off."""
+        return sum(bool(branch["takeoff"]) for branch in self.branches(arm))
 
-        return "; ".join(map(one, self.side(arm)))
+    def list_takeoffs(self, arm: str = CONTROL) -> str:
+        """Lists the arm's takeoffs, as in "1,500; >4,000; diverged"."""
+        words = []
+        for branch in self.branches(arm):
+            if branch["takeoff"] is not None:
+                words.append(f"{branch['takeoff']:,}")
+            elif branch["status"] == "diverged":
+                words.append("diverged")
+            else:
+                words.append(f">{branch['waited']:,}")
+        return "; ".join(words)
 
 
 def value_at(curve: Json, metric: str, update: float) -> float:
+    """Interpolates a metric of a kept curve at an update."""
     return float(np.interp(update, curve["update"], np.array(curve[metric], float)))
 
 
 def values_between(curve: Json, metric: str, first: float, last: float) -> np.ndarray:
+    """Returns a metric of a kept curve from the update `first` to `last`, both included."""
     updates = np.array(curve["update"])
     return np.array(curve[metric], float)[(first <= updates) & (updates <= last)]
 
 
 def condense(job: Job, config: Json, records: Sequence[Record], result: Json) -> dict[str, Any]:
-    """The fields of a digest, from a finished run folder."""
+    """Returns the fields of a digest, given the files of the job's finished run folder."""
     curves = split_curves(records)
+    labels = list(dict.fromkeys(label for label, _ in curves))
+    arms = () if isinstance(job, Reads) else job.arms
+    name_of = dict(zip(labels, [CONTROL, *arms], strict=True))
+
     metrics = ("accuracy",) if isinstance(job, Reads) else job.curves
-    labels = list(dict.fromkeys(arm for arm, _ in curves))
-    names = dict(zip(labels, [CONTROL, *getattr(job, "arms", ())], strict=True))
-    lines = result.get("branches") or result.get("runs") or map(_read, result["diagnoses"])
-    branches = [
-        {"waited": int(curve.updates[-1])}
-        | dict(line)
-        | {"arm": names[label]}
-        | ({"curve": _columns(curve.records, ("update", *metrics))} if metrics else {})
-        for line, ((label, _), curve) in zip(lines, curves.items(), strict=True)
-    ]
+    endings = result.get("branches") or result.get("runs")
+    if not endings:
+        endings = [_condense_diagnosis(diagnosis) for diagnosis in result["diagnoses"]]
+    branches = []
+    for ending, ((label, _), curve) in zip(endings, curves.items(), strict=True):
+        branch = {"waited": int(curve.updates[-1]), **ending, "arm": name_of[label]}
+        if metrics:
+            branch["curve"] = _columns(curve.records, ("update", *metrics))
+        branches.append(branch)
+
     checks: dict[str, dict[str, Any]] = {}
-    for line in result.get("checks", ()):
-        checks.setdefault(names[line["arm"]], {})[line["measure"]] = (
-            line["treated"],
-            line["control"],
-        )
-    start = result.get("branch_point", {})
+    for check in result.get("checks", ()):
+        measures = checks.setdefault(name_of[check["arm"]], {})
+        measures[check["measure"]] = (check["treated"], check["control"])
+    verdicts = {}
+    for verdict in result.get("verdicts", ()):
+        verdicts[name_of[verdict["arm"]]] = _pick(verdict, _VERDICT_FIELDS)
+    start = result.get("branch_point")
     return {
-        **{key: config[key] for key in ("title", "device", "versions", "git_commit")},
-        **{key: result[key] for key in _OF_THE_RESULT if key in result},
-        "labels": {name: label for label, name in names.items()},
-        "branch_point": {key: start[key] for key in ("seed", "update", "checksum") if start},
+        **_pick(config, _CONFIG_FIELDS),
+        **{key: result[key] for key in _RESULT_FIELDS if key in result},
+        "labels": {name: label for label, name in name_of.items()},
+        "branch_point": _pick(start, _START_FIELDS) if start else {},
         "branches": branches,
         "checks": checks,
-        "verdicts": {
-            names[verdict["arm"]]: {key: verdict[key] for key in _OF_A_VERDICT}
-            for verdict in result.get("verdicts", ())
-        },
-        "recipes": {names[line["arm"]]: line for line in result.get("recipes", ())},
+        "verdicts": verdicts,
+        "recipes": {name_of[recipe["arm"]]: recipe for recipe in result.get("recipes", ())},
     }
 
 
-def _read(diagnosis: Json) -> dict[str, Any]:
-    def one_kind(reads: Json) -> dict[str, Any]:
+def _condense_diagnosis(diagnosis: Json) -> dict[str, Any]:
+    """Returns one seed's diagnosis, with the reads of the chosen layer alone."""
+    reads_by_kind = {}
+    for kind, reads in diagnosis["reads"].items():
         names = [name for name in reads["checkpoints"][0] if name != "layers"]
-        return {**reads, "checkpoints": _columns(reads["checkpoints"], names)}
-
-    kinds = {kind: one_kind(reads) for kind, reads in diagnosis["reads"].items()}
-    return {key: diagnosis[key] for key in _OF_A_DIAGNOSIS} | {"reads": kinds}
+        reads_by_kind[kind] = {**reads, "checkpoints": _columns(reads["checkpoints"], names)}
+    return _pick(diagnosis, _DIAGNOSIS_FIELDS) | {"reads": reads_by_kind}
 
 
-def _columns(lines: Sequence[Json], names: Sequence[str]) -> dict[str, list[Any]]:
-    def short(value: Any) -> Any:
-        return float(f"{value:.4g}") if isinstance(value, float) and math.isfinite(value) else value
+def _pick(fields: Json, names: Sequence[str]) -> dict[str, Any]:
+    return {name: fields[name] for name in names}
 
-    return {name: [short(line.get(name)) for line in lines] for name in names}
+
+def _columns(rows: Sequence[Json], names: Sequence[str]) -> dict[str, list[Any]]:
+    """Turns rows into columns, and rounds them to four digits."""
+    columns = {}
+    for name in names:
+        columns[name] = [_rounded(row.get(name)) for row in rows]
+    return columns
+
+
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.4g}") if isinstance(value, float) and math.isfinite(value) else value
 
 
 def store(folder: RunFolder, job: Job, fields: Mapping[str, Any]) -> None:
+    """Writes a job's evidence into the campaign's folder, which marks the job as done."""
     text = json.dumps({"format": FORMAT, **fields}, separators=(",", ":"), allow_nan=False)
     folder.write(f"evidence/{job.name}.json", text + "\n")
 
 
 def stored(folder: RunFolder, jobs: Sequence[Job]) -> dict[str, Digest]:
-    """The digests of those jobs that have finished, by name."""
-    found = {job.name: folder.read_json(f"evidence/{job.name}.json") for job in jobs}
-    return {name: Digest(fields) for name, fields in found.items() if fields}
+    """Returns the digests of those jobs that have finished, by name."""
+    digests = {}
+    for job in jobs:
+        fields = folder.read_json(f"evidence/{job.name}.json")
+        if fields:
+            digests[job.name] = Digest(fields)
+    return digests

@@ -8,13 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plateau_jax.analysis.curves import CONTROL
-from plateau_jax.paper import fixes, read_figures
-from plateau_jax.paper.evidence import Digest, value_at
-from plateau_jax.paper.graded import GRADED_READS
-from plateau_jax.paper.inside import MQAR_READS
-from plateau_jax.paper.jobs import GRADED, MQAR, Job
-from plateau_jax.paper.noise import SHAKEN
-from plateau_jax.paper.scratch import RECIPES
+from plateau_jax.paper import graded_fixes, mqar_fixes
+from plateau_jax.paper.evidence import GRADED, MQAR, Digest, Job, value_at
+from plateau_jax.paper.plateaus import GRADED_READS, MQAR_READS, seeds_read_on_plateau
 from plateau_jax.paper.two_factors import TwoFactors
 from plateau_jax.report import canvas
 from plateau_jax.report.canvas import COLOURS, GREY, WIDTH
@@ -24,78 +20,91 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Found = Mapping[Job, Digest]
+_Finished = Mapping[Job, Digest]
+
+_FORCINGS = {
+    "ordinary_lead": "not forced",
+    "keys_lead": "onto keys",
+    "wrong_lead": "onto a wrong value\n(that value's lead)",
+    "forced_lead": "onto the right value",
+}
 
 
 def available(digests: Mapping[str, Digest]) -> list[str]:
-    """The figures that have something to show."""
-    seeds = [s for digest in _found([MQAR_READS], digests).values() for s in digest.side()]
-    has_seeds = {
-        "forced_read": read_figures.with_a_plateau(seeds),
-        "inside": [seed for seed in read_figures.with_a_plateau(seeds) if seed["takeoff"]],
-    }
-    return [
-        name
-        for name, (_, jobs) in _FIGURES.items()
-        if has_seeds.get(name, _found(jobs, digests) or not jobs)
-    ]
+    """Returns the names of the figures that have something to show."""
+    return [name for name in _FIGURES if _has_content(name, digests)]
 
 
 def draw(name: str, digests: Mapping[str, Digest]) -> Figure:
-    drawing, jobs = _FIGURES[name]
-    return drawing(_found(jobs, digests))
+    """Draws one of the available figures."""
+    draw_figure, jobs = _FIGURES[name]
+    return draw_figure(_finished(jobs, digests))
 
 
-def _found(jobs: Sequence[Job], digests: Mapping[str, Digest]) -> Found:
-    finished = {job: digests[job.name] for job in jobs if job.name in digests}
-    return {job: digest for job, digest in finished.items() if "problem" not in digest.fields}
+def _has_content(name: str, digests: Mapping[str, Digest]) -> bool:
+    _, jobs = _FIGURES[name]
+    finished = _finished(jobs, digests)
+    if jobs and not finished:
+        return False
+    if name == "forced_read":
+        return bool(seeds_read_on_plateau(finished[MQAR_READS]))
+    if name == "inside":
+        return any(seed["takeoff"] for seed in seeds_read_on_plateau(finished[MQAR_READS]))
+    return True
 
 
-def _lottery(found: Found) -> Figure:
-    figure = canvas.new_figure(WIDTH, 0.6 + 2.3 * len(found), "Seeds of one recipe, a line each")
-    panels = figure.subplots(len(found), squeeze=False).flat
-    for axes, (job, digest) in zip(panels, found.items(), strict=True):
-        _draw_arm(axes, digest.side(), COLOURS[0], None)
+def _finished(jobs: Sequence[Job], digests: Mapping[str, Digest]) -> _Finished:
+    """Returns the digests of those jobs that ran to their end."""
+    return {
+        job: digests[job.name]
+        for job in jobs
+        if job.name in digests and "problem" not in digests[job.name].fields
+    }
+
+
+def _lottery(finished: _Finished) -> Figure:
+    """Draws the accuracy of every seed, with a panel for each task."""
+    height = 0.6 + 2.3 * len(finished)
+    figure = canvas.new_figure(WIDTH, height, "Seeds of one recipe, a line each")
+    panels = figure.subplots(len(finished), squeeze=False).flat
+    for axes, (job, digest) in zip(panels, finished.items(), strict=True):
+        seeds = digest.branches()
+        _draw_arm(axes, seeds, COLOURS[0], None)
         _draw_levels(axes, digest)
-        left = [seed["takeoff"] is not None for seed in digest.side()]
-        title = f"{digest['title'].partition(', with')[0]}: {sum(left)} of {len(left)} took off"
-        axes.set_title(title, loc="left", fontsize=9)
+        task = digest["title"].partition(", with")[0]
+        took_off = sum(seed["takeoff"] is not None for seed in seeds)
+        axes.set_title(f"{task}: {took_off} of {len(seeds)} took off", loc="left", fontsize=9)
         axes.set(xlabel="Updates", ylabel="Accuracy" if job is MQAR else "Restatement accuracy")
     canvas.add_legend(figure)
     return figure
 
 
-def _branches(found: Found) -> Figure:
-    (digest,) = found.values()
+def _branches(finished: _Finished) -> Figure:
+    """Draws the curves of the post's first branch test."""
+    (digest,) = finished.values()
     title = f"Repeated keys against controls, from update {digest['branch_point']['update']:,}"
     figure = canvas.new_figure(WIDTH, 3.3, title)
     axes = figure.subplots()
     for arm, colour in canvas.colours_of(digest["labels"]).items():
-        _draw_arm(axes, digest.side(arm), colour, arm)
+        _draw_arm(axes, digest.branches(arm), colour, arm)
     _draw_levels(axes, digest)
     axes.set(xlabel="Updates from the branch point", ylabel="Accuracy")
     canvas.add_legend(figure)
     return figure
 
 
-def _screen(found: Found) -> Figure:
-    """A row for each arm. A test's controls are a band behind its own arms, and no others."""
-    rows = sum(len(digest["labels"]) for digest in found.values())
+def _screen(finished: _Finished) -> Figure:
+    """Draws a row of takeoffs for each arm, over a band for the controls of its own test."""
+    rows = sum(len(digest["labels"]) for digest in finished.values())
     figure = canvas.new_figure(WIDTH, 1.1 + 0.24 * rows, "Takeoff by lever, a mark for each order")
-    axes, names = figure.subplots(), list[str]()
-    for digest in found.values():
-        waits = [branch["waited"] for branch in digest.side()]
-        heights = len(names) - 0.4, len(names) + len(digest["labels"]) - 0.6
-        axes.fill_betweenx(
-            heights, min(waits), max(waits), color="#e4e4e4", label="controls' range"
-        )
+    axes = figure.subplots()
+    names: list[str] = []
+    for digest in finished.values():
+        waits = [branch["waited"] for branch in digest.branches()]
+        band = (len(names) - 0.4, len(names) + len(digest["labels"]) - 0.6)
+        axes.fill_betweenx(band, min(waits), max(waits), color="#e4e4e4", label="controls' range")
         for arm in digest["labels"]:
-            is_pass = arm != CONTROL and digest["verdicts"][arm]["outcome"] == "pass"
-            colour = GREY if arm == CONTROL else COLOURS[0] if is_pass else COLOURS[1]
-            side = digest.side(arm)
-            for branch, lift in zip(side, np.linspace(-0.26, 0.26, len(side)), strict=True):
-                canvas.mark(axes, branch["waited"], len(names) + lift, branch["status"], colour)
-            names.append(f"{arm} (pass)" if is_pass else arm)
+            names.append(_draw_takeoffs(axes, digest, arm, row=len(names)))
         axes.axhline(len(names) - 0.5, color=GREY, linewidth=0.4)
     axes.set_yticks(range(rows), names, fontsize=8)
     axes.set(xlabel="Updates from the branch point", xlim=(0, None), ylim=(rows - 0.5, -0.5))
@@ -103,17 +112,102 @@ def _screen(found: Found) -> Figure:
     return figure
 
 
-def _from_scratch(found: Found) -> Figure:
-    (digest,) = found.values()
+def _draw_takeoffs(axes: Axes, digest: Digest, arm: str, row: int) -> str:
+    """Marks each takeoff of an arm in one row, and returns the row's label."""
+    label = arm
+    if arm == CONTROL:
+        colour = GREY
+    elif digest["verdicts"][arm]["outcome"] == "pass":
+        colour = COLOURS[0]
+        label += " (pass)"
+    else:
+        colour = COLOURS[1]
+    branches = digest.branches(arm)
+    offsets = np.linspace(-0.26, 0.26, len(branches))
+    for branch, offset in zip(branches, offsets, strict=True):
+        canvas.mark(axes, branch["waited"], row + offset, branch["status"], colour)
+    return label
+
+
+def _forced_read(finished: _Finished) -> Figure:
+    """Draws the lead under each forcing, halfway through each seed's plateau."""
+    (digest,) = finished.values()
+    figure = canvas.new_figure(WIDTH, 2.6, "Forcing attention, halfway through the MQAR plateau")
+    axes = figure.subplots()
+    all_reads = [seed["reads"]["all"] for seed in seeds_read_on_plateau(digest)]
+    offsets = np.linspace(-0.25, 0.25, len(all_reads) + 2)[1:-1]
+    for row, name in enumerate(_FORCINGS):
+        leads = [value_at(reads["checkpoints"], name, reads["compared"][1]) for reads in all_reads]
+        axes.plot(leads, row + offsets, "o", color=COLOURS[0], markersize=4, label="a seed")
+    axes.axvline(0, color="black", linewidth=0.5)
+    axes.set_yticks(range(len(_FORCINGS)), list(_FORCINGS.values()), fontsize=9)
+    axes.set(xlabel="The answer's lead over the other values (logits)", ylim=(-0.5, 3.5))
+    canvas.add_legend(figure)
+    return figure
+
+
+def _inside(finished: _Finished) -> Figure:
+    """Draws each seed's reads on its own clock: 0 is its plateau's start, and 1 its takeoff."""
+    (digest,) = finished.values()
+    title = "Inside the MQAR plateau, a line for each seed that left it"
+    figure = canvas.new_figure(WIDTH, 5.6, title)
+    top, middle, bottom = figure.subplots(3, sharex=True)
+    for seed in seeds_read_on_plateau(digest):
+        if not seed["takeoff"]:
+            continue
+        reads = seed["reads"]["all"]["checkpoints"]
+        length = seed["takeoff"] - seed["plateau_start"]
+        for axes, curve, name, style, colour, label in (
+            (top, seed["curve"], "accuracy", "-", GREY, None),
+            (middle, reads, "match", "-", COLOURS[1], "the match"),
+            (bottom, reads, "forced_lead", "-", COLOURS[0], "forced lead"),
+            (bottom, reads, "ordinary_lead", ":", GREY, "ordinary lead"),
+        ):
+            times = (np.array(curve["update"]) - seed["plateau_start"]) / length
+            axes.plot(times, curve[name], style, color=colour, linewidth=1.1, label=label)
+    for axes in (top, middle, bottom):
+        axes.axvspan(0, 1, color="#f2f2f2", label="plateau")
+    top.set(ylabel="Accuracy", ylim=(0, 1.03))
+    middle.set(ylabel="Attention on the\nright value (nats)")
+    bottom.set(ylabel="Lead (logits)", xlabel="Share of the plateau gone by", xlim=(-0.2, 1.25))
+    canvas.add_legend(figure)
+    return figure
+
+
+def _graded_halves(finished: _Finished) -> Figure:
+    """Draws restatement accuracy above the forced and ordinary leads."""
+    (digest,) = finished.values()
+    figure = canvas.new_figure(WIDTH, 4.4, "The two halves on restatements, a line for each seed")
+    top, bottom = figure.subplots(2, sharex=True)
+    for seed in digest.branches():
+        if not seed["reads"]:
+            continue
+        curve = seed["curve"]
+        top.plot(curve["update"], curve["accuracy"], color=COLOURS[1], linewidth=1.1)
+        reads = seed["reads"]["restatement"]["checkpoints"]
+        for name, style, colour in (("forced_lead", "-", COLOURS[0]), ("ordinary_lead", ":", GREY)):
+            label = name.replace("_", " ")
+            bottom.plot(reads["update"], reads[name], style, color=colour, lw=1.1, label=label)
+    top.axhline(digest["copy_level"], color="black", linestyle="--", lw=0.8, label="copy level")
+    _shade_verbatim_stage([top, bottom], digest)
+    top.set(ylabel="Restatement accuracy", ylim=(0, 1.03))
+    bottom.set(ylabel="Lead (logits)", xlabel="Updates", xlim=(0, None))
+    canvas.add_legend(figure)
+    return figure
+
+
+def _from_scratch(finished: _Finished) -> Figure:
+    """Draws restatement accuracy above verbatim accuracy, for each recipe."""
+    (digest,) = finished.values()
     figure = canvas.new_figure(WIDTH, 4.6, "Three recipes from scratch, on the graded language")
     top, bottom = figure.subplots(2, sharex=True)
     for arm, colour in canvas.colours_of(digest["labels"]).items():
-        _draw_arm(top, digest.side(arm), colour, "AdamW" if arm == CONTROL else arm)
-        for curve in (seed["curve"] for seed in digest.side(arm)):
+        _draw_arm(top, digest.branches(arm), colour, "AdamW" if arm == CONTROL else arm)
+        for seed in digest.branches(arm):
+            curve = seed["curve"]
             bottom.plot(curve["update"], curve["verbatim_accuracy"], color=colour, linewidth=1.1)
     _draw_levels(top, digest)
-    for axes in (top, bottom):
-        axes.axvspan(0, digest["scale"]["verbatim"], color="#eeeeee", label="verbatim alone")
+    _shade_verbatim_stage([top, bottom], digest)
     top.set(ylabel="Restatement accuracy")
     bottom.set(xlabel="Updates", ylabel="Verbatim accuracy", ylim=(0, 1.03))
     canvas.add_legend(figure)
@@ -121,10 +215,12 @@ def _from_scratch(found: Found) -> Figure:
 
 
 def _draw_arm(axes: Axes, branches: Sequence[Json], colour: str, label: str | None) -> None:
+    """Draws each branch's accuracy, with a mark at its takeoff or its end."""
     for branch in branches:
-        curve, at = branch["curve"], branch["takeoff"] or branch["waited"]
+        curve = branch["curve"]
         axes.plot(curve["update"], curve["accuracy"], color=colour, linewidth=1.1, label=label)
-        canvas.mark(axes, at, value_at(curve, "accuracy", at), branch["status"], colour)
+        update = branch["takeoff"] or branch["waited"]
+        canvas.mark(axes, update, value_at(curve, "accuracy", update), branch["status"], colour)
 
 
 def _draw_levels(axes: Axes, digest: Digest) -> None:
@@ -134,16 +230,27 @@ def _draw_levels(axes: Axes, digest: Digest) -> None:
     axes.set(ylim=(0, 1.03), xlim=(0, None))
 
 
-_FIGURES: dict[str, tuple[Callable[[Found], Figure], Sequence[Job]]] = {
+def _shade_verbatim_stage(panels: Sequence[Axes], digest: Digest) -> None:
+    for axes in panels:
+        axes.axvspan(0, digest["scale"]["verbatim"], color="#eeeeee", label="verbatim alone")
+
+
+_SCREENED = [
+    mqar_fixes.DOSES,
+    mqar_fixes.RATES,
+    mqar_fixes.LENGTHS,
+    mqar_fixes.EASY,
+    mqar_fixes.SHARPER,
+    mqar_fixes.SHAKEN,
+]
+# For each figure: the function that draws it, and the jobs that it shows.
+_FIGURES: dict[str, tuple[Callable[[_Finished], Figure], Sequence[Job]]] = {
     "lottery": (_lottery, [MQAR, GRADED]),
-    "branches": (_branches, [fixes.FIRST_TEST]),
-    "screen": (
-        _screen,
-        [fixes.DOSES, fixes.RATES, fixes.LENGTHS, fixes.EASY, fixes.SHARPER, SHAKEN],
-    ),
-    "forced_read": (lambda found: read_figures.forced_read(*found.values()), [MQAR_READS]),
-    "inside": (lambda found: read_figures.inside(*found.values()), [MQAR_READS]),
+    "branches": (_branches, [mqar_fixes.FIRST_TEST]),
+    "screen": (_screen, _SCREENED),
+    "forced_read": (_forced_read, [MQAR_READS]),
+    "inside": (_inside, [MQAR_READS]),
     "two_factors": (lambda _: TwoFactors().plot(), []),
-    "graded_halves": (lambda found: read_figures.graded_halves(*found.values()), [GRADED_READS]),
-    "from_scratch": (_from_scratch, [RECIPES]),
+    "graded_halves": (_graded_halves, [GRADED_READS]),
+    "from_scratch": (_from_scratch, [graded_fixes.RECIPES]),
 }

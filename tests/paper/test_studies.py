@@ -11,7 +11,7 @@ from helpers import contents
 import plateau_jax as pj
 from plateau_jax.paper import figures, post
 from plateau_jax.paper.evidence import Digest
-from plateau_jax.paper.summary import tally
+from plateau_jax.paper.post import tally
 from plateau_jax.store.run_folder import RunFolder
 from scripts import write_reproduction
 
@@ -117,6 +117,18 @@ def test_a_figure_with_no_seed_to_show_is_left_out():
     stuck = [seed for seed in fields["branches"] if not seed["takeoff"]]
     shown = figures.available({"mqar_reads": Digest(fields | {"branches": stuck})})
     assert "forced_read" in shown and "inside" not in shown
+
+
+@pytest.mark.parametrize("preset", ["small", "paper"])
+def test_claims_that_an_older_release_stored_show_the_same(preset, tmp_path):
+    folder = shutil.copytree(write_reproduction.RESULTS / preset, tmp_path / preset)
+    (folder / "evidence/repeats.json").unlink()
+    expected = str(pj.load(folder))
+    claims = post.decide(pj.load(folder)._digests, preset)
+    for claim in claims:
+        del claim["skipped"]
+    RunFolder(folder).write_json("claims.json", {"claims": claims})
+    assert str(pj.load(folder)) == expected
 
 
 def test_the_page_and_the_readme_say_what_the_committed_evidence_does():

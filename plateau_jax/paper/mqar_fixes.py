@@ -1,0 +1,391 @@
+"""The post's branch tests on a stuck MQAR model."""
+
+from plateau_jax.analysis.endings import BranchResult, median_wait
+from plateau_jax.paper import (
+    Claim,
+    Finding,
+    Study,
+    Undecided,
+    against_controls,
+    final_accuracies,
+    has_speedup,
+    is_sooner,
+    later,
+    no_sooner,
+    passes,
+    require_verdict,
+    retained_accuracies,
+    rule,
+    sooner,
+    span,
+)
+from plateau_jax.paper.evidence import MQAR_START, Digest, Seeds, Start, Test
+
+FIRST_TEST = Test("repeats", MQAR_START, arms={"repeats": "repeats"}, curves=("accuracy",))
+DOSES = Test(
+    "repeat_doses",
+    MQAR_START,
+    arms={f"repeats {n}x": f"repeats:sightings={n}" for n in (1.5, 2, 3)},
+)
+_WIDE_SETTINGS = {"model.width": "{2*width}", "baseline.updates": "{1*branch_at}"}
+WIDE = Test(
+    "wide_repeats",
+    Start("wide_mqar", Seeds("wide_mqar_seeds", "mqar", 3, settings=_WIDE_SETTINGS)),
+    arms={"repeats": "repeats"},
+)
+# Every branch restarts its optimizer here, so the control is the post's fresh AdamW at 1e-4.
+RATES = Test(
+    "optimizers",
+    MQAR_START,
+    arms={f"Muon {n}x": f"muon:lr={{{n}*rate}}" for n in (1, 3, 10)}
+    | {"AdamW 3x": "fresh_adamw:lr={3*rate}"},
+)
+LENGTHS = Test(
+    "curricula",
+    MQAR_START,
+    arms={"ramp": "length_ramp", "slower ramp": "length_ramp:every={2*ramp}"}
+    | {"staged": "staged_length"},
+)
+EASY = Test(
+    "easy_batches",
+    MQAR_START,
+    arms={
+        f"{lever.replace('_', ' ')} {share:.0%}": f"{lever}:share={share}"
+        for lever in ("short_rows", "fixed_map")
+        for share in (0.1, 0.9)
+    },
+)
+SHARPER = Test(
+    "sharpening", MQAR_START, arms={f"sharpen {n}x": f"sharpen:factor={n}" for n in (4, 12, 24)}
+)
+SHAKEN = Test(
+    "noise",
+    MQAR_START,
+    arms={
+        "weight noise 1e-3": "weight_noise:size=1e-3",
+        "weight noise 3e-3": "weight_noise:size=3e-3",
+        "constant weight noise": "weight_noise:size=1e-3,fade=0",
+        "score noise 0.5": "score_noise:size=0.5",
+        "score noise 1": "score_noise:size=1",
+        "attention dropout": "attention_dropout",
+        "shrink and perturb": "shrink_perturb",
+    },
+    settings={"test.fresh_optimizer": "true"},
+)
+HALF_RATES = Test(
+    "half_rates",
+    MQAR_START,
+    arms={
+        f"{half} rate {n}x": f"half_rate:half={half},factor={n}"
+        for half in ("copy", "match")
+        for n in (3, 10)
+    },
+)
+SWAPS = Test(
+    "swaps",
+    MQAR_START,
+    arms={f"later {half}": f"swap_half:half={half}" for half in ("copy", "match", "all")},
+)
+
+
+@rule(
+    "The control's median wait is at least 4.5 times the arm's: half the post's gain.", FIRST_TEST
+)
+def _ninefold(digest: Digest) -> Finding:
+    return has_speedup(digest, "repeats", 4.5)
+
+
+@rule("Every treated branch ends at 0.95 or more.", FIRST_TEST)
+def _skill_stays(digest: Digest) -> Finding:
+    finals = retained_accuracies(digest, "repeats")
+    return span(finals), min(finals) >= 0.95
+
+
+def _median_control_wait(digest: Digest) -> tuple[float, float]:
+    """Returns the least and the most that the controls' median wait can be."""
+    controls = []
+    for branch in digest.branches():
+        fields = {name: value for name, value in branch.items() if name != "curve"}
+        controls.append(BranchResult(**fields))
+    return median_wait(controls)
+
+
+@rule("The wide controls' median wait is longer than the narrow ones'.", WIDE, FIRST_TEST)
+def _wide_waits(wide: Digest, narrow: Digest) -> Finding:
+    wide_least, wide_most = _median_control_wait(wide)
+    narrow_least, narrow_most = _median_control_wait(narrow)
+    if wide_least <= narrow_most and wide_most > narrow_least:
+        raise Undecided("too few controls took off")
+    return f"{wide.list_takeoffs()}. Narrow: {narrow.list_takeoffs()}", wide_least > narrow_most
+
+
+REPEATS = Study(
+    "repeats",
+    "Repeated keys",
+    [
+        Claim(
+            "sooner",
+            "Seeing each key twice a row brings takeoff sooner.",
+            "all by 2,500. Controls: from 9,000",
+            sooner(FIRST_TEST, "repeats"),
+        ),
+        Claim("gain", "It cuts the wait about ninefold.", "1,000 against 9,250", _ninefold),
+        Claim("retention", "The skill stays with repeats off.", "0.99 or more", _skill_stays),
+        Claim(
+            "doses",
+            "It passes at 1.5, 2 and 3 sightings.",
+            "medians of 2,500; 750 to 1,000; 2,500. Controls: 9,250",
+            passes(DOSES, *DOSES.arms),
+        ),
+        Claim(
+            "wide",
+            "It passes at twice the width.",
+            "2,750 on every order",
+            passes(WIDE, "repeats"),
+        ),
+        Claim(
+            "wide_waits_longer",
+            "Untreated, the wider model waits longer.",
+            "24,750; 28,500; >60,000. Narrow: 9,000 to 17,500",
+            _wide_waits,
+        ),
+    ],
+    figures=["branches"],
+)
+
+
+@rule("It takes off before every control, and misses retention.", RATES)
+def _fast_muon(digest: Digest) -> Finding:
+    arm = "Muon 10x"
+    finals = retained_accuracies(digest, arm)
+    agrees = is_sooner(digest, arm) and not require_verdict(digest, arm)["retained"]
+    return f"{against_controls(digest, [arm])}. Ends at {span(finals)}", agrees
+
+
+@rule("No branch takes off, and each ends under the copy level.", RATES, full_length=True)
+def _adamw_collapses(digest: Digest) -> Finding:
+    arm = "AdamW 3x"
+    require_verdict(digest, arm)
+    finals = final_accuracies(digest, arm)
+    agrees = not digest.count_takeoffs(arm) and max(finals) < digest["copy_level"]
+    return f"{digest.list_takeoffs(arm)}. Ends at {span(finals)}", agrees
+
+
+OPTIMIZERS = Study(
+    "optimizers",
+    "Muon against a larger step",
+    [
+        Claim(
+            "muon",
+            "Muon passes at three times the baseline's rate.",
+            "3,750; 5,000; 4,250. Controls: 11,000; 8,500; 15,250",
+            passes(RATES, "Muon 3x"),
+        ),
+        Claim(
+            "slow_muon",
+            "It passes narrowly at the baseline's own rate.",
+            "7,500 to 10,250",
+            passes(RATES, "Muon 1x"),
+        ),
+        Claim(
+            "fast_muon",
+            "At ten times the rate it is sooner, and fails retention.",
+            "ends at 0.944 to 0.965",
+            _fast_muon,
+        ),
+        Claim(
+            "adamw_collapses",
+            "AdamW at Muon's rate collapses, so step size is not why Muon helps.",
+            "no takeoff. Ends at 0.03 to 0.06",
+            _adamw_collapses,
+        ),
+    ],
+    figures=["screen"],
+)
+
+CURRICULA = Study(
+    "curricula",
+    "Growing the row",
+    [
+        Claim(
+            "ramp",
+            "A gradual length ramp passes.",
+            "6,500; 7,000; 7,250. Controls: 10,250; 10,500; 18,000",
+            passes(LENGTHS, "ramp"),
+        ),
+        Claim(
+            "slower_ramp",
+            "A ramp at half that pace does not help.",
+            "10,750 to 12,500",
+            no_sooner(LENGTHS, "slower ramp"),
+        ),
+        Claim("staged", "Nor do a few brief stages.", "failed", no_sooner(LENGTHS, "staged")),
+    ],
+)
+
+EASY_BATCHES = Study(
+    "easy_batches",
+    "Easy batches",
+    [
+        Claim(
+            "few_short_rows",
+            "Short rows in a tenth of the batches do not help.",
+            "6,000 to 9,500. Controls: 9,000 to 13,500",
+            no_sooner(EASY, "short rows 10%"),
+        ),
+        Claim(
+            "many_short_rows",
+            "In nine tenths they do harm.",
+            "two of three never took off",
+            later(EASY, "short rows 90%"),
+        ),
+        Claim(
+            "fixed_map",
+            "A fixed map does harm at both shares.",
+            "harm at 10%; accuracy of 0.01 at 90%",
+            later(EASY, "fixed map 10%", "fixed map 90%"),
+        ),
+    ],
+)
+
+
+@rule("In each arm, entropy in the first update is under the control's.", SHARPER)
+def _entropy_falls(digest: Digest) -> Finding:
+    checks = [digest.check(arm, "first_entropy") for arm in SHARPER.arms]
+    treated, control = zip(*checks, strict=True)
+    return f"{control[0]:.2f} falls to {span(treated)}", max(treated) < min(control)
+
+
+SHARPENING = Study(
+    "sharpening",
+    "Sharper attention",
+    [
+        Claim("delivered", "Sharpening makes attention less even.", "at once", _entropy_falls),
+        Claim(
+            "no_help",
+            "No factor brings takeoff sooner.",
+            "11,000 to 22,000. Controls: 9,000 to 13,500",
+            no_sooner(SHARPER, *SHARPER.arms),
+        ),
+    ],
+)
+
+
+@rule("Entropy in the first update falls with each dose.", SHAKEN)
+def _noise_lowers_entropy(digest: Digest) -> Finding:
+    half_dose, control = digest.check("score noise 0.5", "first_entropy")
+    full_dose, _ = digest.check("score noise 1", "first_entropy")
+    return f"{control:.2f}; {half_dose:.2f}; {full_dose:.2f}", control > half_dose > full_dose
+
+
+@rule("The hidden matrices keep 0.55 to 0.65 of their size.", SHAKEN)
+def _shrinks(digest: Digest) -> Finding:
+    after, before = digest.check("shrink and perturb", "start_rms")
+    return f"{before:.4f} to {after:.4f}", 0.55 <= after / before <= 0.65
+
+
+@rule("On every data order it takes off after that order's control.", SHAKEN)
+def _shrinking_delays(digest: Digest) -> Finding:
+    arm = "shrink and perturb"
+    require_verdict(digest, arm)
+    ours = against_controls(digest, [arm])
+    pairs = list(zip(digest.branches(arm), digest.branches(), strict=True))
+    for shrunk, control in pairs:
+        if shrunk["takeoff"] and shrunk["waited"] <= control["waited"]:
+            return ours, False
+    for shrunk, control in pairs:
+        if not control["takeoff"] or shrunk["waited"] < control["waited"]:
+            raise Undecided("on some order, neither branch took off")
+    return ours, True
+
+
+@rule("It misses retention.", SHAKEN, full_length=True)
+def _strong_noise(digest: Digest) -> Finding:
+    arm = "score noise 1"
+    finals = retained_accuracies(digest, arm)
+    return f"ends at {span(finals)}", not require_verdict(digest, arm)["retained"]
+
+
+NOISE = Study(
+    "noise",
+    "Noise and dropout",
+    [
+        Claim(
+            "no_help",
+            "None of seven kinds of noise brings takeoff sooner.",
+            "0 of 7 arms sooner",
+            no_sooner(SHAKEN, *SHAKEN.arms),
+        ),
+        Claim(
+            "entropy",
+            "Score noise makes attention less even.",
+            "1.90; 1.58; 1.12",
+            _noise_lowers_entropy,
+        ),
+        Claim("shrunk", "Shrinking leaves about 60% of the size.", "0.0194 to 0.0118", _shrinks),
+        Claim(
+            "shrinking_delays",
+            "Shrinking delays takeoff, so the plateau is not idle.",
+            "18,250; 13,500; 22,250. Controls: 11,250; 11,750; 16,000",
+            _shrinking_delays,
+        ),
+        Claim(
+            "strong_noise",
+            "Strong score noise costs the skill.",
+            "two of three end under 0.95",
+            _strong_noise,
+        ),
+    ],
+)
+
+
+@rule("No branch takes off.", HALF_RATES, full_length=True)
+def _breaks(digest: Digest) -> Finding:
+    arm = "copy rate 10x"
+    require_verdict(digest, arm)
+    if not digest.count_takeoffs(arm) and not digest.count_takeoffs():
+        raise Undecided("no control took off either")
+    ours = f"{against_controls(digest, [arm])}. Ends at {span(final_accuracies(digest, arm))}"
+    return ours, not digest.count_takeoffs(arm)
+
+
+@rule(
+    "With each half, the control's median wait is at least 1.5 times the arm's. "
+    "Void if the arm that takes all the weights misses retention.",
+    SWAPS,
+)
+def _swaps(digest: Digest) -> Finding:
+    arms = ["later copy", "later match"]
+    retained = require_verdict(digest, "later all")["retained"]
+    ours = against_controls(digest, arms)
+    if not retained:
+        fault = "had no retention check" if retained is None else "did not hold retention"
+        raise Undecided(f"void, as taking all weights {fault}. {ours}")
+    return ours, all(has_speedup(digest, arm, 1.5)[1] for arm in arms)
+
+
+HALVES = Study(
+    "halves",
+    "Acting on one half",
+    [
+        Claim(
+            "rates",
+            "A higher rate on either half does not help.",
+            "13,750 at best. Controls: 11,500 to 13,500",
+            no_sooner(HALF_RATES, *HALF_RATES.arms),
+        ),
+        Claim(
+            "copy_breaks",
+            "Ten times the rate on the copy half breaks training.",
+            "no takeoff. Ends at 0.11 to 0.12",
+            _breaks,
+        ),
+        Claim(
+            "swaps",
+            "Either half from later in the run about halves the wait.",
+            "copy: 5,500 to 6,500. match: 6,750 to 7,750. Controls: 11,500 to 13,500 (void there)",
+            _swaps,
+        ),
+    ],
+    figures=["two_factors"],
+)
