@@ -12,7 +12,7 @@ from plateau_jax.analysis.marks import marks_by_arm, with_marks
 from plateau_jax.analysis.verdict import Verdict
 from plateau_jax.errors import Damaged, UsageError, printable, unknown
 from plateau_jax.paper import evidence, figures, post
-from plateau_jax.paper.summary import summarise_campaign
+from plateau_jax.paper.post import summarise_campaign
 from plateau_jax.report import figure, page, read_figures
 from plateau_jax.report.diagnosis import summarise_diagnosis
 from plateau_jax.report.summary import summarise, summarise_pool

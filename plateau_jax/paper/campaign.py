@@ -30,7 +30,7 @@ from plateau_jax.errors import Damaged, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import LengthRamp, SwapHalf
 from plateau_jax.paper import evidence
-from plateau_jax.paper.jobs import Job, Reads, Scale, Seeds, Start, Test, origin_of, scaled
+from plateau_jax.paper.evidence import Job, Reads, Scale, Seeds, Start, Test, origin_of, scaled
 from plateau_jax.paper.post import JOBS
 from plateau_jax.report.progress import duration, say
 from plateau_jax.report.text import Table

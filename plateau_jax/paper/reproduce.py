@@ -10,11 +10,10 @@ from plateau_jax.commands.runs import Reproduction, finish
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import blaming
 from plateau_jax.paper import campaign as costing
-from plateau_jax.paper import evidence, post
+from plateau_jax.paper import evidence, jobs_of, post
 from plateau_jax.paper.campaign import Campaign, sized
-from plateau_jax.paper.claims import jobs_of
-from plateau_jax.paper.jobs import Job, Reads, Seeds, Test
-from plateau_jax.paper.summary import tally
+from plateau_jax.paper.evidence import Job, Reads, Seeds, Test
+from plateau_jax.paper.post import tally
 from plateau_jax.report.progress import say
 from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder
 

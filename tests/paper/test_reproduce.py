@@ -9,7 +9,7 @@ from helpers import STUCK, TINY, TINY_TASKS, contents, launch, stop_at
 import plateau_jax as pj
 from plateau_jax.commands.provenance import as_settings
 from plateau_jax.paper.campaign import Campaign, sized
-from plateau_jax.paper.jobs import Reads
+from plateau_jax.paper.evidence import Reads
 from plateau_jax.paper.post import JOBS, STUDIES
 from plateau_jax.store.run_folder import RunFolder
 
