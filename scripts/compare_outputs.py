@@ -39,7 +39,7 @@ train: train $STUCK --seeds=1,2 --cap=400 --out=stuck
 train_extended: train $STUCK --seeds=1,2 --cap=450 --out=stuck
 train_graded: train --task=graded $GRADED --seeds=1,2 --cap=30 --arm=mastery_gate --out=graded
 train_early_check: train --experiment=table.py --seeds=1,2 --cap=400 --arm=longer
-    --early_check=accuracy,0.5,200
+    --early_check=accuracy,0.5,200 --out=early
 train_dry_run: train $STUCK --dry_run
 test_own_baseline: branch_test $STUCK --seeds=1,2 --set=baseline.updates=450 --arm=repeats
 test_checkpoint: branch_test --checkpoint=stuck --arm=repeats --out=first
