@@ -29,7 +29,8 @@ class Test:
     """One command, with its own run folder."""
 
     def __init__(self, flags: Sequence[str], out: pathlib.Path, save_every: str) -> None:
-        self.out, self._log = out, out.with_suffix(".log")
+        self.out = out
+        self._log = out.with_suffix(".log")
         self._command = [sys.executable, "-m", "launch.branch_test", *flags, f"--out={out}"]
         self._environment = os.environ | {"PLATEAU_JAX_SAVE_EVERY": save_every}
 
@@ -58,14 +59,15 @@ class Test:
         return time.monotonic()
 
     def kill(self, number: signal.Signals, delay: float, in_a_save: bool) -> str | None:
-        """Says where the signal fell. None if the test had finished."""
+        """Starts the test and signals it. Returns where the signal fell, or None if too late."""
         process = self.start()
         self.wait_for_training(process)
         time.sleep(delay)
         while in_a_save and process.poll() is None and not self._is_saving():
             time.sleep(0.001)
         process.send_signal(number)
-        if (status := process.wait()) == 0:
+        status = process.wait()
+        if status == 0:
             return None
         # A signal may also end the interpreter itself, as it shuts down.
         if status not in (_STATUSES[number], -number):
@@ -75,7 +77,7 @@ class Test:
         return "during a save" if self._is_saving() else "between saves"
 
     def outcome(self) -> dict[str, Any]:
-        """All that must not depend on being stopped."""
+        """Returns everything that must be the same whether or not the test was stopped."""
         result = {
             name: value for name, value in pj.load(self.out).result.items() if name != "timing"
         }
@@ -95,10 +97,12 @@ def main() -> None:
     parser.add_argument("--save_every", default="0.5s", help="for the runs that are killed")
     parser.add_argument("flags", nargs="*", default=["--arm=muon"])
     options = parser.parse_args()
-    chance, places = random.Random(options.seed), list[str]()
+    chance = random.Random(options.seed)
+    places: list[str] = []
     with tempfile.TemporaryDirectory() as scratch:
         whole = Test(options.flags, pathlib.Path(scratch, "whole"), "30s")
-        seconds, expected = whole.finish(), whole.outcome()
+        seconds = whole.finish()
+        expected = whole.outcome()
         while len(places) < options.kills:
             test = Test(
                 options.flags,
@@ -109,17 +113,20 @@ def main() -> None:
                 in_a_save = len(places) % 2 == 0
                 number = signal.SIGKILL if in_a_save else chance.choice(_SIGNALS)
                 delay = chance.uniform(0, 1.6 * seconds / _KILLS_A_RUN)
-                if not (place := test.kill(number, delay, in_a_save)):
+                place = test.kill(number, delay, in_a_save)
+                if not place:
                     break
                 places.append(place)
                 print(f"{len(places):3}. {number.name} {place}", flush=True)
                 if place == "after the result":
                     break
             test.finish()
-            if wrong := [name for name, value in test.outcome().items() if value != expected[name]]:
+            wrong = [name for name, value in test.outcome().items() if value != expected[name]]
+            if wrong:
                 sys.exit(f"The resumed run differs in: {', '.join(wrong)}.")
             print("     The resumed run matches.", flush=True)
-    if not (in_saves := places.count("during a save")):
+    in_saves = places.count("during a save")
+    if not in_saves:
         sys.exit("No kill fell during a save. Use a longer test.")
     print(f"{len(places)} kills, {in_saves} of them during a save. Every resumed run matched.")
 

@@ -16,14 +16,15 @@ from plateau_jax.report.text import Json
 from plateau_jax.store.run_folder import RunFolder
 
 CHECKOUT = pathlib.Path(__file__).parents[1]
-RESULTS, PAGE = CHECKOUT / "results", CHECKOUT / "docs" / "reproduction.md"
+RESULTS = CHECKOUT / "results"
+PAGE = CHECKOUT / "docs" / "reproduction.md"
 _PRESETS = ("small", "paper")
 _FROM_HERE = "<!-- From here on, scripts/write_reproduction.py writes this page. -->"
 _FIGURE = "screen"
 
 
 def page() -> str:
-    """The page as it should be: its own introduction, then what the evidence says."""
+    """Returns the page as it should be: its own introduction, then what the evidence says."""
     runs = {preset: pj.load(RESULTS / preset) for preset in _PRESETS}
     claims = {preset: run.claims for preset, run in runs.items()}
     counts = [
@@ -71,13 +72,15 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def _take_in(campaign: RunFolder) -> None:
-    """Keeps the evidence, and leaves the claims to be decided from it."""
+    """Copies a campaign's evidence into `results/`. The claims are decided from it when read."""
     config = campaign.require_config()
     if config["job"]["kind"] != "reproduce":
         raise SystemExit(f"{campaign.path} was not written by launch.reproduce.")
     kept = RESULTS / config["job"]["preset"]
-    ours, theirs = ({p.name for p in f.glob("evidence/*")} for f in (kept, campaign.path))
-    if lost := sorted(ours - theirs):
+    ours = {path.name for path in kept.glob("evidence/*")}
+    theirs = {path.name for path in campaign.path.glob("evidence/*")}
+    lost = sorted(ours - theirs)
+    if lost:
         raise SystemExit(f"{campaign.path} lacks {', '.join(lost)}. To drop them, remove {kept}.")
     for name in ("config.json", *(f"evidence/{name}" for name in theirs)):
         RunFolder(kept).write(name, (campaign.path / name).read_bytes())
