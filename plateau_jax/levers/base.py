@@ -1,4 +1,4 @@
-"""A lever is a small frozen value that changes training through the hooks it fills."""
+"""The base class of levers: frozen dataclasses that change training through hooks."""
 
 import copy
 import dataclasses
@@ -10,7 +10,8 @@ import jax
 import optax
 
 from plateau_jax.analysis.curves import Curve
-from plateau_jax.config import Settings
+from plateau_jax.analysis.rules import MOST_UPDATES
+from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.arguments import (
@@ -28,10 +29,18 @@ from plateau_jax.tasks.base import Knobs, Task
 
 OPTIMIZER = "the optimizer"
 HOOKS = (
-    *("start", "rows_key", "knobs", "reshape"),
-    *("scores", "weights", "loss", "gradients", "update"),
+    "start",
+    "rows_key",
+    "knobs",
+    "reshape",
+    "scores",
+    "weights",
+    "loss",
+    "gradients",
+    "update",
 )
-FROM_SCRATCH, FROM_CHECKPOINT = "train", "branch_test"
+FROM_SCRATCH = "train"
+FROM_CHECKPOINT = "branch_test"
 
 # Trains each lever alone for so many updates, on rows that no test uses, and returns the curves.
 Pilot = Callable[[Sequence["Lever"], int], Sequence[Curve]]
@@ -39,33 +48,75 @@ Pilot = Callable[[Sequence["Lever"], int], Sequence[Curve]]
 
 @dataclasses.dataclass(frozen=True)
 class Lever(Settings):
-    """A change to training. Its fields are its doses, and its docstring is its `--arm=help`.
+    """Changes training in one way, through the hooks that a subclass overrides.
 
-    Inside a hook, a field is a traced float unless it is `static`, text, a bool or None. Hooks are
-    written as if the lever were always on: the engine discards their results while it is off.
+    Subclass it as a frozen dataclass with a `name` and at least one hook. The fields are the
+    lever's doses, and the docstring, up to its first section, is its entry in `--arm=help`.
+
+    Write hooks as if the lever were always on: the engine discards their results while it is off.
+    Inside a hook a numeric dose is a traced float, so choose with `jnp.where`, not with `if`.
+
+    Attributes:
+        name: What an arm calls the lever, as in `"muon:lr=1e-3"`.
+        tasks: The names of the tasks that it fits. Empty means any.
+        commands: The commands that accept it: `"branch_test"`, `"train"` or both.
+        examples: Other doses to try, as they are typed in an arm.
+        stage: Its turn among joined levers. See `Trail`.
+        start_measures: Functions of a `Departure`, logged once at the branch point.
+        is_rerun: Whether it stands in for a rerun, and so may train just as the control does.
+
+    Example:
+        >>> import dataclasses
+        >>> import numpy as np
+        >>> import plateau_jax as pj
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Cooler(pj.Lever):
+        ...     '''Divides attention scores by `temperature`.'''
+        ...
+        ...     name = "cooler"
+        ...     temperature: float = 2.0
+        ...
+        ...     def scores(self, scores, visible, now):
+        ...         return scores / self.temperature
+        >>> lever = Cooler(temperature=4)  # an arm for `pj.branch_test(..., arms=[lever])`
+        >>> lever.doses
+        {'temperature': 4.0}
+        >>> lever.scores(np.array([2.0, 8.0]), visible=None, now=None).tolist()
+        [0.5, 2.0]
     """
 
     name: ClassVar[str]
-    tasks: ClassVar[tuple[str, ...]] = ()  # the tasks that it fits; empty means any
+    tasks: ClassVar[tuple[str, ...]] = ()
     commands: ClassVar[tuple[str, ...]] = (FROM_CHECKPOINT, FROM_SCRATCH)
-    examples: ClassVar[tuple[str, ...]] = ()  # other doses, as typed; the contract runs the first
-    stage: ClassVar[int] = SCALES  # its turn among joined levers
+    examples: ClassVar[tuple[str, ...]] = ()  # the contract test runs the first
+    stage: ClassVar[int] = SCALES
     start_measures: ClassVar[tuple[StartMeasure, ...]] = ()
-    is_rerun: ClassVar[bool] = False  # alone, it shows how far a mere rerun moves takeoff
+    is_rerun: ClassVar[bool] = False
 
-    # Before training. Doses are numbers here.
+    # Before training. Doses are plain numbers here.
 
     @classmethod
     def from_doses(cls, doses: Mapping[str, Any]) -> Self:
-        """The lever that `name:KEY=VALUE,...` stands for."""
-        known = [field.name for field in _typed_fields(cls)]
+        """Builds the lever that `name:KEY=VALUE,...` stands for.
+
+        Args:
+            doses: The typed values, by key.
+
+        Returns:
+            The lever, with its other doses at their defaults.
+
+        Raises:
+            UsageError: If a dose is unknown or out of range, or is missing and has no default.
+        """
+        fields = _typed_fields(cls)
+        known = [field.name for field in fields]
         for key in doses.keys() - known:
             if isinstance(getattr(cls, key, None), int | float):
                 raise UsageError(
                     f"{key} is no field. Write `{key}: float = ...` in a frozen dataclass."
                 )
             raise unknown("dose", key, known)
-        for field in _typed_fields(cls):
+        for field in fields:
             if field.name not in doses and field.default is dataclasses.MISSING:
                 raise UsageError(
                     f"{field.name} has no default. Write {cls.name}:{field.name}=VALUE."
@@ -74,117 +125,264 @@ class Lever(Settings):
 
     @property
     def doses(self) -> dict[str, Any]:
-        """The inverse of `from_doses`."""
+        """Returns the doses by name, as `from_doses` takes them."""
         return {field.name: getattr(self, field.name) for field in _typed_fields(type(self))}
 
     @property
     def sets(self) -> tuple[str, ...]:
-        """What no other lever of its arm may set too: knobs by name, or `OPTIMIZER`."""
+        """Returns what no lever joined to this one may also set: knob names, or `OPTIMIZER`."""
         return ()
 
     @property
     def borrows(self) -> int | None:
-        """The update of a later checkpoint that `start` needs."""
+        """Returns the update of a later checkpoint that `start` needs, or None."""
         return None
 
     def resolve(self, experiment: Experiment) -> Self:
-        """Fills in the doses that default relative to the experiment, and checks their range."""
+        """Fills in the defaults that depend on the experiment, and checks that the doses fit it.
+
+        Args:
+            experiment: The experiment to be trained.
+
+        Returns:
+            The lever to train with.
+
+        Raises:
+            UsageError: If the lever or a dose does not fit the experiment.
+        """
         return self
 
     def calibrate(self, pilot: Pilot, experiment: Experiment) -> Self:
-        """Fills in the doses that only a trial run can find."""
+        """Fills in the doses that only a trial run can find.
+
+        Args:
+            pilot: `pilot(levers, updates)` trains each lever alone, and returns their curves.
+            experiment: The experiment to be trained.
+
+        Returns:
+            The lever to train with.
+        """
         return self
 
     def reshape(self, task: Task) -> Task:
-        """The task to draw from, if the rows change shape. They must not get shorter."""
+        """Makes room for longer rows. A knob cannot, since it keeps the arrays' shapes.
+
+        Args:
+            task: The experiment's task.
+
+        Returns:
+            The task to draw rows from. Its rows must not be shorter.
+        """
         return task
 
     # Once, at the branch point.
 
     def start(self, params: Params, at: Start) -> Params:
-        """The weights to go on from."""
+        """Changes the weights once, at the branch point.
+
+        Args:
+            params: The weights.
+            at: The experiment, a random key and any borrowed checkpoints.
+
+        Returns:
+            The weights to train on from, with the same structure and shapes.
+        """
         return params
 
     def init(self, params: Params, experiment: Experiment) -> Any:
-        """The state that `gradients` and `update` carry. Every hook finds it in `now.state`."""
+        """Creates the state that `gradients` and `update` carry from one update to the next.
+
+        Args:
+            params: The weights, after `start`.
+            experiment: The experiment that is being trained.
+
+        Returns:
+            A tree of arrays, which hooks find in `now.state`.
+        """
         return ()
 
     # At every update, in this order.
 
     def rows_key(self, key: jax.Array, now: Moment) -> jax.Array:
-        """The key that the rows are drawn from."""
+        """Changes which rows are drawn.
+
+        Args:
+            key: The random key of the batch.
+            now: The clock, and this lever's key and state.
+
+        Returns:
+            The key to draw the batch from.
+        """
         return key
 
     def knobs(self, knobs: Knobs, now: Moment) -> Knobs:
-        """The task's knobs."""
+        """Changes the task's knobs: the scalars that control how rows are drawn.
+
+        Args:
+            knobs: The knobs' values at this update, by name.
+            now: The clock, and this lever's key and state.
+
+        Returns:
+            Every knob, changed or not, as in `knobs | {"key_pool": 5}`.
+        """
         return knobs
 
     def scores(self, scores: jax.Array, visible: jax.Array, now: Moment) -> jax.Array:
-        """One layer's attention scores, before the softmax. Each call has its own key."""
+        """Changes one layer's attention scores, before the softmax.
+
+        Args:
+            scores: The scores, of shape (rows, heads, queries, positions).
+            visible: Where a query may attend, of shape (rows, 1, queries, positions).
+            now: The clock, and this lever's key and state. Each call has its own key.
+
+        Returns:
+            Scores of the same shape.
+        """
         return scores
 
     def weights(self, weights: jax.Array, now: Moment) -> jax.Array:
-        """One layer's attention weights, after the softmax. Each call has its own key."""
+        """Changes one layer's attention weights, after the softmax.
+
+        Args:
+            weights: The attention weights, of shape (rows, heads, queries, positions).
+            now: The clock, and this lever's key and state. Each call has its own key.
+
+        Returns:
+            Attention weights of the same shape.
+        """
         return weights
 
     def loss(self, added: jax.Array, seen: Observation, now: Moment) -> jax.Array:
-        """What is added to the task's loss. Its gradient flows through `seen.params` too."""
+        """Adds a term to the task's loss.
+
+        Args:
+            added: The scalar that other levers have added so far.
+            seen: The forward pass. Gradients flow through its `params`, `attention` and `metrics`.
+            now: The clock, and this lever's key and state.
+
+        Returns:
+            `added` plus this lever's term.
+        """
         return added
 
     def gradients(self, gradients: Params, seen: Observation, now: Moment) -> Any:
-        """What the experiment's optimizer is given. With a state, the pair of that and its next."""
+        """Changes the gradients before the experiment's optimizer is given them.
+
+        Args:
+            gradients: The gradients, shaped like the weights.
+            seen: The forward and backward passes.
+            now: The clock, and this lever's key and state.
+
+        Returns:
+            The new gradients. To keep a state, the pair of those and the lever's next state.
+        """
         return gradients, now.state
 
     def update(
         self, updates: optax.Updates, seen: Observation, now: Moment
     ) -> tuple[optax.Updates, Any]:
-        """The change to the weights, and the lever's next state."""
+        """Changes the optimizer's step before it is added to the weights.
+
+        Args:
+            updates: The step, shaped like the weights.
+            seen: The forward and backward passes.
+            now: The clock, and this lever's key and state.
+
+        Returns:
+            The new step and the lever's next state. With no state, return `now.state`.
+        """
         return updates, now.state
 
-    # Afterwards.
+    # The manipulation check.
 
     @property
     def measures(self) -> Sequence[Measure]:
-        """What to log at every update for `check`. A class attribute will do."""
+        """Returns the functions to log at every update. A subclass may assign a tuple instead.
+
+        Each maps an `Observation` to a scalar, or to NaN if it has no reading. It is logged under
+        its own name, on the control too.
+        """
         return ()
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
-        """Whether the lever reached its target. This default only asks that it did something."""
+        """Checks that the lever acted at its dose. By default, only that training changed.
+
+        Args:
+            evidence: The logged measures of one treated branch and its control.
+            experiment: The experiment that was trained.
+
+        Returns:
+            Lines made by the methods of `evidence`. If one fails, the arm is `not_delivered`.
+        """
         return [evidence.changed()]
 
     def describe(self, experiment: Experiment) -> dict[str, Any]:
-        """What the result records about the resolved lever."""
+        """Describes the resolved lever for the result.
+
+        Args:
+            experiment: The experiment that was trained.
+
+        Returns:
+            Values that JSON can hold, by name. By default, the lever's fields.
+        """
         return dataclasses.asdict(self)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FadingLever(Lever):
+    """Fades out linearly over `fade` updates. With `fade=0` it stays constant."""
+
+    usual_fade: ClassVar[float] = 1 / 2  # the default `fade`, as a share of the usual wait
+
+    fade: int | None = setting(None, at_least=0, at_most=MOST_UPDATES)
+
+    def resolve(self, experiment: Experiment) -> Self:
+        fade = share_of_wait(experiment, self.usual_fade) if self.fade is None else self.fade
+        return dataclasses.replace(self, fade=fade)
+
+    def strength(self, clock: Any) -> Any:
+        """Returns 1 at the branch point, falling to 0. `clock` is a NumPy or a traced array."""
+        fade: Any = self.fade
+        # `fade` may be traced, so `fade=0` is handled by arithmetic and not by `if`.
+        faded = clock * (fade > 0) / (fade + (fade == 0))
+        return (1 - faded).clip(0)
+
+
 def _typed_fields(kind: type[Lever]) -> list[dataclasses.Field[Any]]:
+    """Returns the fields that can be typed as doses in an arm."""
     return [field for field in dataclasses.fields(kind) if field.metadata.get("typed", True)]
 
 
 def fills(lever: Lever, hook: str) -> bool:
+    """Returns whether the lever overrides this hook."""
     return getattr(type(lever), hook) is not getattr(Lever, hook)
 
 
 def share_of_wait(experiment: Experiment, share: float) -> int:
-    """A default length for a schedule, in updates."""
+    """Returns a share of `test.usual_wait` in updates, as the default length of a schedule."""
     return max(1, round(share * experiment.test.usual_wait))
 
 
 def traced_doses(lever: Lever) -> dict[str, Any]:
-    """The fields that may differ between branches of one compiled program."""
-    names = (field.name for field in dataclasses.fields(lever) if not field.metadata.get("static"))
-    values = {name: getattr(lever, name) for name in names}
-    return {k: v for k, v in values.items() if not isinstance(v, str | bool | types.NoneType)}
+    """Returns the fields that may differ between the branches of one compiled program."""
+    doses = {}
+    for field in dataclasses.fields(lever):
+        value = getattr(lever, field.name)
+        is_static = field.metadata.get("static") or isinstance(value, str | bool | types.NoneType)
+        if not is_static:
+            doses[field.name] = value
+    return doses
 
 
 def code_key(lever: Lever) -> tuple[Any, ...]:
-    """Equal for levers that compile to the same code."""
+    """Returns a key that is equal for levers that compile to the same code."""
     traced = traced_doses(lever)
-    return type(lever), tuple(item for item in vars(lever).items() if item[0] not in traced)
+    static = tuple((name, value) for name, value in vars(lever).items() if name not in traced)
+    return type(lever), static
 
 
 def with_doses(lever: Lever, doses: Mapping[str, Any]) -> Lever:
-    """The lever with traced doses. Their range was checked while they were numbers."""
+    """Returns a copy with these doses. They may be traced, so their range is not checked."""
     traced = copy.copy(lever)
     vars(traced).update(doses)
     return traced

@@ -1,4 +1,8 @@
-"""How a lever's own optimizer keeps to the experiment's: its schedule, clipping and decay."""
+"""Makes a lever's optimizer follow the experiment's schedule, clipping, accumulation and decay.
+
+Otherwise the arm would differ from the control by more than its update rule. What the experiment's
+optimizer does is known from `experiment.behaviour`, which runs it on made-up gradients.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -22,69 +26,83 @@ _OTHER_LEVER = "Or write a lever that changes the optimizer's steps, in its hook
 
 
 def stated_rate(experiment: Experiment) -> float | None:
-    """The experiment's learning rate, or its schedule's peak. None if it does not say."""
+    """Returns the experiment's learning rate or its schedule's peak, or None if it states none."""
     stated = experiment.stated_rate
     return _peak(stated) if callable(stated) else stated
 
 
 def adam_rate(experiment: Experiment, paths: Sequence[str]) -> float:
-    """The peak rate that the experiment's Adam really gives these weights."""
-    behaviour, schedule = experiment.behaviour, experiment.learning_rate
-    rate = max(adam.rate for path in paths if (adam := behaviour.trained[path].adam))
+    """Returns the peak rate that the experiment's Adam really gives these weights."""
+    behaviour = experiment.behaviour
+    adams = [behaviour.trained[path].adam for path in paths]
+    rate = max(adam.rate for adam in adams if adam)
+    schedule = experiment.learning_rate
     if callable(schedule):
+        # The rate was measured at one update, which may be beside the schedule's peak.
         rate *= _peak(schedule) / _rates(schedule)[behaviour.busiest == CLOCKS].item()
     stated = stated_rate(experiment)
-    return stated if stated and abs(rate / stated - 1) < 0.02 else rate
+    if stated and abs(rate / stated - 1) < 0.02:
+        return stated  # which has no error of measurement
+    return rate
 
 
 def is_paced(experiment: Experiment) -> bool:
-    """Whether some updates step at less than the peak rate."""
+    """Returns whether some updates step at less than the peak rate."""
     return callable(experiment.learning_rate) or experiment.accumulate > 1
 
 
 def rate_share(seen: Observation) -> jax.Array:
-    """This update's rate over the peak rate. It is 0 while gradients accumulate."""
-    schedule, share = seen.experiment.learning_rate, jnp.ones(())
+    """Returns this update's rate over the peak rate. It is 0 while gradients accumulate."""
+    schedule = seen.experiment.learning_rate
+    share = jnp.ones(())
     if callable(schedule):
         clocks = optimizer_state.find(seen.optimizer, optimizer_state.is_clock)
-        share = jnp.asarray(schedule(clocks[0].count if clocks else seen.update)) / _peak(schedule)
+        count = clocks[0].count if clocks else seen.update
+        share = jnp.asarray(schedule(count)) / _peak(schedule)
     return share * takes_step(seen)
 
 
 def takes_step(seen: Observation) -> Any:
-    """Whether this batch completes an accumulation."""
+    """Returns whether this batch completes an accumulation."""
     return optimizer_state.batches_held(seen.optimizer) == seen.experiment.accumulate - 1
 
 
 def decay_of(experiment: Experiment, path: str) -> float:
-    found = experiment.behaviour.trained[path].decay
-    return (experiment.weight_decay or 0.0) if found is None else found
+    """Returns the weight decay of one leaf: as measured, or else as the experiment states it."""
+    measured = experiment.behaviour.trained[path].decay
+    if measured is not None:
+        return measured
+    return experiment.weight_decay or 0.0
 
 
 def gradients_as_taken(seen: Observation) -> Params:
-    """The gradients after the experiment's clipping and accumulation, as its own rule gets them.
+    """Returns the gradients after the experiment's clipping and accumulation.
 
-    One step from fresh moments leaves a multiple of them in the first moment.
+    An optax chain does not show them. But one step from fresh moments leaves a known multiple of
+    them in the first moment, or, for plain SGD, in the step.
     """
-    experiment, trained = seen.experiment, seen.experiment.behaviour.trained
+    transform = seen.experiment.transform
+    trained = seen.experiment.behaviour.trained
     if all(treatment.intake == "raw" for treatment in trained.values()):
         return seen.gradients
-    fresh = optimizer_state.restart(experiment.transform, seen.optimizer, seen.params)
-    steps, state = experiment.transform.update(
-        seen.gradients, fresh, seen.params, value=seen.metrics["loss"]
-    )
-    moments, gradients = optimizer_state.moments_by_path(state), by_path(seen.gradients)
+    fresh = optimizer_state.restart(transform, seen.optimizer, seen.params)
+    steps, state = transform.update(seen.gradients, fresh, seen.params, value=seen.metrics["loss"])
+    moments = optimizer_state.moments_by_path(state)
+    gradients = by_path(seen.gradients)
     for path, step in by_path(steps).items():
-        if path in trained and trained[path].intake == "moment":
-            gradients[path] = moments[path].astype(step.dtype) / trained[path].gain
-        elif path in trained and trained[path].intake == "step":
-            scale = trained[path].gain * rate_share(seen)
+        if path not in trained:
+            continue
+        treatment = trained[path]
+        if treatment.intake == "moment":
+            gradients[path] = moments[path].astype(step.dtype) / treatment.gain
+        elif treatment.intake == "step":
+            scale = treatment.gain * rate_share(seen)
             gradients[path] = jnp.where(scale == 0, gradients[path], -step / scale)
     return jax.tree.unflatten(jax.tree.structure(steps), gradients.values())
 
 
 def require_followable(experiment: Experiment, paths: Sequence[str]) -> None:
-    """Raises `UsageError` unless another optimizer can take these weights and change no more."""
+    """Raises `UsageError` unless a lever can replace the update rule of these weights alone."""
     _require_accumulation(experiment)
     _require_schedule(experiment, paths)
     for path in paths:
@@ -103,7 +121,8 @@ def require_followable(experiment: Experiment, paths: Sequence[str]) -> None:
 
 
 def _require_accumulation(experiment: Experiment) -> None:
-    if optimizer_state.find(experiment.shapes[1], lambda node: isinstance(node, optax.ApplyEvery)):
+    _, state = experiment.shapes
+    if optimizer_state.find(state, lambda node: isinstance(node, optax.ApplyEvery)):
         raise UsageError(
             f"the arm cannot follow optax.apply_every. Use optax.MultiSteps. {_OTHER_LEVER}"
         )
@@ -117,9 +136,10 @@ def _require_accumulation(experiment: Experiment) -> None:
 
 
 def _require_schedule(experiment: Experiment, paths: Sequence[str]) -> None:
-    state, schedule = experiment.shapes[1], experiment.learning_rate
-    reacts = optax.contrib.ReduceLROnPlateauState
-    if optimizer_state.find(state, lambda node: isinstance(node, reacts)):
+    _, state = experiment.shapes
+    schedule = experiment.learning_rate
+    follows_loss = optax.contrib.ReduceLROnPlateauState
+    if optimizer_state.find(state, lambda node: isinstance(node, follows_loss)):
         raise UsageError(
             "the optimizer's rate follows the loss, which the arm cannot. Give it a schedule. "
             + _OTHER_LEVER
@@ -132,10 +152,10 @@ def _require_schedule(experiment: Experiment, paths: Sequence[str]) -> None:
                 f"State it: {how}. For a fixed rate, that is optax.constant_schedule(RATE)."
             )
         return
-    wanted = _rates(schedule) if callable(schedule) else np.ones(len(CLOCKS))
+    stated = _rates(schedule) if callable(schedule) else np.ones(len(CLOCKS))
     for path in paths:
-        sizes = experiment.behaviour.trained[path].sizes
-        is_off = abs(sizes / sizes.max() - wanted / wanted.max()) > 0.005
+        measured = experiment.behaviour.trained[path].sizes
+        is_off = abs(measured / measured.max() - stated / stated.max()) > 0.005
         if is_off.any() and not callable(schedule):
             raise UsageError(
                 f"the optimizer hides a schedule, and the arm must follow it. State it: {how}."
@@ -149,11 +169,13 @@ def _require_schedule(experiment: Experiment, paths: Sequence[str]) -> None:
 
 @functools.lru_cache(maxsize=8)
 def _rates(schedule: optax.Schedule) -> np.ndarray:
+    """Returns the schedule's rates at the updates where the optimizer was measured."""
     return _evaluate(schedule, CLOCKS)
 
 
 @functools.lru_cache(maxsize=8)
 def _peak(schedule: optax.Schedule) -> float:
+    """Returns the schedule's highest rate, over every early update and a sample of later ones."""
     clocks = np.append(np.arange(2**18), np.geomspace(2**18, MOST_UPDATES, 2**14))
     peak = _evaluate(schedule, clocks.astype(np.int32)).max()
     if not 0 < peak < np.inf:

@@ -1,26 +1,49 @@
-"""What the levers on the weights have in common."""
+"""Levers that change the weights directly, and helpers that pick out a part of the weights.
 
+A part is `all` weights, the `hidden` matrices, or one half of attention's lookup: `match` (the
+query and key matrices) or `copy` (the value and output matrices).
+"""
+
+import dataclasses
+import functools
 import itertools
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, cast
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from plateau_jax import keys
+from plateau_jax.analysis.rules import MOST_UPDATES
+from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.arguments import Observation
+from plateau_jax.levers.arguments import (
+    ADDS,
+    REPLACES,
+    SCALES,
+    Check,
+    Departure,
+    Evidence,
+    Measure,
+    Moment,
+    Observation,
+    Start,
+    StartMeasure,
+    mean,
+)
+from plateau_jax.levers.base import FROM_CHECKPOINT, FadingLever, Lever, share_of_wait
 from plateau_jax.models.base import Params, by_path, path_name
 
 HALVES = ("copy", "match")
 
 
 def part_names(experiment: Experiment, part: str) -> list[str]:
-    """The leaves of `all` weights, of the `hidden` matrices, or of the `copy` or `match` half.
-
-    Those that the optimizer leaves frozen are in no part.
-    """
-    trained, hidden = experiment.behaviour.trained, experiment.hidden_matrices
+    """Returns the paths of the leaves in a part, without those that the optimizer freezes."""
+    trained = experiment.behaviour.trained
+    hidden = experiment.hidden_matrices
     if part == "all":
         return [path for path in by_path(experiment.shapes[0]) if path in trained]
     paths = hidden if part == "hidden" else experiment.model.half(part, hidden)
@@ -28,27 +51,29 @@ def part_names(experiment: Experiment, part: str) -> list[str]:
 
 
 def require_part(experiment: Experiment, part: str) -> None:
-    if not part_names(experiment, "all"):
+    """Raises `UsageError` unless the model trains some weights in this part."""
+    trained = part_names(experiment, "all")
+    if not trained:
         raise UsageError("the optimizer moves no weight. Give it a rate above 0.")
     if not part_names(experiment, part):
         raise UsageError(
             f"the model trains no {part} weight matrix that its names give away. Make it with "
-            f"parts={{{part!r}: REGEX}}, for paths such as {part_names(experiment, 'all')[-1]}."
+            f"parts={{{part!r}: REGEX}}, for paths such as {trained[-1]}."
         )
 
 
 def take(tree: Params, experiment: Experiment, part: str) -> dict[str, jax.Array]:
-    """One part of a tree shaped like the parameters, by name. Hidden matrices come as 2-D."""
+    """Returns one part of a tree shaped like the weights, by path. Hidden matrices come as 2-D."""
     leaves = by_path(tree)
-    shapes = experiment.hidden_matrices
-    return {
-        name: leaves[name].reshape(shapes.get(name, leaves[name].shape))
-        for name in part_names(experiment, part)
-    }
+    taken = {}
+    for path in part_names(experiment, part):
+        shape = experiment.hidden_matrices.get(path, leaves[path].shape)
+        taken[path] = leaves[path].reshape(shape)
+    return taken
 
 
 def put(tree: Params, replacements: Mapping[str, jax.Array]) -> Params:
-    """The inverse of `take`."""
+    """Returns the tree with the leaves at these paths replaced. It is the inverse of `take`."""
 
     def replace(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
         return replacements.get(path_name(path), leaf).reshape(leaf.shape)
@@ -57,35 +82,240 @@ def put(tree: Params, replacements: Mapping[str, jax.Array]) -> Params:
 
 
 def hidden_or_all(tree: Params, experiment: Experiment) -> Params:
+    """Returns the hidden matrices, or the whole tree if the model has none."""
     return take(tree, experiment, "hidden") or tree
 
 
 def rms(tree: Any) -> jax.Array:
-    """Over every number of the tree; NaN if it has none."""
+    """Returns the root mean square of every number in a tree, or NaN if it has none."""
     leaves = jax.tree.leaves(tree)
-    total = sum((jnp.square(leaf).sum() for leaf in leaves), jnp.zeros(()))
-    return jnp.sqrt(total / sum(leaf.size for leaf in leaves))
-
-
-def difference(after: Any, before: Any) -> Any:
-    return jax.tree.map(jnp.subtract, after, before)
+    squares = sum((jnp.square(leaf).sum() for leaf in leaves), jnp.zeros(()))
+    return jnp.sqrt(squares / sum(leaf.size for leaf in leaves))
 
 
 def normal_like(key: jax.Array, tree: Any) -> Any:
-    """Standard normal noise for every leaf, from one call to the generator."""
+    """Returns standard normal noise for every leaf, from one call to the generator."""
     leaves, structure = jax.tree.flatten(tree)
-    *cuts, total = itertools.accumulate(leaf.size for leaf in leaves)
-    parts = jnp.split(jax.random.normal(key, (total,)), cuts)
-    return jax.tree.map(
-        lambda p, leaf: p.reshape(leaf.shape), jax.tree.unflatten(structure, parts), tree
-    )
+    *cuts, size = itertools.accumulate(leaf.size for leaf in leaves)
+    pieces = jnp.split(jax.random.normal(key, (size,)), cuts)
+    noise = [piece.reshape(leaf.shape) for piece, leaf in zip(pieces, leaves, strict=True)]
+    return jax.tree.unflatten(structure, noise)
 
 
 def movement(seen: Observation) -> jax.Array:
-    """The RMS of the optimizer's step in the hidden matrices, or with none, in all weights."""
+    """Returns the RMS of the optimizer's step in the hidden matrices, or with none, in all."""
     return rms(hidden_or_all(seen.updates.replaced, seen.experiment))
 
 
 def weight_rms(seen: Observation) -> jax.Array:
-    """The size of those weights."""
+    """Returns the RMS of the hidden matrices, or with none, of all weights."""
     return rms(hidden_or_all(seen.params, seen.experiment))
+
+
+def _added_noise(seen: Observation) -> dict[str, jax.Array]:
+    added = optax.tree.sub(seen.updates.final, seen.updates.scaled)
+    return take(added, seen.experiment, "hidden")
+
+
+def noise_rms(seen: Observation) -> jax.Array:
+    """Returns the RMS of what was added to the step, to compare with `movement`."""
+    return rms(_added_noise(seen))
+
+
+@functools.cache  # one function for each part, so that arms share it
+def _noise_measure(part: str) -> Measure:
+    """Returns a measure of the noise's RMS over each matrix's own, averaged over a part."""
+
+    def measure(seen: Observation) -> jax.Array:
+        noise = _added_noise(seen)
+        matrices = take(seen.params, seen.experiment, part)
+        ratios = [rms(noise[path]) / rms(matrix) for path, matrix in matrices.items()]
+        return jnp.nanmean(jnp.stack(ratios))
+
+    measure.__name__ = f"{part}_noise"
+    return measure
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightNoise(FadingLever):
+    """Adds Gaussian noise to the weights at every update, at `size` times each matrix's RMS.
+
+    Its `leaves` are the `hidden` matrices, the `match` half (Q, K) or the `copy` half (V, O).
+    It fades out over `fade` updates. With `fade=0` it stays.
+
+    Attributes:
+        size: The noise's standard deviation at the branch point, over the matrix's RMS.
+        leaves: The matrices that get noise: `"hidden"`, `"match"` or `"copy"`.
+        fade: The updates until the noise is gone. By default, half of `test.usual_wait`.
+    """
+
+    name = "weight_noise"
+    examples = ("size=3e-3", "fade=0", "leaves=match")
+    stage = ADDS
+
+    size: float = setting(1e-3, at_least=1e-6, at_most=1)
+    leaves: Literal["hidden", "match", "copy"] = setting("hidden", static=True)
+
+    @property
+    def measures(self) -> Sequence[Measure]:
+        return _noise_measure(self.leaves), noise_rms, movement
+
+    def resolve(self, experiment: Experiment) -> Self:
+        require_part(experiment, self.leaves)
+        return super().resolve(experiment)
+
+    def _size(self, clock: Any) -> Any:
+        return self.size * self.strength(clock)
+
+    def update(
+        self, updates: optax.Updates, seen: Observation, now: Moment
+    ) -> tuple[optax.Updates, Any]:
+        steps = take(updates, now.experiment, self.leaves)
+        matrices = take(seen.params, now.experiment, self.leaves)
+        noise = normal_like(now.key, steps)
+        size = self._size(now.clock)
+        noisy_steps = {}
+        for path, step in steps.items():
+            noisy_steps[path] = step + size * rms(matrices[path]) * noise[path]
+        return put(updates, noisy_steps), ()
+
+    def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
+        size = evidence.follows(_noise_measure(self.leaves), self._size, 0.1)
+        return [size, evidence.report(noise_rms), evidence.report(movement)]
+
+
+def _hidden_vector(params: Params, experiment: Experiment) -> jax.Array:
+    leaves = jax.tree.leaves(hidden_or_all(params, experiment))
+    return jnp.concatenate([leaf.ravel() for leaf in leaves])
+
+
+def start_rms(seen: Departure) -> jax.Array:
+    """Returns the hidden matrices' RMS after shrinking. The control's is the RMS before."""
+    return rms(_hidden_vector(seen.params.scaled, seen.experiment))
+
+
+def size_left(seen: Departure) -> jax.Array:
+    """Returns the hidden matrices' RMS after shrinking, over their RMS before."""
+    return start_rms(seen) / rms(_hidden_vector(seen.params.replaced, seen.experiment))
+
+
+def fresh_rms(seen: Departure) -> jax.Array:
+    """Returns the RMS of newly initialised hidden matrices, from a draw of its own."""
+    fresh, _ = seen.experiment.init(keys.root("fresh size"))
+    return rms(_hidden_vector(fresh, seen.experiment))
+
+
+def fresh_share(seen: Departure) -> jax.Array:
+    """Returns the RMS of the new weights' component orthogonal to the old, over `fresh_rms`."""
+    old = _hidden_vector(seen.params.replaced, seen.experiment)
+    new = _hidden_vector(seen.params.scaled, seen.experiment)
+    along_old = old * (new @ old) / (old @ old)
+    return rms(new - along_old) / fresh_rms(seen)
+
+
+@dataclasses.dataclass(frozen=True)
+class ShrinkPerturb(Lever):
+    """Sets every weight, once, to `keep` times itself plus `fresh` times a newly initialised one.
+
+    This is shrink and perturb (Ash and Adams 2020).
+
+    Attributes:
+        keep: The multiplier of the trained weights.
+        fresh: The multiplier of the newly initialised weights.
+    """
+
+    name = "shrink_perturb"
+    examples = ("keep=0.8,fresh=0.2",)
+    stage = SCALES
+    start_measures = (start_rms, size_left, fresh_rms, fresh_share)
+
+    keep: float = setting(0.6, at_least=0, at_most=1)
+    fresh: float = setting(0.1, at_least=0, at_most=1)
+
+    def validate(self) -> None:
+        if self.fresh == 0 and self.keep in (0, 1):
+            raise UsageError("with fresh=0, keep must be above 0 and under 1.")
+
+    def start(self, params: Params, at: Start) -> Params:
+        fresh, _ = at.experiment.init(at.key)
+        mixed = jax.tree.map(lambda old, new: self.keep * old + self.fresh * new, params, fresh)
+        return put(params, take(mixed, at.experiment, "all"))
+
+    def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
+        curve = evidence.treated
+        rms_before = mean(start_rms, curve) / mean(size_left, curve)
+        # The old and the fresh weights are nearly orthogonal, so their squared sizes add.
+        expected_left = math.hypot(self.keep, self.fresh * mean(fresh_rms, curve) / rms_before)
+        is_fresh = abs(mean(fresh_share, curve) - self.fresh) <= 0.1 * self.fresh + 1e-4
+        return [
+            evidence.near(size_left, expected_left, 0.05),
+            evidence.require(fresh_share, f"about {self.fresh:.3g}", is_fresh),
+            evidence.report(start_rms),
+        ]
+
+
+def _distance_measure(part: str) -> StartMeasure:
+    """Returns a measure of how far a swap moved a part, over the part's own RMS."""
+
+    def measure(seen: Departure) -> jax.Array:
+        old = take(seen.params.untouched, seen.experiment, part)
+        new = take(seen.params.replaced, seen.experiment, part)
+        return rms(optax.tree.sub(new, old)) / rms(old)
+
+    measure.__name__ = f"{part}_distance"
+    return measure
+
+
+_DISTANCES = {part: _distance_measure(part) for part in (*HALVES, "all")}
+
+
+@dataclasses.dataclass(frozen=True)
+class SwapHalf(Lever):
+    """Swaps in weights, once, from the same seed's later checkpoint at the update `at`.
+
+    It takes the `copy` half (V, O), the `match` half (Q, K) or `all` weights. The optimizer's
+    state stays.
+
+    Attributes:
+        half: The weights to take: `"copy"`, `"match"` or `"all"`.
+        at: The later checkpoint's update. By default, the next checkpoint from 5/8 of
+            `test.usual_wait` after the branch point.
+    """
+
+    name = "swap_half"
+    commands = (FROM_CHECKPOINT,)
+    examples = ("half=match/all",)
+    stage = REPLACES
+    start_measures = tuple(_DISTANCES.values())
+
+    half: Literal["copy", "match", "all"] = setting("copy", static=True)
+    at: int | None = setting(None, at_least=1, at_most=MOST_UPDATES, static=True)
+
+    @property
+    def borrows(self) -> int | None:
+        return self.at
+
+    def resolve(self, experiment: Experiment) -> Self:
+        require_part(experiment, self.half)
+        branch_at = experiment.baseline.branch_at
+        at = self.at or experiment.next_checkpoint(branch_at + share_of_wait(experiment, 5 / 8))
+        if at <= branch_at:
+            raise UsageError(f"at must be after the branch point, update {branch_at}, not {at}.")
+        return dataclasses.replace(self, at=at)
+
+    def start(self, params: Params, at: Start) -> Params:
+        later_params = at.later[cast(int, self.at)]
+        return put(params, take(later_params, at.experiment, self.half))
+
+    def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
+        checks = []
+        for part, measure in _DISTANCES.items():
+            if not part_names(experiment, part):
+                continue
+            distance = mean(measure, evidence.treated)
+            should_move = self.half in (part, "all") or part == "all"
+            if should_move:
+                checks.append(evidence.require(measure, "above 0", distance > 0))
+            else:
+                checks.append(evidence.require(measure, "0", distance == 0))
+        return checks
