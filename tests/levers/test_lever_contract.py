@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import types
 
+import chex
 import jax
 import numpy as np
 import optax
@@ -12,7 +14,7 @@ import pytest
 from helpers import Driver, assert_same_path, branch, flat, is_delivered, ready, tiny
 
 import plateau_jax as pj
-from plateau_jax.commands.arms import LEVERS, read_arms, resolve_arms
+from plateau_jax.commands.arms import LEVERS, arm_help, read_arms, resolve_arms
 from plateau_jax.engine import advance
 from plateau_jax.levers.base import code_key
 
@@ -23,37 +25,52 @@ every_lever = pytest.mark.parametrize("kind", LEVERS.values(), ids=list(LEVERS))
 
 
 def two_doses(kind, experiment):
-    """The default and the first example; for a lever with no default, the first two."""
+    """Returns the default and the first example. For a lever with no default, the first two."""
     doses = []
     for typed in ("", *kind.examples):
         for arm in read_arms(f"{kind.name}:{typed}", kind.commands[0]):
-            with contextlib.suppress(pj.UsageError):
-                doses += ready(experiment, arm.label) if len(doses) < 2 else ()
+            if len(doses) < 2:
+                with contextlib.suppress(pj.UsageError):
+                    doses += ready(experiment, arm.label)
     return doses[0], doses[-1]
 
 
+def task_of(kind):
+    return kind.tasks[0] if kind.tasks else "mqar"
+
+
+def of_branch(stacked, index):
+    return jax.tree.map(lambda array: array[index], stacked)
+
+
 def scheduled(task, **settings):
-    """A warm-up and a cosine, which is the harder case. Other tests train at a fixed rate."""
+    """Returns an experiment with a warm-up and a cosine. Other tests train at a fixed rate."""
     optimizer = optax.adamw(SCHEDULE, weight_decay=0.01)
     return dataclasses.replace(tiny(task, **settings), optimizer=optimizer, learning_rate=SCHEDULE)
 
 
 @functools.cache
 def screen(task):
-    """Every lever of a task, closed, open and at another dose, in two programs.
+    """Trains every lever of a task closed (off), open (on) and at another dose, in two programs.
 
     One batches its branches, and the other runs each alone. Two programs a lever would do the
     same, at ten times the compilation.
     """
     experiment = scheduled(task, tile_width=4)
-    kinds = [kind for kind in LEVERS.values() if (kind.tasks or ("mqar",))[0] == task]
+    kinds = [kind for kind in LEVERS.values() if task_of(kind) == task]
     doses = {kind: two_doses(kind, experiment) for kind in kinds}
-    branches = [branch(1, *v) for a, b in doses.values() for v in ((), (a,), (a,), (b,))]
-    traces, step = [], advance.step
+    branches = []
+    for lever, other in doses.values():  # as CONTROL, CLOSED, OPEN and OTHER
+        branches += [branch(1), branch(1, lever), branch(1, lever), branch(1, other)]
+    traced_levers = []
+    step = advance.step
+
+    def recording_step(group, *args):
+        traced_levers.extend(group.levers.values())
+        return step(group, *args)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            advance, "step", lambda group, *args: traces.append(group) or step(group, *args)
-        )
+        patch.setattr(advance, "step", recording_step)
         driver = Driver(experiment, branches)
     # Closed from the start, a lever has not acted at the branch point either.
     is_closed = np.arange(len(branches)) % 4 == CLOSED
@@ -67,11 +84,12 @@ def screen(task):
             lever=doses[kind][0],
             other=doses[kind][1],
             start=flat(driver.shared[0]),
+            params=[of_branch(state.params, 4 * index + role) for role in range(4)],
             weights=[flat(state.params, 4 * index + role) for role in range(4)],
             curves=curves[4 * index : 4 * index + 4],
             after_the_end=flat(after_the_end.params, 4 * index + OPEN),
             alone=flat(alone.params, index),
-            traced=[v for group in traces for v in group.levers.values() if type(v) is kind],
+            traced=[lever for lever in traced_levers if type(lever) is kind],
             is_padded=doses[kind][0].reshape(experiment.task) != experiment.task,
         )
         for index, kind in enumerate(kinds)
@@ -80,21 +98,20 @@ def screen(task):
 
 @pytest.fixture(params=LEVERS.values(), ids=list(LEVERS))
 def trial(request):
-    return screen((request.param.tasks or ("mqar",))[0])[request.param]
+    return screen(task_of(request.param))[request.param]
 
 
 def test_closed_it_is_the_control(trial):
     if trial.is_padded:  # which changes the rounding
         assert_same_path(trial.weights[CLOSED], trial.weights[CONTROL], trial.start)
     else:
-        np.testing.assert_array_equal(trial.weights[CLOSED], trial.weights[CONTROL])
+        chex.assert_trees_all_equal(trial.params[CLOSED], trial.params[CONTROL])
 
 
 def test_open_it_differs(trial):
     assert np.isfinite(trial.weights).all()
-    opened, closed = (
-        np.linalg.norm(trial.weights[i] - trial.weights[CONTROL]) for i in (OPEN, CLOSED)
-    )
+    opened = np.linalg.norm(trial.weights[OPEN] - trial.weights[CONTROL])
+    closed = np.linalg.norm(trial.weights[CLOSED] - trial.weights[CONTROL])
     assert opened > 100 * closed
 
 
@@ -126,20 +143,33 @@ def test_a_dose_sweep_traces_once(trial):
 @pytest.mark.parametrize("size", ["small", "paper"])
 def test_its_examples_fit_the_presets_and_their_labels_parse_back(kind, size):
     for typed in kind.examples:
-        arms, fitted = read_arms(f"{kind.name}:{typed}", kind.commands[0]), 0
+        arms = read_arms(f"{kind.name}:{typed}", kind.commands[0])
         assert [read_arms(arm.label, kind.commands[0])[0] for arm in arms] == arms
+        fitted = 0
         for task in kind.tasks or ("mqar", "graded"):
             with contextlib.suppress(pj.UsageError):
                 fitted += bool(resolve_arms(arms, pj.preset(task, size)))
         assert fitted
 
 
+@every_lever
+def test_its_docstring_describes_each_dose(kind):
+    _, _, attributes = inspect.getdoc(kind).partition("\nAttributes:")
+    for field in dataclasses.fields(kind):
+        assert f"\n    {field.name}: " in attributes
+
+
+def test_the_list_of_arms_stops_before_a_docstrings_sections():
+    listed = arm_help("mqar")
+    assert "Orthogonalises each hidden matrix" in listed
+    assert "Attributes:" not in listed and ">>>" not in listed
+
+
 def test_measures_that_share_a_name_are_one_function():
-    levers = [
-        arm.levers[0]
-        for kind in LEVERS.values()
-        for typed in ("", *kind.examples)
-        for arm in read_arms(f"{kind.name}:{typed}", kind.commands[0])
-    ]
-    measures = {m for lever in levers for m in (*lever.measures, *lever.start_measures)}
+    measures = set()
+    for kind in LEVERS.values():
+        for typed in ("", *kind.examples):
+            for arm in read_arms(f"{kind.name}:{typed}", kind.commands[0]):
+                (lever,) = arm.levers
+                measures.update(lever.measures, lever.start_measures)
     assert len({measure.__name__ for measure in measures}) == len(measures)

@@ -3,6 +3,7 @@
 import dataclasses
 import types
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -36,6 +37,8 @@ ARMS = [
 
 
 class Screen:
+    """Trains the control and these arms side by side, on one data order."""
+
     def __init__(self, experiment, arms, updates):
         self.experiment = experiment
         self.levers = {"control": ()} | {arm: ready(experiment, arm) for arm in arms}
@@ -64,10 +67,13 @@ def graded():
     return Screen(tiny("graded", **settings), [*arms, "mastery_gate:floor=0.001"], 60)
 
 
-def changed(ours, theirs):
-    """The modules whose weights differ."""
-    pairs = zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(theirs), strict=True)
-    return {path[-2].key for (path, a), b in pairs if not np.array_equal(a, b)}
+def assert_only_changed(modules, params, before):
+    """Asserts that these modules of the first block differ, and that no other weight does."""
+    block = dict(params["block_0"])
+    for name in modules:
+        assert not np.array_equal(flat(block[name]), flat(before["block_0"][name]))
+        block[name] = before["block_0"][name]
+    chex.assert_trees_all_equal({**params, "block_0": block}, before)
 
 
 @pytest.mark.parametrize(
@@ -121,12 +127,17 @@ def test_sharpening_and_score_noise_lower_attention_entropy(mqar):
 
 def test_entropy_and_source_surprise_match_numpy(mqar):
     key = keys.stream(jax.random.fold_in(keys.root("order", 1), 0), "rows")
-    task, params, found = mqar.experiment.task, mqar.driver.shared[0], []
+    task = mqar.experiment.task
+    params = mqar.driver.shared[0]
+    found = []
+
+    def tap(scores):
+        found.append(attend(scores))
+        return found[-1]
 
     @jax.jit
     def look():
         (rows,) = task.draw(key, 16, task.knobs())
-        tap = lambda scores: found.append(attend(scores)) or found[-1]  # noqa: E731
         mqar.experiment.model.logits(params, rows.tokens, rows.slots - 1, tap)
         return rows.tokens, found[0]
 
@@ -134,7 +145,8 @@ def test_entropy_and_source_surprise_match_numpy(mqar):
     surprises = []
     for row, by_head in zip(tokens, weights, strict=True):
         for slot, asked in enumerate(range(2, len(row), 2)):
-            if sources := [p + 1 for p in range(0, asked, 2) if row[p] == row[asked]]:
+            sources = [p + 1 for p in range(0, asked, 2) if row[p] == row[asked]]
+            if sources:
                 surprises.append(-np.log(by_head[:, slot, sources].sum(axis=-1).mean()))
     entropy = -(weights * np.log(weights + 1e-30)).sum(axis=-1).mean()
     measured = mqar.of("control", mqar.first_metrics)
@@ -143,7 +155,8 @@ def test_entropy_and_source_surprise_match_numpy(mqar):
 
 
 def test_shrink_and_perturb_leaves_the_posts_share_of_the_weights(mqar):
-    before, after = mqar.driver.shared[0], mqar.of("shrink_perturb", mqar.driver.start.params)
+    before = mqar.driver.shared[0]
+    after = mqar.of("shrink_perturb", mqar.driver.start.params)
     hidden = [
         flat([p["block_0"][k] for k in ("query", "key", "value", "output")])
         for p in (before, after)
@@ -156,14 +169,14 @@ def test_shrink_and_perturb_leaves_the_posts_share_of_the_weights(mqar):
 
 def test_levers_on_one_half_touch_only_that_half(mqar):
     swapped = mqar.of("swap_half:half=match", mqar.driver.start.params)
-    assert changed(swapped, mqar.driver.shared[0]) == {"query", "key"}
+    assert_only_changed({"query", "key"}, swapped, mqar.driver.shared[0])
     control = mqar.of("control", mqar.second.params)
     for arm, modules in {
         "half_rate": {"value", "output"},
         "weight_noise:leaves=match": {"query", "key"},
         "fresh_adamw:lr=1e-3,leaves=hidden": {"query", "key", "value", "output"},
     }.items():
-        assert changed(mqar.of(arm, mqar.second.params), control) == modules
+        assert_only_changed(modules, mqar.of(arm, mqar.second.params), control)
     start, ours, theirs = (
         params["block_0"]["value"]["kernel"]
         for params in (mqar.driver.shared[0], mqar.of("half_rate", mqar.second.params), control)
@@ -172,9 +185,8 @@ def test_levers_on_one_half_touch_only_that_half(mqar):
 
 
 def test_fresh_adamw_at_the_experiments_rate_is_the_fresh_control(mqar):
-    ours, theirs = (
-        flat(mqar.of(a, mqar.last.params)) for a in ("fresh_adamw:lr=2.5e-4", "control")
-    )
+    ours = flat(mqar.of("fresh_adamw:lr=2.5e-4", mqar.last.params))
+    theirs = flat(mqar.of("control", mqar.last.params))
     assert_same_path(ours, theirs, flat(mqar.driver.shared[0]))
 
 
@@ -212,8 +224,10 @@ def test_restatements_join_at_the_gate_and_not_at_the_tasks_own_update(graded):
 
 
 def test_the_mastery_gate_opens_after_a_whole_interval_at_the_floor_and_stays_open():
-    experiment, gate = tiny("graded", **{"evaluation.every": 2}), pj.levers.MasteryGate(0.9)
-    state, shares = gate.init(None, experiment), []
+    experiment = tiny("graded", **{"evaluation.every": 2})
+    gate = pj.levers.MasteryGate(0.9)
+    state = gate.init(None, experiment)
+    shares = []
     for clock, accuracy in enumerate([0.5, 1.0, 1.0, 0.5, 0.85, 1.0, 0.1, 0.1, 0.1]):
         now = Moment(experiment, clock, None, state)
         shares.append(float(gate.knobs({}, now)["restatement_share"]))
