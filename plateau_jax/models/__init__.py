@@ -1,1 +1,1 @@
-"""Models: `init` and `logits` over opaque parameters."""
+"""Models: the built-in transformer, and adapters for a user's own."""

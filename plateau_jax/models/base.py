@@ -1,89 +1,92 @@
-"""What the engine asks of a model.
+"""The interface of a model, and the adapters that put a user's model behind it.
 
-Shapes: B rows, L tokens a row, Q queries a row, H heads, V logits, N positions of all rows.
+Shapes: B rows, L tokens a row, Q queries a row, V logits, N queries of all rows.
 """
 
 import abc
+import dataclasses
+import functools
+import inspect
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-Params = Any
-Matrices = dict[str, tuple[int, int]]  # a leaf's path, and its shape as a matrix
+from plateau_jax import keys
+from plateau_jax.errors import UsageError, checking_shapes, unknown, users_code
+from plateau_jax.models.kernels import look_up
+from plateau_jax.models.tap import Scores, attend, listening
 
+Params = Any
+"""A model's parameters: any tree of float arrays."""
+
+Matrices = dict[str, tuple[int, int]]
+"""The paths of some parameters, each with its shape as a matrix."""
+
+Tap = Callable[[Scores], jax.Array]
+"""A function from one layer's scores to its attention weights. It may record or change them."""
+
+# How the roles of a model's weights are guessed from their paths.
+_PARTS = ("hidden", "copy", "match")
 _NOT_HIDDEN = re.compile(r"emb|head|logit|norm|bias|qkv|c_attn|wte|wpe|(^|/)pos", re.IGNORECASE)
-_HALVES = {
-    half: re.compile(rf"(^|/)(w_?|to_)?({names})(_?proj)?(/|$)", re.IGNORECASE)
-    for half, names in {"copy": "value|v|output|out|o", "match": "query|q|key|k"}.items()
-}
-# These are hidden even where a side is as long as the vocabulary.
 _ATTENTION = re.compile(r"att(n|ention)|(^|/)(query|key|value)/", re.IGNORECASE)
 _HEADS_LAST = re.compile(r"(^|/)(query|key|value)/")
+_HALVES = {
+    "copy": re.compile(r"(^|/)(w_?|to_)?(value|v|output|out|o)(_?proj)?(/|$)", re.IGNORECASE),
+    "match": re.compile(r"(^|/)(w_?|to_)?(query|q|key|k)(_?proj)?(/|$)", re.IGNORECASE),
+}
 
-
-class Scores(NamedTuple):
-    """One layer's attention, just before the softmax."""
-
-    layer: int
-    values: jax.Array  # BxHxQxL
-    visible: jax.Array  # broadcasts to BxHxQxL
-    queries: jax.Array  # BxQ, or 1xQ; the position that each row of scores belongs to
-
-
-# A tap turns scores into attention weights. It may read them, or change them, on the way.
-Tap = Callable[[Scores], jax.Array]
+# The arguments that switch a module's dropout, each with its value in training.
+_FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
+_NEWER_FLAGS = {"is_train": True, "enable_dropout": True, "use_dropout": True, "inference": False}
+_STATEFUL = "The model keeps {}, and a branch carries only parameters. Use layers with no state."
 
 
 class Block(NamedTuple):
     """Rows of one length, as a model takes them."""
 
     tokens: jax.Array  # BxL
-    at: jax.Array  # BxQ; the positions after which logits are wanted
+    at: jax.Array  # BxQ; the positions whose next token is to be predicted
     tap: Tap | None = None  # None if nothing reads or changes the attention
 
 
-def attend(scores: Scores) -> jax.Array:
-    """The tap that changes nothing."""
-    return jax.nn.softmax(jnp.where(scores.visible, scores.values, -jnp.inf), axis=-1)
-
-
 def path_name(path: jax.tree_util.KeyPath) -> str:
-    """A leaf's path, as in `block_0/query/kernel`."""
+    """Returns a leaf's path as text, as in `block_0/query/kernel`."""
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def by_path(tree: Params) -> dict[str, Any]:
-    """The leaves by their paths, in the tree's order."""
+    """Returns the leaves by their paths, in the tree's order."""
     return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def shapes_by_path(tree: Params) -> dict[str, tuple[int, ...]]:
+    """Returns the leaves' shapes by their paths."""
     return {path: leaf.shape for path, leaf in by_path(tree).items()}
 
 
-def as_matrices(params: Params) -> Matrices:
-    """Every leaf that can be seen as a matrix."""
+def _as_matrices(params: Params) -> Matrices:
+    """Returns every leaf with two or three axes, seen as a matrix."""
     matrices = {}
-    for path, leaf in jax.tree.leaves_with_path(params):
-        name, shape = path_name(path), leaf.shape
+    for path, shape in shapes_by_path(params).items():
         if len(shape) in (2, 3):
             # Flax keeps heads as an axis: last in query, key and value, first in the output.
-            split = 1 if _HEADS_LAST.search(name) else -1
-            matrices[name] = (math.prod(shape[:split]), math.prod(shape[split:]))
+            split = 1 if _HEADS_LAST.search(path) else -1
+            matrices[path] = (math.prod(shape[:split]), math.prod(shape[split:]))
     return matrices
 
 
 class Model(abc.ABC):
-    """A causal sequence model.
+    """A causal model from tokens of shape (rows, length) to logits of shape (rows, length, vocab).
 
-    Make one with `from_functions`, `from_linen` or `from_nnx`. Nothing else here is public. Each
-    takes `parts`: regular expressions for the paths of the `hidden`, `copy` and `match` weights,
-    where their names do not say.
+    Use `Transformer`, or wrap your own with `from_functions`, `from_linen` or `from_nnx`. The other
+    members are internal. A model may keep no state that changes, such as batch statistics.
     """
 
     @staticmethod
@@ -93,68 +96,111 @@ class Model(abc.ABC):
         *,
         parts: Mapping[str, str] | None = None,
     ) -> "Model":
-        """`init(key)` gives the parameters, and `apply(params, tokens)` the BxLxV logits.
+        """Makes a model from two pure functions.
 
-        If `apply` has an argument `key`, it gets a random key in training, and None otherwise.
+        Args:
+            init: `init(key)` returns the parameters.
+            apply: `apply(params, tokens)` returns the logits. If it has an argument `key`, that
+                gets a random key in training, and None otherwise.
+            parts: Regular expressions for the paths of the weights that levers act on, where their
+                names do not say: `hidden` (the matrices between embedding and unembedding), `copy`
+                (attention's value and output) and `match` (its query and key).
+
+        Returns:
+            The model. It is first run and checked when a job uses it.
+
+        Raises:
+            UsageError: If `init` or `apply` is no function, or `parts` is not valid.
+
+        Example:
+            >>> import jax
+            >>> import plateau_jax as pj
+            >>> def init(key):
+            ...     return {"table": jax.random.normal(key, (16, 16))}
+            >>> def apply(params, tokens):
+            ...     return params["table"][tokens]
+            >>> bigram = pj.Model.from_functions(init, apply, parts={"hidden": "table"})
         """
-        from plateau_jax.models.adapters import from_functions
-
-        return from_functions(init, apply, parts)
+        return _wrap_functions(init, apply, dict(parts or {}))
 
     @staticmethod
     def from_linen(module: Any, *, parts: Mapping[str, str] | None = None) -> "Model":
-        """A Flax Linen module from BxL tokens to BxLxV logits.
+        """Makes a model from a Flax Linen module.
 
-        An argument such as `train`, `is_training` or `deterministic` is set for dropout.
+        Args:
+            module: A module from tokens to logits, with no variables but its parameters. For
+                dropout it gets the stream `dropout`, and an argument such as `train`,
+                `is_training` or `deterministic` is set if it has one.
+            parts: As in `from_functions`.
+
+        Returns:
+            The model. It is first run and checked when a job uses it.
+
+        Raises:
+            UsageError: If `module` is no Linen module, or `parts` is not valid.
+
+        Example:
+            >>> import flax.linen as nn
+            >>> import plateau_jax as pj
+            >>> model = pj.Model.from_linen(nn.Sequential([nn.Embed(16, 32), nn.Dense(16)]))
         """
-        from plateau_jax.models.adapters import from_linen
-
-        return from_linen(module, parts)
+        return _wrap_linen(module, dict(parts or {}))
 
     @staticmethod
     def from_nnx(build: Callable[..., Any], *, parts: Mapping[str, str] | None = None) -> "Model":
-        """`build(rngs)` makes a Flax NNX module from BxL tokens to BxLxV logits."""
-        from plateau_jax.models.adapters import from_nnx
+        """Makes a model from a function that builds a Flax NNX module.
 
-        return from_nnx(build, parts)
+        Args:
+            build: `build(rngs)` returns a module from tokens to logits. Its `train()` or `eval()`
+                is called, and each random stream gets a new key in each update. It may hold
+                variables besides its parameters, which nothing trains.
+            parts: As in `from_functions`.
+
+        Returns:
+            The model. It is first run and checked when a job uses it.
+
+        Raises:
+            UsageError: If `build` is no function, `parts` is not valid, or NNX cannot be imported.
+        """
+        return _wrap_nnx(build, dict(parts or {}))
 
     @abc.abstractmethod
     def init(self, key: jax.Array, vocab_size: int, output_size: int) -> Params:
-        """Fresh parameters."""
-
-    def for_rows(self, length: int) -> "Model":
-        """The model, told how long the rows are."""
-        return self
-
-    def variables(self, key: jax.Array) -> dict[str, jax.Array]:
-        """By path, the fresh arrays that it holds besides its parameters. Nothing trains them."""
-        return {}
-
-    def with_variables(self, variables: Mapping[str, Any]) -> "Model":
-        """The model, with these in place of its own."""
-        return self
-
-    def in_training(self, key: jax.Array) -> "Model":
-        """The model with its dropout on."""
-        return self
+        """Returns fresh parameters."""
 
     @abc.abstractmethod
     def logits(
         self, params: Params, tokens_BxL: jax.Array, at_BxQ: jax.Array, tap: Tap = attend
     ) -> jax.Array:
-        """BxQxV logits for the tokens that follow the positions `at_BxQ`."""
+        """Returns BxQxV logits for the tokens that follow the positions `at`."""
 
     def prepare(self, params: Params, dtype: DTypeLike, tokens: int) -> Any:
-        """The work on the parameters alone, done once for a batch of so many tokens."""
+        """Does the work that needs only the parameters, once for a batch of so many tokens."""
         return params
 
     def forward(self, prepared: Any, blocks: Sequence[Block]) -> jax.Array:
-        """NxV logits: those of each block's BxQ positions, one block after another."""
-        parts = []
+        """Returns NxV logits from what `prepare` gave, one block after another."""
+        logits = []
         for block in blocks:
             logits_BxQxV = self.logits(prepared, block.tokens, block.at, block.tap or attend)
-            parts.append(logits_BxQxV.reshape(block.at.size, -1))
-        return jnp.concatenate(parts)
+            logits.append(logits_BxQxV.reshape(block.at.size, -1))
+        return jnp.concatenate(logits)
+
+    def for_rows(self, length: int) -> "Model":
+        """Returns a model whose `init` suits rows of this length."""
+        return self
+
+    def in_training(self, key: jax.Array) -> "Model":
+        """Returns the model with its dropout on."""
+        return self
+
+    def variables(self, key: jax.Array) -> dict[str, jax.Array]:
+        """Returns fresh values of the arrays that are not parameters, by path."""
+        return {}
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Model":
+        """Returns the model with these variables in place of its own."""
+        return self
 
     @property
     def tokens_in_cache(self) -> int | None:
@@ -162,18 +208,199 @@ class Model(abc.ABC):
         return None
 
     def hidden_matrices(self, params: Params, vocab_size: int, output_size: int) -> Matrices:
-        """The weight matrices between the embedding and the unembedding.
+        """Returns the weight matrices between the embedding and the unembedding.
 
         This default goes by Flax's names and by shape. It leaves out fused QKV kernels, which
         are three matrices in one.
         """
-        return {
-            path: shape
-            for path, shape in as_matrices(params).items()
-            if (_ATTENTION.search(path) or (shape[0] != vocab_size and shape[1] != output_size))
-            and not _NOT_HIDDEN.search(re.sub("multihead", "", path, flags=re.IGNORECASE))
-        }
+        hidden = {}
+        for path, shape in _as_matrices(params).items():
+            if _NOT_HIDDEN.search(re.sub("multihead", "", path, flags=re.IGNORECASE)):
+                continue
+            has_vocab_side = shape[0] == vocab_size or shape[1] == output_size
+            if _ATTENTION.search(path) or not has_vocab_side:
+                hidden[path] = shape
+        return hidden
 
     def half(self, name: str, matrices: Matrices) -> list[str]:
-        """Among the hidden matrices, those of the `copy` half (V, O) or the `match` half (Q, K)."""
+        """Returns the paths in attention's `copy` half (V and O) or `match` half (Q and K)."""
         return [path for path in matrices if _HALVES[name].search(path)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OwnModel(Model):
+    """A user's model, as functions over opaque parameters.
+
+    Attributes:
+        make: `make(key, example_tokens)` returns the parameters.
+        apply: `apply(params, tokens, key)` returns BxLxV logits.
+        parts: As in `Model.from_functions`.
+        length: The length of the example row that `make` gets.
+        key: The key for dropout. None outside training.
+        had_other_dropout: Whether release 0.1.0 applied this model's dropout, if any, differently.
+        make_variables: Returns its other arrays from a key. `apply` then takes those as `saved`.
+    """
+
+    make: Callable[[jax.Array, jax.Array], Params]
+    apply: Callable[..., jax.Array]
+    parts: Mapping[str, str]
+    length: int = 2
+    key: jax.Array | None = None
+    had_other_dropout: bool = False
+    make_variables: Callable[[jax.Array], dict[str, jax.Array]] | None = None
+
+    def __post_init__(self) -> None:
+        for part, pattern in self.parts.items():
+            if part not in _PARTS:
+                raise unknown("part", part, _PARTS)
+            with users_code(f"The regular expression for {part}"):
+                re.compile(pattern)
+
+    def init(self, key: jax.Array, vocab_size: int, output_size: int) -> Params:
+        return self.make(key, jnp.zeros((1, self.length), jnp.int32))
+
+    def logits(
+        self, params: Params, tokens_BxL: jax.Array, at_BxQ: jax.Array, tap: Tap = attend
+    ) -> jax.Array:
+        with listening(tap, tokens_BxL):
+            logits_BxLxV = self.apply(params, tokens_BxL, self.key)
+        returned = getattr(logits_BxLxV, "shape", type(logits_BxLxV).__name__)
+        with checking_shapes(
+            f"For tokens of shape {tokens_BxL.shape}, the model returns {returned}. It must "
+            "return one array of logits, of shape (rows, length, vocab_size)."
+        ):
+            # In a list, or chex would take a returned tuple for several arrays to check.
+            chex.assert_shape([logits_BxLxV], [(*tokens_BxL.shape, None)])
+        return jax.vmap(look_up)(logits_BxLxV.astype(jnp.float32), jnp.asarray(at_BxQ))
+
+    def for_rows(self, length: int) -> Model:
+        return dataclasses.replace(self, length=length)
+
+    def in_training(self, key: jax.Array) -> Model:
+        return dataclasses.replace(self, key=key)
+
+    def variables(self, key: jax.Array) -> dict[str, jax.Array]:
+        return self.make_variables(key) if self.make_variables else {}
+
+    def with_variables(self, variables: Mapping[str, Any]) -> Model:
+        return dataclasses.replace(self, apply=functools.partial(self.apply, saved=variables))
+
+    def hidden_matrices(self, params: Params, vocab_size: int, output_size: int) -> Matrices:
+        guessed = {}
+        if "hidden" not in self.parts:
+            guessed = super().hidden_matrices(params, vocab_size, output_size)
+        hidden = {}
+        for path, shape in _as_matrices(params).items():
+            is_named = any(re.search(pattern, path) for pattern in self.parts.values())
+            if is_named or path in guessed:
+                hidden[path] = shape
+        return hidden
+
+    def half(self, name: str, matrices: Matrices) -> list[str]:
+        if name not in self.parts:
+            return super().half(name, matrices)
+        return [path for path in matrices if re.search(self.parts[name], path)]
+
+
+def _wrap_functions(
+    init: Callable[..., Params], apply: Callable[..., jax.Array], parts: Mapping[str, str]
+) -> OwnModel:
+    if not (callable(init) and callable(apply)):
+        raise UsageError("from_functions takes two functions: init(key) and apply(params, tokens).")
+    takes_key = "key" in inspect.signature(apply).parameters
+
+    def apply_with_key(params: Params, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
+        return apply(params, tokens, key=key) if takes_key else apply(params, tokens)
+
+    return OwnModel(lambda key, _: init(key), apply_with_key, parts)
+
+
+def _wrap_linen(module: nn.Module, parts: Mapping[str, str]) -> OwnModel:
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"from_linen takes a Linen module, as in MyModel(), not {module!r}.")
+
+    def make(key: jax.Array, tokens: jax.Array) -> Params:
+        variables = module.init(key, tokens, **_mode_flags(module, is_training=False))
+        for collection in variables:
+            if collection != "params":
+                raise UsageError(_STATEFUL.format(collection))
+        return variables["params"]
+
+    def apply(params: Params, tokens: jax.Array, key: jax.Array | None) -> Any:
+        rngs = None if key is None else {"dropout": key}
+        flags = _mode_flags(module, is_training=key is not None)
+        return module.apply({"params": params}, tokens, rngs=rngs, **flags)
+
+    has_newer_flag = any(name in _NEWER_FLAGS for name in _mode_flags(module, is_training=False))
+    return OwnModel(make, apply, parts, had_other_dropout=has_newer_flag)
+
+
+def _wrap_nnx(build: Callable[..., Any], parts: Mapping[str, str]) -> OwnModel:
+    try:
+        from flax import nnx  # only now, since some pairs of Flax and JAX cannot import it
+    except ImportError as error:
+        raise UsageError(
+            f"Flax cannot import NNX under this JAX ({error}). Upgrade Flax, or use an older JAX."
+        ) from None
+    if isinstance(build, nnx.Module) or not callable(build):
+        raise UsageError("from_nnx takes a function, as in lambda rngs: MyModel(rngs=rngs).")
+    other_variables = nnx.Not(nnx.Any(nnx.Param, nnx.RngState))
+
+    def make(key: jax.Array, _: jax.Array) -> Params:
+        module = build(nnx.Rngs(key))
+        if jax.tree.leaves(nnx.state(module, nnx.BatchStat)):
+            raise UsageError(_STATEFUL.format("batch statistics"))
+        return nnx.to_pure_dict(nnx.state(module, nnx.Param))
+
+    def variables_of(module: Any) -> dict[str, jax.Array]:
+        return by_path(nnx.to_pure_dict(nnx.state(module, other_variables)))
+
+    def load(module: Any, kind: Any, arrays: Mapping[str, Any]) -> None:
+        state = nnx.state(module, kind)
+        filled = jax.tree.map_with_path(
+            lambda path, own: jnp.asarray(arrays.get(path_name(path), own)), nnx.to_pure_dict(state)
+        )
+        nnx.replace_by_pure_dict(state, filled)
+        nnx.update(module, state)
+
+    def apply(params: Params, tokens: jax.Array, key: jax.Array | None, saved: Any = None) -> Any:
+        # A new module has this update's dropout. XLA drops its initial weights, which nothing uses.
+        fixed_key = keys.root("buffers")
+        module = build(nnx.Rngs(fixed_key, dropout=fixed_key if key is None else key))
+        load(module, nnx.Param, by_path(params))
+        if key is not None:  # whatever a stream is called, and wherever its seed came from
+            streams = nnx.state(module, nnx.RngKey)
+            nnx.update(module, jax.tree.map_with_path(functools.partial(_reseed, key), streams))
+        if saved:
+            load(module, other_variables, saved)
+        if key is None:
+            module.eval()
+        else:
+            module.train()
+
+        before = variables_of(module)
+        logits = module(tokens, **_mode_flags(module, is_training=key is not None))
+        for path, after in variables_of(module).items():
+            if after is not before.get(path, after):
+                raise UsageError(_STATEFUL.format(f"changing {path}"))
+        return logits
+
+    def make_variables(key: jax.Array) -> dict[str, jax.Array]:
+        return variables_of(build(nnx.Rngs(key)))
+
+    return OwnModel(make, apply, parts, make_variables=make_variables, had_other_dropout=True)
+
+
+def _reseed(key: jax.Array, path: jax.tree_util.KeyPath, old: jax.Array) -> jax.Array:
+    """Returns new keys for the NNX stream at `path`, in the shape of its `old` ones."""
+    return jax.random.split(keys.stream(key, path_name(path)), old.size).reshape(old.shape)
+
+
+def _mode_flags(module: Any, *, is_training: bool) -> dict[str, Any]:
+    """Returns the arguments that tell this module whether it is training."""
+    accepted = inspect.signature(module.__call__).parameters
+    flags = {}
+    for name, value_in_training in (_FLAGS | _NEWER_FLAGS).items():
+        if name in accepted:
+            flags[name] = value_in_training if is_training else not value_in_training
+    return flags

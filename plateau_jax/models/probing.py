@@ -1,17 +1,20 @@
-"""A user's model on fixed weights and rows: whether it is sound, and what tells it from others.
+"""Run a user's model on fixed weights and rows, to validate it and to recognise it later.
 
-Shapes: B rows, L tokens a row, V logits.
+Shapes: B rows, L tokens a row, Q positions checked, V logits.
 """
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from plateau_jax import devices, keys
-from plateau_jax.errors import UsageError, users_code
+from plateau_jax.errors import UsageError, checking_shapes, users_code
 from plateau_jax.models.base import Model, Params, path_name
 
-_ROWS, _NUMBERS_KEPT, _MOST_POSITIONS = 4, 16, 64
+_ROWS = 4
+_LOGITS_KEPT = 16
+_MOST_POSITIONS = 64
 _NOT_CAUSAL = (
     "The model is not causal: its logits depend on {}, so it would read the answers. Hide those "
     "from it: mask its attention, or get the weights from pj.tap(scores), which does."
@@ -19,28 +22,47 @@ _NOT_CAUSAL = (
 
 
 def probe(model: Model, shapes: Params, vocab_size: int, length: int) -> list[float]:
-    """A few logits, which any machine gives up to rounding. Raises `UsageError` if unsound."""
-    random = np.random.RandomState(0)  # its stream is frozen
-    params = _any_weights(shapes, random)
-    tokens_BxL = random.randint(vocab_size, size=(_ROWS, length), dtype=np.int32)
-    cut = length // 2
-    changed_BxL = tokens_BxL.copy()  # the first row after the cut, and all of the last row
-    changed_BxL[0, cut:], changed_BxL[-1] = (tokens_BxL[0, cut:] + 1) % vocab_size, 0
-    everywhere = np.broadcast_to(np.arange(length), tokens_BxL.shape)
+    """Validates a model, and returns a few of its logits, the same anywhere up to rounding.
 
-    def both(params: Params) -> jax.Array:
+    Raises:
+        UsageError: If the model fails, gives no usable logits, mixes rows or looks ahead.
+    """
+    random = np.random.RandomState(0)  # its stream is frozen
+    params = _random_weights(shapes, random)
+    tokens_BxL = random.randint(vocab_size, size=(_ROWS, length), dtype=np.int32)
+    # Change the second half of the first row, and all of the last row.
+    cut = length // 2
+    changed_BxL = tokens_BxL.copy()
+    changed_BxL[0, cut:] = (tokens_BxL[0, cut:] + 1) % vocab_size
+    changed_BxL[-1] = 0
+    at_BxL = np.broadcast_to(np.arange(length), tokens_BxL.shape)
+
+    def run_on_both(params: Params) -> jax.Array:
         return jax.lax.map(
-            lambda tokens: model.logits(params, tokens, jnp.asarray(everywhere)),
+            lambda tokens: model.logits(params, tokens, jnp.asarray(at_BxL)),
             jnp.stack([tokens_BxL, changed_BxL]),
         )
 
     with users_code("The model"), jax.default_matmul_precision("float32"):
-        logits_BxLxV, other_BxLxV = devices.run_once(both, params)
-    if logits_BxLxV.shape[-1] < vocab_size:
-        raise UsageError(
-            f"The model gives {logits_BxLxV.shape[-1]} logits, and the task has {vocab_size} "
-            "tokens. Give both one vocab_size."
-        )
+        logits_BxLxV, changed_logits_BxLxV = devices.run_once(run_on_both, params)
+    _require_logits(logits_BxLxV, vocab_size)
+    is_same_BxL = np.isclose(logits_BxLxV, changed_logits_BxLxV, rtol=1e-5, atol=1e-6).all(axis=-1)
+    if not is_same_BxL[1].all():
+        raise UsageError("The model's logits for one row depend on the others. Check its axes.")
+    if not is_same_BxL[0, :cut].all():
+        raise UsageError(_NOT_CAUSAL.format("later tokens"))
+    last_logits = np.nan_to_num(logits_BxLxV[:, -1].ravel())
+    return _evenly_spaced(last_logits, _LOGITS_KEPT).tolist()
+
+
+def _require_logits(logits_BxLxV: np.ndarray, vocab_size: int) -> None:
+    """Refuses an output that is too narrow, holds NaN, or is already a softmax."""
+    _, length, width = logits_BxLxV.shape
+    with checking_shapes(
+        f"The model gives {width} logits, and the task has {vocab_size} tokens. "
+        "Give both one vocab_size."
+    ):
+        chex.assert_axis_dimension_gteq(logits_BxLxV, -1, vocab_size)
     if np.isnan(logits_BxLxV).any():
         raise UsageError(
             f"The model gives NaN on tokens from 0 to {vocab_size - 1}, in rows of {length}. "
@@ -48,68 +70,86 @@ def probe(model: Model, shapes: Params, vocab_size: int, length: int) -> list[fl
         )
     if logits_BxLxV.min() >= 0 and np.allclose(logits_BxLxV.sum(axis=-1), 1, atol=0.01):
         raise UsageError("The model gives probabilities. Drop its last softmax, to give logits.")
-    is_moved_BxL = ~np.isclose(logits_BxLxV, other_BxLxV, rtol=1e-5, atol=1e-6).all(axis=-1)
-    if is_moved_BxL[1].any():
-        raise UsageError("The model's logits for one row depend on the others. Check its axes.")
-    if is_moved_BxL[0, :cut].any():
-        raise UsageError(_NOT_CAUSAL.format("later tokens"))
-    kept = np.nan_to_num(logits_BxLxV[:, -1].ravel())
-    return kept[np.linspace(0, kept.size - 1, _NUMBERS_KEPT).astype(int)].tolist()
 
 
 def require_causal(
     model: Model, shapes: Params, rows_BxL: np.ndarray, scored: np.ndarray, vocab_size: int
 ) -> None:
-    """Changes real rows from each `scored` position on. What predicts that one must not move."""
-    params, length = _any_weights(shapes, np.random.RandomState(0)), rows_BxL.shape[1]
-    chosen = np.unique(scored[np.linspace(0, len(scored) - 1, _MOST_POSITIONS).astype(int)])
+    """Raises `UsageError` if the model can see the token that it is to predict.
+
+    For each of up to 64 `scored` positions, this changes the task's rows from that position on.
+    The logits that predict the position must stay as they were.
+    """
+    length = rows_BxL.shape[1]
     tokens_BxL = rows_BxL[np.arange(_ROWS) % len(rows_BxL)]
+    positions_Q = np.unique(_evenly_spaced(scored, _MOST_POSITIONS))
+    at_BxQ = np.tile(positions_Q - 1, (_ROWS, 1))
 
-    def logits_before(position: jax.Array, shift: jax.Array, params: Params) -> jax.Array:
-        changed = jnp.where(jnp.arange(length) < position, tokens_BxL, tokens_BxL + shift)
-        return model.logits(params, changed % vocab_size, jnp.full((_ROWS, 1), position - 1))
+    @jax.jit
+    def logits_if_changed(params: Params, start: jax.Array) -> jax.Array:
+        changed_BxL = jnp.where(jnp.arange(length) < start, tokens_BxL, tokens_BxL + 1)
+        return model.logits(params, changed_BxL % vocab_size, jnp.asarray(at_BxQ))
 
-    def has_moved(params: Params) -> jax.Array:
-        trials = np.repeat(chosen, 2), np.tile([0, 1], len(chosen))
-        logits = jax.lax.map(lambda trial: logits_before(trial[0], trial[1], params), trials)
-        return ~jnp.isclose(logits[::2], logits[1::2], 1e-5, 1e-6, equal_nan=True).all((1, 2, 3))
+    def find_leaks(params: Params) -> jax.Array:
+        def compare(original_BxQxV: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+            logits_BxQxV = logits_if_changed(params, start)
+            original_BxQxV = jnp.where(start == length, logits_BxQxV, original_BxQxV)
+            is_close = jnp.isclose(original_BxQxV, logits_BxQxV, 1e-5, 1e-6, equal_nan=True)
+            has_moved_Q = ~is_close.all(axis=(0, 2))
+            return original_BxQxV, has_moved_Q.any(where=start == positions_Q)
 
+        # The first turn changes nothing, and so gives the original logits. They come from the same
+        # loop as the others, since code that is compiled apart may round differently.
+        starts = jnp.array([length, *positions_Q], jnp.int32)
+        blank_BxQxV = jnp.zeros_like(jax.eval_shape(logits_if_changed, params, starts[0]))
+        _, is_leak = jax.lax.scan(compare, blank_BxQxV, starts)
+        return is_leak[1:]
+
+    params = _random_weights(shapes, np.random.RandomState(0))
     with users_code("The model"), jax.default_matmul_precision("float32"):
-        leaks = chosen[devices.run_once(has_moved, params)]
+        leaks = positions_Q[devices.run_once(find_leaks, params)]
     if leaks.size:
         raise UsageError(_NOT_CAUSAL.format(f"the answer at position {leaks[0]}, or what follows"))
 
 
 def has_dropout(model: Model, shapes: Params, rows_BxL: np.ndarray) -> bool:
-    """Whether its logits in training depend on a random key."""
+    """Returns whether the model's logits in training depend on a random key."""
     at_BxL = np.broadcast_to(np.arange(rows_BxL.shape[1]), rows_BxL.shape)
 
-    def with_two_keys(params: Params) -> jax.Array:
+    def run_with_two_keys(params: Params) -> jax.Array:
         def logits(key: jax.Array) -> jax.Array:
             return model.in_training(key).logits(params, jnp.asarray(rows_BxL), jnp.asarray(at_BxL))
 
         return jax.lax.map(logits, jax.random.split(keys.root("probe")))
 
-    one, other = devices.run_once(with_two_keys, _any_weights(shapes, np.random.RandomState(0)))
+    params = _random_weights(shapes, np.random.RandomState(0))
+    one, other = devices.run_once(run_with_two_keys, params)
     return not np.array_equal(one, other)
 
 
 def is_same(one: list[float] | None, other: list[float] | None) -> bool:
-    """Whether two probes agree. The built-in model has none."""
+    """Returns whether two results of `probe` agree. None stands for the built-in model."""
     if one is None or other is None:
         return one == other
     return bool(np.allclose(one, other, rtol=0, atol=1e-3 * np.std(one) + 1e-6))
 
 
-def _any_weights(shapes: Params, random: np.random.RandomState) -> Params:
-    def weights(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
-        if not jnp.issubdtype(leaf.dtype, jnp.floating):
-            raise UsageError(
-                f"The parameter {path_name(path)} has type {leaf.dtype}, which has no gradient. "
-                "Keep it outside the parameters."
-            )
+def _evenly_spaced(values: np.ndarray, count: int) -> np.ndarray:
+    return values[np.linspace(0, len(values) - 1, count).astype(int)]
+
+
+def _random_weights(shapes: Params, random: np.random.RandomState) -> Params:
+    """Draws weights with NumPy, so that they do not depend on the model's `init` or on JAX."""
+
+    def draw(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        with checking_shapes(
+            f"The parameter {path_name(path)} has type {leaf.dtype}, which has no gradient. "
+            "Keep it outside the parameters."
+        ):
+            chex.assert_type(leaf, float)
         fan_in = max(leaf.shape, default=1)
-        values = random.uniform(-2, 2, leaf.shape) / fan_in**0.5 + (leaf.ndim < 2) / 2
+        mean = 0.5 if leaf.ndim < 2 else 0.0  # a norm's gain near 0 would hide what comes before it
+        values = random.uniform(-2, 2, leaf.shape) / fan_in**0.5 + mean
         return np.asarray(values, leaf.dtype)
 
-    return jax.tree.map_with_path(weights, shapes)
+    return jax.tree.map_with_path(draw, shapes)

@@ -1,59 +1,117 @@
-"""The tap, for a model that is not handed one: it calls `tap(scores)` in place of its softmax.
+"""The tap: the point in attention at which reads and levers see, and may change, the scores.
 
-Shapes: B rows, L tokens a row, H heads, K size of a head.
+The built-in model is handed a tap function. A user's model calls `tap` in place of its softmax,
+and `listening` forwards that call.
+
+Shapes: B rows, L tokens a row, Q queries a row, H heads, K size of a head.
 """
 
 import contextlib
 import contextvars
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from plateau_jax.errors import UsageError
-from plateau_jax.models.base import Scores, Tap, attend
+from plateau_jax.errors import UsageError, checking_shapes
 
 _MASKED = -1e8  # models mask with anything from -1e9 to -inf
 
 
+class Scores(NamedTuple):
+    """One layer's attention, just before the softmax.
+
+    Attributes:
+        layer: The layer's number, from 0.
+        values: BxHxQxL scaled scores in float32, with no mask applied.
+        visible: True where a query may attend to a key. It broadcasts to BxHxQxL.
+        queries: BxQ, or 1xQ. The position of each query in its row.
+    """
+
+    layer: int
+    values: jax.Array
+    visible: jax.Array
+    queries: jax.Array
+
+
+def attend(scores: Scores) -> jax.Array:
+    """Returns the masked softmax of the scores. As a tap, it changes nothing."""
+    return jax.nn.softmax(jnp.where(scores.visible, scores.values, -jnp.inf), axis=-1)
+
+
 class _Listener(NamedTuple):
-    tap: Tap
-    layers: Iterator[int]
-    rows_shape: tuple[int, ...]
-    trace: Any
+    to_weights: Callable[[Scores], jax.Array]
+    layer_numbers: Iterator[int]
+    tokens_shape: tuple[int, ...]
+    trace: Any  # the JAX trace that the model was called in
 
 
 _LISTENER = contextvars.ContextVar[_Listener | None]("listener", default=None)
 
 
-def tap(scores: jax.Array) -> jax.Array:
-    """Causal attention weights from scaled scores, of shape BxHxLxL or BxLxL.
+@contextlib.contextmanager
+def listening(to_weights: Callable[[Scores], jax.Array], tokens_BxL: jax.Array) -> Iterator[None]:
+    """Forwards each call of `tap` to `to_weights`, and numbers the layers in the calls' order."""
+    listener = _Listener(to_weights, itertools.count(), tokens_BxL.shape, get_opaque_trace_state())
+    token = _LISTENER.set(listener)
+    try:
+        yield
+    finally:
+        _LISTENER.reset(token)
 
-    Call it once in each layer, in place of the softmax. It lets the reads and the attention
-    levers in. Outside a job it is that softmax and no more. Scores may be masked already.
+
+def tap(scores: jax.Array) -> jax.Array:
+    """Turns attention scores into causal attention weights, in place of a model's softmax.
+
+    Call it once in each layer, so that the reads and the attention levers can reach the scores.
+    Outside a job it is a causal softmax and no more.
+
+    Args:
+        scores: Scaled scores of shape (rows, heads, length, length) or (rows, length, length).
+            They may be masked already: a score of -1e8 or less counts as masked.
+
+    Returns:
+        The attention weights, with the shape and the type of `scores`.
+
+    Raises:
+        UsageError: If the shape is wrong, or if a job finds the call inside the model's own `jit`,
+            `vmap`, `scan` or `remat`.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import plateau_jax as pj
+        >>> jax.jit(pj.tap)(jnp.zeros((1, 2, 2))).tolist()
+        [[[1.0, 0.0], [0.5, 0.5]]]
     """
-    listener, length = _LISTENER.get(), scores.shape[-1]
+    listener = _LISTENER.get()
     if listener and listener.trace != get_opaque_trace_state():
         raise UsageError(
             "pj.tap was called inside the model's own jit, vmap, scan or remat, where its scores "
             "cannot be reached. Remove that wrapper: the whole step is compiled anyway."
         )
-    rows, wanted = listener.rows_shape if listener else (len(scores), length)
-    if scores.ndim not in (3, 4) or (len(scores), *scores.shape[-2:]) != (rows, wanted, wanted):
-        raise UsageError(
-            f"pj.tap takes scores of shape (rows, heads, length, length), here ({rows}, heads, "
-            f"{wanted}, {wanted}), not {scores.shape}."
-        )
-    values = scores.reshape(rows, -1, length, length).astype(jnp.float32)
-    positions = jnp.arange(length)
-    is_own = positions[:, None] == positions  # so that no query is left with nothing to see
-    visible = (positions[:, None] >= positions) & (is_own | ~(values <= _MASKED))
-    values = jnp.where(values <= _MASKED, 0, values)
-    layer = Scores(next(listener.layers) if listener else 0, values, visible, positions[None])
-    weights = (listener.tap if listener else attend)(layer)
+    rows, length = listener.tokens_shape if listener else (len(scores), scores.shape[-1])
+    with checking_shapes(
+        f"pj.tap takes scores of shape (rows, heads, length, length), here ({rows}, heads, "
+        f"{length}, {length}), not {scores.shape}."
+    ):
+        chex.assert_rank(scores, {3, 4})
+        chex.assert_shape(scores, (rows, ..., length, length))
+
+    values_BxHxLxL = scores.reshape(rows, -1, length, length).astype(jnp.float32)
+    positions_L = jnp.arange(length)
+    is_self = positions_L[:, None] == positions_L  # always visible, so that no softmax is empty
+    is_causal = positions_L[:, None] >= positions_L
+    visible = is_causal & (is_self | ~(values_BxHxLxL <= _MASKED))
+    values_BxHxLxL = jnp.where(values_BxHxLxL <= _MASKED, 0, values_BxHxLxL)
+
+    layer = next(listener.layer_numbers) if listener else 0
+    to_weights = listener.to_weights if listener else attend
+    weights = to_weights(Scores(layer, values_BxHxLxL, visible, positions_L[None]))
     return weights.reshape(scores.shape).astype(scores.dtype)
 
 
@@ -69,22 +127,39 @@ def tapped_attention(
     deterministic: bool = False,
     **_: Any,
 ) -> jax.Array:
-    """Causal attention through `tap`. Pass it as `attention_fn` to Flax's attention layers."""
+    """Computes causal attention through `tap`. Pass it as `attention_fn` to a Flax layer.
+
+    The layer supplies the arguments. Any others that it passes are ignored.
+
+    Args:
+        query: Queries of shape (rows, length, heads, size).
+        key: Keys of that shape.
+        value: Values of shape (rows, length, heads, value size).
+        bias: Added to the scores, whose shape is (rows, heads, length, length).
+        mask: False where a query may not attend. The causal mask always applies too.
+        dropout_rng: The key for dropout on the attention weights.
+        dropout_rate: The share of the weights that is dropped.
+        broadcast_dropout: Whether all rows and heads share one dropout mask.
+        deterministic: Whether dropout is off.
+
+    Returns:
+        The attention output, with the shape of `value`.
+
+    Raises:
+        UsageError: Where `tap` does.
+
+    Example:
+        >>> import flax.linen as nn
+        >>> import plateau_jax as pj
+        >>> layer = nn.MultiHeadDotProductAttention(num_heads=2, attention_fn=pj.tapped_attention)
+    """
     scores_BxHxLxL = jnp.einsum("bqhk,blhk->bhql", query * query.shape[-1] ** -0.5, key)
-    scores_BxHxLxL += 0 if bias is None else bias
-    weights = tap(scores_BxHxLxL if mask is None else jnp.where(mask, scores_BxHxLxL, -jnp.inf))
+    scores_BxHxLxL += 0 if bias is None else bias  # adding 0 is part of stored jobs' hashes
+    if mask is not None:
+        scores_BxHxLxL = jnp.where(mask, scores_BxHxLxL, -jnp.inf)
+    weights = tap(scores_BxHxLxL)
     if dropout_rate and not deterministic and dropout_rng is not None:
         shape = weights.shape[-2:] if broadcast_dropout else weights.shape
-        weights *= jax.random.bernoulli(dropout_rng, 1 - dropout_rate, shape) / (1 - dropout_rate)
+        is_kept = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, shape)
+        weights *= is_kept / (1 - dropout_rate)
     return jnp.einsum("bhql,blhk->bqhk", weights, value)
-
-
-@contextlib.contextmanager
-def listening(listener: Tap, tokens_BxL: jax.Array) -> Iterator[None]:
-    """Sends each call of `tap` to `listener`, with the layers numbered as they come."""
-    now = _Listener(listener, itertools.count(), tokens_BxL.shape, get_opaque_trace_state())
-    token = _LISTENER.set(now)
-    try:
-        yield
-    finally:
-        _LISTENER.reset(token)

@@ -1,1 +1,1 @@
-"""Tasks: rows drawn on the device from a key, and the levels that a stuck model scores on them."""
+"""Tasks: the rows of tokens that a model is trained and evaluated on."""

@@ -1,7 +1,7 @@
 """The graded language: name an entity from its description, in the same words or in fresh ones.
 
 A document is a run of segments, each a description and then a name.
-Shapes: S segments, D words a description, T = S * D words.
+Shapes: B rows, L tokens a row, S segments, D words a description, T = S * D words.
 """
 
 import dataclasses
@@ -22,14 +22,27 @@ from plateau_jax.tasks.sampling import SHUFFLE_BITS, Bits, below, chance, draw_b
 
 @dataclasses.dataclass(frozen=True)
 class Graded(Settings, Task):
-    """Entities are introduced, then mentioned. The answer to a mention is the entity's name.
+    """The post's graded language: entities are introduced, and later mentioned.
 
-    Names are the tokens below `names`. Words follow, property by property.
+    A mention picks evenly among the entities shown so far, and its answer is the entity's name.
+    It repeats the introduction's words (verbatim), or uses synonyms (a restatement).
 
-    `entity_mix` lists buckets as (fewest entities, most entities, share of the rows); each bucket
-    has its own row length. `introduced_first` entities open a document, and the other
-    introductions fall at random among the mentions. A mention picks evenly among the entities
-    shown so far. Training draws no restatements before the update `verbatim_until`.
+    It has two knobs: `restatement_share`, and `reuse_words`, with which all of a document's
+    restatements use the same word for a property.
+
+    Attributes:
+        properties: The number of properties. An entity is a sequence of them.
+        words_per_property: The number of synonyms for each property.
+        names: The number of names. They are the first tokens, and words follow, by property.
+        description_length: The number of words in a description.
+        mentions: The number of mentions, and so of questions, in a document.
+        entity_mix: Buckets of documents, each as (fewest entities, most entities, share of the
+            rows). Each bucket has its own row length.
+        reported_buckets: Further evaluation sets, each as (fewest entities, most entities).
+        introduced_first: How many introductions open a document. The others fall at random among
+            the mentions.
+        restatement_share: The chance that a mention is a restatement.
+        verbatim_until: The update before which training has no restatements.
     """
 
     name = "graded"
@@ -93,19 +106,19 @@ class Graded(Settings, Task):
         return self.knobs() | {"restatement_share": share}
 
     @property
-    def _shares(self) -> int:
+    def _total_shares(self) -> int:
         return sum(share for _, _, share in self.entity_mix)
 
     def check_count(self, name: str, count: int) -> None:
-        if count % self._shares:
+        if count % self._total_shares:
             raise UsageError(
-                f"{name} must be a multiple of {self._shares}, the sum of the shares in "
+                f"{name} must be a multiple of {self._total_shares}, the sum of the shares in "
                 f"task.entity_mix, not {count}."
             )
 
     def draw(self, key: jax.Array, count: int, knobs: Knobs) -> Batch:
         return tuple(
-            self._draw_bucket(key, count * share // self._shares, fewest, most, knobs)
+            self._draw_bucket(key, count * share // self._total_shares, fewest, most, knobs)
             for fewest, most, share in self.entity_mix
         )
 
@@ -118,10 +131,9 @@ class Graded(Settings, Task):
     def descriptions(self, tokens_BxL: np.ndarray) -> np.ndarray | None:
         if self.description_length == 1:
             return None
-        before_LxD = (
-            np.arange(tokens_BxL.shape[1])[:, None] - np.arange(self.description_length) - 1
-        )
-        return (tokens_BxL[:, before_LxD] - self.names) // self.words_per_property
+        positions_L = np.arange(tokens_BxL.shape[1])
+        preceding_LxD = positions_L[:, None] - np.arange(self.description_length) - 1
+        return (tokens_BxL[:, preceding_LxD] - self.names) // self.words_per_property
 
     def _draw_bucket(
         self, key: jax.Array, count: int, fewest: int, most: int, knobs: Knobs
@@ -134,11 +146,15 @@ class Graded(Settings, Task):
             picks=segments,
             forms=segments,
             properties=most * self.description_length,
-            **dict.fromkeys(["places", "names", "codes", "words"], SHUFFLE_BITS),
+            places=SHUFFLE_BITS,
+            names=SHUFFLE_BITS,
+            codes=SHUFFLE_BITS,
+            words=SHUFFLE_BITS,
         )
         return jax.vmap(lambda row: self._build_document(row, fewest, most, knobs))(bits)
 
     def _build_document(self, bits: Bits, fewest: int, most: int, knobs: Knobs) -> Rows:
+        # Choose which segments are mentions, of which entity, and of which kind.
         entities = fewest + below(bits["size"][0], most - fewest + 1)
         segment_S = jnp.arange(most + self.mentions)
         is_real_S = segment_S < entities + self.mentions
@@ -151,6 +167,7 @@ class Graded(Settings, Task):
         is_restated_S = is_mention_S & chance(bits["forms"], knobs["restatement_share"])
         is_verbatim_S = is_mention_S & ~is_restated_S
 
+        # Choose the words. A verbatim mention copies those of its introduction.
         property_SxD = self._describe_entities(bits, most)[entity_S]
         word_SxD = self._choose_words(
             bits, property_SxD, is_introduction_S, is_restated_S, knobs["reuse_words"]
@@ -159,6 +176,7 @@ class Graded(Settings, Task):
         word_SxD = jnp.where(is_verbatim_S[:, None], word_SxD[introduction_S], word_SxD)
         tokens = jnp.column_stack([word_SxD, shuffled(bits["names"], entity_S, self.names)])
 
+        # Lay the segments end to end.
         span = self.description_length + 1
         is_real = jnp.repeat(is_real_S, span)
         is_name = is_real & (jnp.arange(is_real.size) % span == span - 1)
@@ -180,7 +198,10 @@ class Graded(Settings, Task):
         )
 
     def _describe_entities(self, bits: Bits, count: int) -> jax.Array:
-        """`count` different sequences of properties: distinct numbers, written in that base."""
+        """Returns `count` different sequences of D properties.
+
+        Each starts with the digits of a distinct number in base `properties`. The rest is random.
+        """
         digits = min(self.description_length, int(29 / math.log2(self.properties)))
         codes = shuffled(bits["codes"], jnp.arange(count), self.properties**digits)
         head = codes[:, None] // self.properties ** jnp.arange(digits) % self.properties
@@ -195,7 +216,10 @@ class Graded(Settings, Task):
         is_restated_S: jax.Array,
         reuse: jax.Array,
     ) -> jax.Array:
-        """The n-th fresh use of a property takes the n-th of its words, shuffled per document."""
+        """Returns SxD word tokens.
+
+        Each document shuffles a property's words, and its n-th fresh use takes the n-th of them.
+        """
         property_T = property_SxD.reshape(-1)
         is_restated_T = jnp.repeat(is_restated_S, self.description_length)
         is_fresh_T = jnp.repeat(is_introduction_S, self.description_length) | is_restated_T

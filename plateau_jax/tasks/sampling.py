@@ -1,4 +1,4 @@
-"""Sampling from raw random bits.
+"""Sample from raw random bits.
 
 Integer arithmetic gives the same rows on every device and JAX version. Taking all of a batch's
 bits in one call matters too: each call to the generator costs about a second of CPU compilation.
@@ -10,38 +10,40 @@ import jax
 import jax.numpy as jnp
 
 _ROUNDS = 16
-SHUFFLE_BITS = 2 * (_ROUNDS + 1)  # how many words `shuffled` takes
+SHUFFLE_BITS = 2 * (_ROUNDS + 1)  # how many 32-bit words `shuffled` takes
 
 Bits = dict[str, jax.Array]
 
 
 def draw_bits(key: jax.Array, rows: int, **sizes: int) -> Bits:
-    """For each name, `rows` x `size` random 32-bit words. A name added last changes no other."""
+    """Draws `rows` x `size` random 32-bit words for each name. A new last name changes no other."""
     words = jax.random.bits(key, (sum(sizes.values()), rows), jnp.uint32).T
-    parts = jnp.split(words, list(itertools.accumulate(sizes.values()))[:-1], axis=1)
+    ends = list(itertools.accumulate(sizes.values()))
+    parts = jnp.split(words, ends[:-1], axis=1)
     return dict(zip(sizes, parts, strict=True))
 
 
 def below(bits: jax.Array, size: int | jax.Array) -> jax.Array:
-    """Integers in `range(size)`, even to within size / 2**32."""
+    """Returns integers in `range(size)`, uniform to within size / 2**32."""
     return (bits % jnp.asarray(size, jnp.uint32)).astype(jnp.int32)
 
 
 def chance(bits: jax.Array, probability: float | jax.Array) -> jax.Array:
-    """True with this probability."""
+    """Returns bools that are true with this probability."""
     return (bits >> 8) < probability * 2.0**24
 
 
 def shuffled(
     bits: jax.Array, index: jax.Array, size: int | jax.Array, lane: int | jax.Array = 0
 ) -> jax.Array:
-    """Entries `index` of a random permutation of `range(size)`, for any size below 2**30.
+    """Returns the entries `index` of a random permutation of `range(size)`, for size < 2**30.
 
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012). Each round pairs x with
-    pivot - x and swaps each pair on a coin flip, so it is a bijection, needs no sort, and costs
-    what `index` does rather than `size`. Each `lane` is another permutation from the same bits.
+    pivot - x and swaps each pair on a coin flip, so it is a bijection. It needs no sort, and its
+    cost grows with `index`, not with `size`. Each `lane` is another permutation from the same bits.
     """
-    salts, pivots = bits[: _ROUNDS + 1], below(bits[_ROUNDS + 1 :], size)
+    salts = bits[: _ROUNDS + 1]
+    pivots = below(bits[_ROUNDS + 1 :], size)
     lane_salt = _mix(jnp.asarray(lane, jnp.uint32))
 
     def swap_or_not(x: jax.Array, round_: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
@@ -59,6 +61,6 @@ def shuffled(
 
 
 def _mix(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser, up to the step that settles the top bit."""
+    """Applies MurmurHash3's finaliser, up to the step that settles the top bit."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     return (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)

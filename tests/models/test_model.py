@@ -1,6 +1,7 @@
 import pathlib
 import types
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +10,9 @@ from flax import traverse_util
 
 import plateau_jax as pj
 from plateau_jax.engine.scoring import plain_gradient, score
-from plateau_jax.models import products
-from plateau_jax.models.base import Block, attend
+from plateau_jax.models import kernels
+from plateau_jax.models.base import Block
+from plateau_jax.models.tap import attend
 from plateau_jax.tasks.base import Rows
 
 
@@ -37,7 +39,7 @@ def platform(request, monkeypatch):
         return forms[request.param](*arguments)
 
     monkeypatch.setattr(jax.lax, "platform_dependent", choose)
-    monkeypatch.setattr(products, "_SMALL_TABLE", 15)  # so that each kind of lookup is in use
+    monkeypatch.setattr(kernels, "_SMALL_TABLE", 15)  # so that each kind of lookup is in use
 
 
 def differentiate(way, model, params, batch, dtype="float32"):
@@ -62,13 +64,11 @@ def test_loss_and_gradients_match_pytorch(name, way, platform):
     model, stored = oracle(name)
     loss, gradients = differentiate(way, model, stored["params"], oracle_batch(stored))
     assert float(loss) == pytest.approx(float(stored["loss"]), rel=1e-5)
-    jax.tree.map(
-        lambda ours, theirs: np.testing.assert_allclose(
-            ours, theirs, atol=1e-4 * abs(theirs).max()
-        ),
-        gradients,
-        stored["gradients"],
-    )
+    # The tolerance is relative to each array's largest entry.
+    largest = jax.tree.map(lambda exact: abs(exact).max(), stored["gradients"])
+    ours = jax.tree.map(np.divide, gradients, largest)
+    theirs = jax.tree.map(np.divide, stored["gradients"], largest)
+    chex.assert_trees_all_close(ours, theirs, rtol=1e-7, atol=1e-4)
 
 
 @pytest.mark.parametrize("way", ["tapped", "whole"])
@@ -93,7 +93,7 @@ def test_rows_of_several_lengths_give_the_logits_of_each_alone():
 
 @pytest.mark.parametrize(("count", "size"), [(1, 3), (16, 2), (37, 5), (40, 200)])
 def test_rows_are_summed_by_index_as_numpy_sums_them(count, size):
-    random, add_up = np.random.default_rng(0), jax.jit(products.sum_by_index, static_argnums=(2, 3))
+    random, add_up = np.random.default_rng(0), jax.jit(kernels.sum_by_index, static_argnums=(2, 3))
     for _ in range(20):
         rows, index = random.normal(size=(count, 3)), random.integers(size, size=count)
         expected = np.zeros((size, 3))

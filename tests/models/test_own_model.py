@@ -12,7 +12,7 @@ from helpers import Driver, assert_same_path, branch, flat, tiny
 
 import plateau_jax as pj
 from plateau_jax import keys
-from plateau_jax.models.base import Scores, attend
+from plateau_jax.models.tap import Scores, attend
 
 VOCAB = tiny().task.vocab_size
 TOKENS = np.random.default_rng(0).integers(VOCAB, size=(3, 9))
@@ -29,9 +29,9 @@ def functions(rate=0.0, softmax=pj.tap):
     def apply(params, tokens, key=None):
         x = params["embed"][tokens]
         x += softmax(x @ params["query"] @ x.mT) @ x @ params["value"]
-        return (x if key is None else x * jax.random.bernoulli(key, 1 - rate, x.shape)) @ params[
-            "head"
-        ]
+        if key is not None:
+            x *= jax.random.bernoulli(key, 1 - rate, x.shape)
+        return x @ params["head"]
 
     return pj.Model.from_functions(init, apply)
 
@@ -160,6 +160,8 @@ BAD_MODELS = {
     ),
     "is not causal": functions(softmax=jax.nn.softmax),
     r"returns \(\d+, 32\)": from_apply(lambda p, t: p["embed"][t[:, -1]] @ p["head"]),
+    "returns tuple": from_apply(lambda p, t: (p["embed"][t] @ p["head"],)),
+    r"pj\.tap takes scores of shape": functions(softmax=lambda scores: pj.tap(scores[0])),
     "gives 8 logits, and the task has 32": from_apply(lambda p, t: p["embed"][t]),
     "one row depend on the others": from_apply(lambda p, t: p["embed"][t].cumsum(0) @ p["head"]),
     r"test_own_model\.py, line \d+: KeyError": from_apply(lambda p, t: p["typo"]),

@@ -10,8 +10,9 @@ import pytest
 
 import plateau_jax as pj
 from plateau_jax import devices, keys
-from plateau_jax.tasks.base import Rows, measure_levels
+from plateau_jax.tasks.base import Rows
 from plateau_jax.tasks.graded import Graded
+from plateau_jax.tasks.levels import measure_levels
 from plateau_jax.tasks.mqar import Mqar
 
 FOUR_PROPERTIES = Graded(properties=4, words_per_property=1728, entity_mix=((2, 20, 1),))
