@@ -14,7 +14,7 @@ import plateau_jax as pj
 from plateau_jax import keys
 from plateau_jax.engine.scoring import score
 from plateau_jax.models.base import attend
-from plateau_jax.models.products import look_up
+from plateau_jax.models.kernels import look_up
 
 JOB = """
 import sys, plateau_jax as pj

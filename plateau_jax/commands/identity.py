@@ -22,8 +22,7 @@ from plateau_jax.levers import following, is_ours
 from plateau_jax.levers.arguments import Departure, Moment, Observation, Start
 from plateau_jax.levers.base import OPTIMIZER, Lever, code_key, fills, traced_doses, with_doses
 from plateau_jax.models import probing
-from plateau_jax.models.adapters import OwnModel
-from plateau_jax.models.base import by_path
+from plateau_jax.models.base import OwnModel, by_path
 from plateau_jax.models.tap import listening
 from plateau_jax.optimizers import AdamW
 from plateau_jax.optimizers import state as optimizer_state

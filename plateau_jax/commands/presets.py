@@ -11,8 +11,7 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.models.transformer import Transformer
 from plateau_jax.optimizers import AdamW
 from plateau_jax.store.run_folder import PathLike
-from plateau_jax.tasks.base import Task
-from plateau_jax.tasks.finite import Finite
+from plateau_jax.tasks.base import Finite, Task
 from plateau_jax.tasks.graded import Graded
 from plateau_jax.tasks.mqar import Mqar, zoology_mqar
 

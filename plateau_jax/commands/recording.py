@@ -18,7 +18,7 @@ from plateau_jax.engine.step import State
 from plateau_jax.experiment import Experiment
 from plateau_jax.report.progress import say
 from plateau_jax.store.run_folder import RunFolder, differences
-from plateau_jax.tasks.base import measure_levels
+from plateau_jax.tasks.levels import measure_levels
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 

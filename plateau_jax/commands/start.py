@@ -27,7 +27,7 @@ from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.store.run_folder import PathLike, RunFolder
-from plateau_jax.tasks.finite import Finite
+from plateau_jax.tasks.base import Finite
 
 CheckpointLike = Checkpoint | TrainRun | PathLike
 
