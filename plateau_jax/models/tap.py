@@ -129,7 +129,7 @@ def tapped_attention(
 ) -> jax.Array:
     """Computes causal attention through `tap`. Pass it as `attention_fn` to a Flax layer.
 
-    The layer supplies the arguments. Any others that it passes are ignored.
+    The layer supplies the arguments.
 
     Args:
         query: Queries of shape (rows, length, heads, size).
@@ -141,6 +141,7 @@ def tapped_attention(
         dropout_rate: The share of the weights that is dropped.
         broadcast_dropout: Whether all rows and heads share one dropout mask.
         deterministic: Whether dropout is off.
+        **_: Any other argument of the layer, which is ignored.
 
     Returns:
         The attention output, with the shape of `value`.
