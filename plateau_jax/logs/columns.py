@@ -1,4 +1,4 @@
-"""Which column means what."""
+"""The columns of a log: what each name means, and how to parse the cells under it."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 import pandas as pd
 
-from plateau_jax.errors import UsageError, unknown
+from plateau_jax.errors import UsageError, spell_argument, unknown
 
-# Each in order of preference. Weights & Biases counts its own calls in `_step`.
+# The names that loggers give each kind of column, in order of preference.
 _UPDATES = ("update", "updates", "global_step", "trainer_global_step", "step", "steps")
+# Weights & Biases counts its own calls in `_step`, so that name comes late.
 STEP = (*_UPDATES, "iter", "iteration", "iterations", "_step", "epoch", "epochs")
 ARM = ("arm", "condition", "treatment", "variant", "group")
 ORDER = ("order", "data_order", "seed", "replicate", "trial")
@@ -17,11 +18,13 @@ RUN = ("run", "run_name", "name", "branch")
 RUN_ID = ("run_id", "run_uuid")
 PHASE = ("phase",)
 SPLIT = ("split", "mode", "dataset", "subset")
-METRIC, VALUE = ("metric", "tag", "key"), ("value",)
+METRIC = ("metric", "tag", "key")
+VALUE = ("value",)
 TAKEOFF = ("takeoff", "take_off", "takeoff_step", "takeoff_update", "takeoff_time")
 STATUS = ("status", "state", "outcome")
 TIME = ("wall_time", "timestamp", "time", "_timestamp", "_runtime")
 
+# Words in a metric's name.
 _RATE = re.compile(r"(train_)?(lr|learning_rate)(_(adam|sgd|muon|rms|lion|pg|group|\d)\w*)?")
 _ACCURACY = {"acc", "accuracy", "exact", "em", "top"}
 _NO_ACCURACY = {
@@ -31,164 +34,196 @@ _NO_ACCURACY = {
 _HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
 _TRAINING = {"train", "training"}
 
+# What a cell may say.
+TRUE = ("true", "yes", "1", "1.0")
+DIVERGED = r"^diverg|(^|[\W_])nan([\W_]|$)"  # in a status
+_MISSING = ("", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none")
+_DIGIT_SEPARATORS = "[\\s\u00a0\u202f'\u2019_]"
 
-def plain(name: object) -> str:
-    """A name with case and punctuation ironed out, so that `Eval/Acc (%)` is `eval_acc`."""
+
+def normalise(name: object) -> str:
+    """Returns a name in lower case and without punctuation: `Eval/Acc (%)` becomes `eval_acc`."""
     return re.sub(r"[\W_]+", "_", str(name).strip().casefold()).rstrip("_")
 
 
 def find(names: Iterable[str], wanted: Sequence[str]) -> str | None:
-    """The first of the `wanted` columns that there is, as the file spells it."""
-    spelled = {plain(name): name for name in names}
-    return next((spelled[name] for name in map(plain, wanted) if name in spelled), None)
+    """Returns the first `wanted` column that is among `names`, as the file spells it."""
+    spellings = {normalise(name): name for name in names}
+    for name in map(normalise, wanted):
+        if name in spellings:
+            return spellings[name]
+    return None
 
 
 def find_all(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
-    """Those that are one of the `wanted`, under any split or metric, as `val/diverged` is."""
-    return [name for name in names if plain(name.rpartition("/")[2]) in wanted]
-
-
-def is_rate(name: str) -> bool:
-    return any(_RATE.fullmatch(plain(part)) for part in name.split("/"))
-
-
-def is_loss(name: str) -> bool:
-    return _has(name, {"loss"}) and not _has(name, {"scale"})
-
-
-def is_text(name: str, step: str | None) -> bool:
-    """Whether `1.000` or `1,5` in this column may be anything but a measured number."""
-    known = (*STEP, *TAKEOFF, *ARM, *ORDER, *RUN, *RUN_ID, "waited", step or "step")
-    return bool(find([name, name.rpartition(" - ")[2]], known))
+    """Returns every `wanted` column, under any prefix: `val/diverged` counts as `diverged`."""
+    return [name for name in names if normalise(name.rpartition("/")[2]) in wanted]
 
 
 def is_accuracy(name: str) -> bool:
-    return _has(name, _ACCURACY) and not _has(name, _NO_ACCURACY)
+    return _has_word(name, _ACCURACY) and not _has_word(name, _NO_ACCURACY)
+
+
+def is_loss(name: str) -> bool:
+    return _has_word(name, {"loss"}) and not _has_word(name, {"scale"})
+
+
+def is_learning_rate(name: str) -> bool:
+    return any(_RATE.fullmatch(normalise(part)) for part in name.split("/"))
+
+
+def is_text(name: str, step: str | None) -> bool:
+    """Returns whether a column holds labels or counts, in which `1.000` need not mean 1."""
+    known = (*STEP, *TAKEOFF, *ARM, *ORDER, *RUN, *RUN_ID, "waited", step or "step")
+    without_run = name.rpartition(" - ")[2]
+    return bool(find([name, without_run], known))
 
 
 def choose_metric(names: Collection[str], asked: str | None) -> str:
-    """The accuracy that decides takeoff: the one asked for, or the only one that it can be."""
-    if asked is not None:
-        if not (chosen := find(names, [asked])):
-            raise unknown("metric", asked, names)
-    else:
-        accuracies = [name for name in names if is_accuracy(name)]
-        fitting = (
-            [name for name in accuracies if _has(name, _HELD_OUT)]
-            or [name for name in accuracies if not _has(name, _TRAINING)]
-            or list(names)
-        )
-        chosen = _only(fitting, "accuracy")
-        if not chosen or _has(chosen, _TRAINING):  # a model that memorises takes off in training
-            choices = ", ".join(list(fitting)[:20]) or "none"
-            raise UsageError(
-                f"Which metric is the evaluation accuracy? Pass --metric. Choices: {choices}."
-            )
-    if _has(chosen, _NO_ACCURACY):
+    """Returns the accuracy that decides takeoff: the one asked for, or the only candidate."""
+    chosen = _infer_metric(names) if asked is None else find(names, [asked])
+    if not chosen:
+        raise unknown("metric", str(asked), names)
+    if _has_word(chosen, _NO_ACCURACY):
         raise UsageError(
             f"Takeoff is read from an accuracy, and {chosen} is not one. Log an accuracy and pass "
-            "it as --metric, or write a table of takeoff times, with the columns arm and takeoff."
+            f"it as {spell_argument('metric')}, or write a table of takeoff times, with the "
+            "columns arm and takeoff."
+        )
+    return chosen
+
+
+def _infer_metric(names: Collection[str]) -> str:
+    accuracies = [name for name in names if is_accuracy(name)]
+    held_out = [name for name in accuracies if _has_word(name, _HELD_OUT)]
+    not_training = [name for name in accuracies if not _has_word(name, _TRAINING)]
+    candidates = held_out or not_training or list(names)
+    chosen = _only_or_usual(candidates, "accuracy")
+    # Training accuracy will not do: it takes off in a model that only memorises.
+    if not chosen or _has_word(chosen, _TRAINING):
+        raise UsageError(
+            f"Which metric is the evaluation accuracy? Pass {spell_argument('metric')}. "
+            f"Choices: {', '.join(candidates[:20]) or 'none'}."
         )
     return chosen
 
 
 def choose_losses(names: Collection[str]) -> dict[str, str]:
-    """The columns of `loss` and `train_loss`, where there is no doubt about them."""
-    losses = [name for name in names if _has(name, {"loss"})]
-    held_out = _only([name for name in losses if _has(name, _HELD_OUT)], "val_loss")
-    training = _only([name for name in losses if _has(name, _TRAINING)], "train_loss")
+    """Returns the columns to read as `loss` and `train_loss`, leaving out an ambiguous one."""
+    losses = [name for name in names if _has_word(name, {"loss"})]
+    held_out = _only_or_usual([n for n in losses if _has_word(n, _HELD_OUT)], "val_loss")
+    training = _only_or_usual([n for n in losses if _has_word(n, _TRAINING)], "train_loss")
     bare = find(losses, ["loss"])
-    # Beside an evaluation loss, a bare one is training's. With no other, training's must do.
-    chosen = (held_out, bare or training) if held_out else (bare or training, bare and training)
-    return {role: name for role, name in zip(("loss", "train_loss"), chosen, strict=True) if name}
+    if held_out:  # beside an evaluation loss, a bare `loss` is the training loss
+        chosen = {"loss": held_out, "train_loss": bare or training}
+    elif bare:
+        chosen = {"loss": bare, "train_loss": training}
+    else:
+        chosen = {"loss": training}
+    return {role: name for role, name in chosen.items() if name}
 
 
-def _only(names: Sequence[str], usual: str) -> str | None:
+def _only_or_usual(names: Sequence[str], usual: str) -> str | None:
     return names[0] if len(names) == 1 else find(names, [usual])
 
 
-def _has(name: str, words: set[str]) -> bool:
+def _has_word(name: str, words: set[str]) -> bool:
     spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)  # as in valAccuracy
     return not words.isdisjoint(re.findall("[a-z]+", spaced.casefold()))
 
 
-_MISSING = ("", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none")
-TRUE = ("true", "yes", "1", "1.0")
-DIVERGED = r"^diverg|(^|[\W_])nan([\W_]|$)"  # in a status
-_SPACES = "[\\s\u00a0\u202f'\u2019_]"
-
-
-def text(cells: pd.Series) -> pd.Series:
-    """Stripped text, which is empty where the file has nothing."""
-    return labels(cells).astype(object)
+# Parsing cells. Each kind of column has one reading, so no locale has to be guessed.
 
 
 def labels(cells: pd.Series) -> pd.Series:
-    """As `text`, with each distinct one held once."""
+    """Returns the cells as stripped, categorical text. A missing cell is the empty string."""
     if cells.dtype == object:  # it may hold lists, which have no hash
         cells = cells.astype(str).where(cells.notna())
     codes, distinct = pd.factorize(cells)
-    whole = cells.dtype.kind == "f"  # a column of whole numbers with gaps
-    typed = [str(cell).strip().removesuffix(".0" * whole) for cell in distinct.tolist()]
-    merged, names = pd.factorize(np.array([*typed, ""], object))
-    held = pd.Categorical.from_codes(merged.astype(np.int32)[codes], names)
-    return pd.Series(held, cells.index, name=cells.name)
+    suffix = ".0" if cells.dtype.kind == "f" else ""  # whole numbers with gaps became floats
+    stripped = [str(cell).strip().removesuffix(suffix) for cell in distinct.tolist()]
+    # A missing cell has the code -1, which picks the empty string at the end.
+    new_codes, categories = pd.factorize(np.array([*stripped, ""], object))
+    values = pd.Categorical.from_codes(new_codes.astype(np.int32)[codes], categories)
+    return pd.Series(values, cells.index, name=cells.name)
+
+
+def text(cells: pd.Series) -> pd.Series:
+    """Returns `labels(cells)` as plain strings."""
+    return labels(cells).astype(object)
 
 
 def measures(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
-    """The values that were logged, and whether each had a percent sign. NaN and inf are kept.
+    """Parses a metric's cells. Empty cells are dropped, but a logged NaN or infinity is kept.
 
     An accuracy or a loss has no thousands, so a comma in one is a decimal comma.
+
+    Returns:
+        The values, and whether each had a percent sign.
     """
     if cells.dtype.kind in "iuf":
         values = cells.dropna().astype(float)
         return values, pd.Series(False, values.index)
     cells = cells.astype(object)
     dotted = cells.map(lambda cell: cell.replace(",", ".") if isinstance(cell, str) else cell)
-    plain = pd.to_numeric(dotted, errors="coerce").astype(float).dropna()
-    odd = _logged(text(cells.drop(plain.index)))
-    typed = odd.str.replace(f"{_SPACES}|%", "", regex=True).str.replace(",", ".")
-    values = pd.concat([plain, _floats(typed, odd)]).sort_index()
-    return values, pd.Series(values.index.isin(odd.index[odd.str.contains("%")]), values.index)
+    numbers = pd.to_numeric(dotted, errors="coerce").astype(float).dropna()
+    # Only the cells that are not plain numbers take the slow path.
+    rest = _drop_missing(text(cells.drop(numbers.index)))
+    cleaned = rest.str.replace(f"{_DIGIT_SEPARATORS}|%", "", regex=True).str.replace(",", ".")
+    values = pd.concat([numbers, _parse_floats(cleaned, rest)]).sort_index()
+    has_sign = values.index.isin(rest.index[rest.str.contains("%")])
+    return values, pd.Series(has_sign, values.index)
 
 
 def counts(cells: pd.Series) -> pd.Series:
-    """The whole numbers that were logged. In them, `1,000` and `1.000` are a thousand."""
+    """Parses whole numbers, such as steps. Both `1,000` and `1.000` are a thousand."""
     if cells.dtype.kind in "iuf":
         numbers = cells.dropna().astype(np.float64 if cells.dtype.kind == "f" else np.int64)
-        if ((numbers % 1 == 0) & (numbers >= 0) & (numbers < 2**53)).all():
+        if _is_count(numbers).all():
             return numbers.astype(np.int64)
-    logged = _logged(text(cells))
+    logged = _drop_missing(text(cells))
     codes, distinct = pd.factorize(logged)
-    typed = pd.Series(distinct, dtype=str).str.replace(_SPACES, "", regex=True)
-    for mark, other in (",.", ".,"):
-        is_grouped = typed.str.fullmatch(rf"[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d+)?")
-        # One such as 0.000 or 1000.5 shows that the mark is the decimal point after all.
-        if not (typed.str.contains(mark, regex=False) & ~is_grouped).any():
-            typed = typed.str.replace(mark, "")
-    typed = pd.Series(typed.str.replace(",", ".").to_numpy(object)[codes], logged.index)
-    values = _floats(typed, logged).dropna()
-    is_whole = (values % 1 == 0) & (values >= 0) & (values < 2**53)
-    if not is_whole.all():
-        raise _not(logged, is_whole.idxmin(), "a whole number from 0 up")
+    ungrouped = _remove_thousands_marks(pd.Series(distinct, dtype=str))
+    cleaned = pd.Series(ungrouped.to_numpy(object)[codes], logged.index)
+    values = _parse_floats(cleaned, logged).dropna()
+    is_count = _is_count(values)
+    if not is_count.all():
+        raise _bad_cell(logged, is_count.idxmin(), "a whole number from 0 up")
     return values.astype(np.int64)
 
 
-def _logged(cells: pd.Series) -> pd.Series:
-    missing = [cell for cell in {*cells.tolist()} if cell.lower() in _MISSING]
+def _is_count(numbers: pd.Series) -> pd.Series:
+    return (numbers % 1 == 0) & (numbers >= 0) & (numbers < 2**53)
+
+
+def _remove_thousands_marks(cells: pd.Series) -> pd.Series:
+    cells = cells.str.replace(_DIGIT_SEPARATORS, "", regex=True)
+    for mark, decimal_mark in (",.", ".,"):
+        is_grouped = cells.str.fullmatch(rf"[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{decimal_mark}\d+)?")
+        # A cell such as 0.000 or 1000.5 shows that the mark is the decimal point after all.
+        is_decimal = cells.str.contains(mark, regex=False) & ~is_grouped
+        if not is_decimal.any():
+            cells = cells.str.replace(mark, "")
+    return cells.str.replace(",", ".")
+
+
+def _drop_missing(cells: pd.Series) -> pd.Series:
+    missing = [cell for cell in set(cells.tolist()) if cell.lower() in _MISSING]
     return cells[~cells.isin(missing)].astype(object)
 
 
-def _floats(typed: pd.Series, original: pd.Series) -> pd.Series:
-    values = pd.to_numeric(typed, errors="coerce").astype(float)
-    unread = typed[values.isna()].astype(str)
-    if len(wrong := unread[unread.str.lower().str.lstrip("-") != "nan"]):
-        raise _not(original, wrong.index[0], "a number")
+def _parse_floats(cleaned: pd.Series, original: pd.Series) -> pd.Series:
+    """Converts text to floats. An error quotes the `original` cell."""
+    values = pd.to_numeric(cleaned, errors="coerce").astype(float)
+    unparsed = cleaned[values.isna()].astype(str)
+    wrong = unparsed[unparsed.str.lower().str.lstrip("-") != "nan"]
+    if len(wrong):
+        raise _bad_cell(original, wrong.index[0], "a number")
     return values
 
 
-def _not(cells: pd.Series, line: int, kind: str) -> UsageError:
+def _bad_cell(cells: pd.Series, row: int, expected: str) -> UsageError:
     return UsageError(
-        f"in row {line}, {cells.name} is {cells[line][:40]!r}, which is not {kind}. "
+        f"in row {row}, {cells.name} is {cells[row][:40]!r}, which is not {expected}. "
         "Mend or delete that row, or name another column."
     )

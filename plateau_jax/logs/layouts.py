@@ -1,8 +1,10 @@
-"""The layouts that loggers write, each taken apart into runs."""
+"""Splitting a table into runs, and finding the arm and the data order in a run's name.
+
+Loggers write three layouts. A long table has a row for each evaluation, or for each metric of one.
+A chart has a column for each run and metric. A table of takeoff times has a row for each run.
+"""
 
 import dataclasses
-import functools
-import itertools
 import pathlib
 import re
 from collections import Counter
@@ -13,103 +15,41 @@ import pandas as pd
 
 from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.rules import RETENTION, TRAINING, TREATMENT
-from plateau_jax.errors import UsageError
+from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs import columns
 
-_TENSORBOARD = re.compile(r"run-(?P<run>.+?)-tag-(?P<tag>.+)")
-_SPLITS = ("train", "validation")  # Keras gives each a folder of its own
-_MARKED = re.compile(
+CONTROL_NAMES = {CONTROL, "controls", "ctrl", "baseline"}
+_LABELS = {"arm": columns.ARM, "order": columns.ORDER, "run": columns.RUN, "id": columns.RUN_ID}
+_MIN, _MAX = "__MIN", "__MAX"  # Weights & Biases adds these beside each column
+_KERAS_SPLITS = ("train", "validation")  # each has a folder of its own
+_TENSORBOARD_DOWNLOAD = re.compile(r"run-(?P<run>.+?)-tag-(?P<tag>.+)")
+_MARKED_ORDER = re.compile(
     r"(?:^|[\W_]+)(?:seed|order|rep|replicate|trial|run|version)[-_= ]?(\d{1,9})(?![^\W_]|\.\d)",
     re.IGNORECASE,
 )
-# The end of 0.001 or 1e-3 is part of a dose.
-_TRAILING = re.compile(r"(?:[-_/ ]+[so]?|(?<=[^\W\d_]))(?<!\de-)(?<!\de)(\d{1,9})$", re.IGNORECASE)
-CONTROL_NAMES = {CONTROL, "controls", "ctrl", "baseline"}
+# The last digits of 0.001 or 1e-3 are part of a dose, and no order.
+_TRAILING_ORDER = re.compile(
+    r"(?:[-_/ ]+[so]?|(?<=[^\W\d_]))(?<!\de-)(?<!\de)(\d{1,9})$", re.IGNORECASE
+)
 
 
 class FileName(NamedTuple):
     """What a file's path says about its contents."""
 
     run: str
-    metric: str | None = None  # of a file whose one column is only called `value`
+    metric: str | None = None  # for a file whose one metric is only called `value`
     split: str | None = None
-
-
-def name_files(paths: Sequence[pathlib.Path]) -> list[FileName]:
-    """Names each file's run by the parts of its path that tell it from the others."""
-    runs, extras = [], []
-    for path in paths:
-        folders = [p for p in path.resolve().parent.parts if not re.fullmatch(r"checkpoint-\d+", p)]
-        download = _TENSORBOARD.fullmatch(path.stem)
-        is_events = "tfevents" in path.name
-        split = folders.pop() if is_events and folders[-1] in _SPLITS else None
-        own = [download["run"]] if download else [] if is_events else [path.stem]
-        runs.append((*folders, *own))
-        extras.append((download and download["tag"], split))
-    if len(set(runs)) <= 1:
-        runs = [parts[-1:] for parts in runs]
-    else:
-        shared = set.intersection(*map(set, runs))
-        runs = [tuple(p for p in parts if p not in shared) or parts[-1:] for parts in runs]
-    return [FileName(_join(run), *extra) for run, extra in zip(runs, extras, strict=True)]
-
-
-def _join(parts: Sequence[str]) -> str:
-    """Where a name has a seed already, Lightning's versions are restarts of one run."""
-    rest = "/".join(part for part in parts if not re.fullmatch(r"version_\d+", part))
-    return rest if _MARKED.search(rest) else "/".join(parts)
-
-
-def are_runs(names: Collection[str]) -> bool:
-    """Whether these are names such as `control_1` and `muon_1`, and not those of metrics."""
-    split = [split_name(name, None) for name in names]
-    has_control = any(arm.casefold() in CONTROL_NAMES for arm, _ in split)
-    return has_control and all(order is not None for _, order in split)
-
-
-def split_name(name: str, pattern: str | None) -> tuple[str, int | None]:
-    """The arm and the order in a name such as `muon-seed2` or `control_3`."""
-    if pattern is not None:
-        return _by_pattern(name, pattern)
-    for match in itertools.chain(_MARKED.finditer(name), _TRAILING.finditer(name)):
-        if arm := (name[: match.start()] + name[match.end() :]).strip("-_/ ,"):
-            return arm, int(match[1])
-        return name, int(match[1])
-    return name, None
-
-
-def _by_pattern(name: str, pattern: str) -> tuple[str, int | None]:
-    example = r"--name_pattern='(?P<arm>\w+)-s(?P<order>\d+)'"
-    try:
-        match = re.search(pattern, name)
-    except re.error as error:
-        raise UsageError(f"--name_pattern is not valid ({error}). For example: {example}") from None
-    groups = match.groupdict() if match else {}
-    order = groups.get("order")
-    if not groups.get("arm") or not (order is None or order.isdecimal()):
-        raise UsageError(
-            f"--name_pattern finds no arm and order in the name {name!r}. For example: {example}"
-        )
-    return groups["arm"], None if order is None else int(order)
-
-
-_SPREAD = ("__MIN", "__MAX")  # Weights & Biases adds these beside each column
-_LABELS = {
-    "arm": columns.ARM,
-    "order": columns.ORDER,
-    "run": columns.RUN,
-    "id": columns.RUN_ID,
-}
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """One run's share of one file. Every series is indexed by the file's rows.
+    """One run's rows in one file. Every series is indexed by the file's row numbers.
 
     Attributes:
         labels: Those of `arm`, `order`, `run` and `id` that the file gives.
-        steps: None in a table of takeoff times.
+        steps: The step of each row. None in a table of takeoff times.
         metrics: The raw cells, by the name of their metric.
+        in_retention: Whether the fix was off at each row, if a column `phase` says so.
     """
 
     labels: dict[str, Any]
@@ -119,155 +59,265 @@ class Run:
 
 
 def is_header(names: Sequence[str], step: str | None) -> bool:
+    """Returns whether a line's cells are the column names of one of the layouts."""
     known = [step] if step else [*columns.STEP, *columns.TAKEOFF]
     return len(names) > 1 and bool(columns.find(names, known) or _is_chart(names))
 
 
-def split_runs(table: pd.DataFrame, name: FileName, step: str | None) -> tuple[str, list[Run]]:
-    """How the table was read, in words, and its runs."""
+def split_runs(table: pd.DataFrame, file: FileName, step: str | None) -> tuple[str, list[Run]]:
+    """Recognises a table's layout. Returns how it was read, in words, and its runs."""
     if _is_chart(table.columns):
-        return _chart(table, step)
-    table = table.loc[:, [not c.startswith("Unnamed: ") and c != "" for c in table.columns]]
+        return _split_chart(table, step)
+    is_named = [name != "" and not name.startswith("Unnamed: ") for name in table.columns]
+    table = table.loc[:, is_named]
     names = list(table.columns)
-    if twice := [n for n, count in Counter(map(columns.plain, names)).items() if count > 1]:
-        raise UsageError(f"it has two columns called {twice[0]}. Rename or delete one.")
+    for name, count in Counter(map(columns.normalise, names)).items():
+        if count > 1:
+            raise UsageError(f"it has two columns called {name}. Rename or delete one.")
     step_column = columns.find(names, [step] if step else columns.STEP)
-    labels = {role: c for role, known in _LABELS.items() if (c := columns.find(names, known))}
-    by = ", ".join(f"{role} from {column!r}" for role, column in labels.items() if role != "id")
-    by = by or f"the run {name.run!r}, by the file's name"
+    labels = _find_label_columns(names)
+    sources = [f"{role} from {column!r}" for role, column in labels.items() if role != "id"]
+    named_by = ", ".join(sources) or f"the run {file.run!r}, by the file's name"
+
     has_curves = step_column and any(map(columns.is_accuracy, names))
     if step is None and not has_curves and columns.find(names, columns.TAKEOFF):
-        return f"a table of takeoff times; {by}", list(_takeoffs(table, labels))
+        return f"a table of takeoff times; {named_by}", _split_takeoffs(table, labels)
     if step_column is None:
         raise UsageError(
-            f"it has no column {step or 'of steps'}. Name one with --step. Its columns: "
-            f"{', '.join(names[:20]) or 'none'}."
+            f"it has no column {step or 'of steps'}. Name one with {spell_argument('step')}. "
+            f"Its columns: {', '.join(names[:20]) or 'none'}."
         )
-    if not labels and are_runs(others := [name for name in names if name != step_column]):
-        charted = table.rename(columns={name: f"{name} - accuracy" for name in others})
-        return f"steps from {step_column!r}; a run in each column", _chart(charted, step)[1]
-    runs = _long(table, name, step_column, labels)
-    return f"steps from {step_column!r}; {by}", list(runs)
+    others = [name for name in names if name != step_column]
+    if not labels and _are_run_names(others):
+        chart = table.rename(columns={name: f"{name} - accuracy" for name in others})
+        return f"steps from {step_column!r}; a run in each column", _split_chart(chart, step)[1]
+    return f"steps from {step_column!r}; {named_by}", _split_long(table, file, step_column, labels)
 
 
-def _long(table: pd.DataFrame, name: FileName, step: str, labels: dict[str, str]) -> Iterator[Run]:
-    """A row for each evaluation, or for each metric of one."""
-    steps, find = columns.counts(table[step]), functools.partial(columns.find, table.columns)
-    if len(steps) < len(table):
-        _require_no_flag(table.drop(steps.index))
-        table = table.loc[steps.index]
-    split, phase, in_retention = find(columns.SPLIT), find(columns.PHASE), None
-    if phase:
-        phases = columns.labels(table[phase])
-        spelled = {text: text.casefold() for text in phases.unique()}
-        if {*spelled.values()} <= {TRAINING, TREATMENT, RETENTION, ""}:
-            if {TREATMENT, RETENTION} & {*spelled.values()}:
-                in_retention = phases.isin([t for t, word in spelled.items() if word == RETENTION])
-        elif {TREATMENT, RETENTION} & {*spelled.values()}:
-            raise UsageError(f"{phase} must be treatment or retention, not {', '.join(spelled)}.")
-        else:
-            split = phase  # as in train and val
-    metric, value = find(columns.METRIC), find(columns.VALUE)
-    prefixes = [column for column in (split, value and metric) if column]
-    spent = {*labels.values(), *prefixes, phase, step, *(find([c]) for c in columns.TIME)}
-    spent |= {find([column]) for column in columns.STEP}
-
-    def metrics(rows: pd.DataFrame) -> dict[str, pd.Series]:
-        found = {}
-        for prefix, part in _groups(rows, prefixes):
-            for column in (column for column in part.columns if column not in spent):
-                own = (None if metric else name.metric or column) if column == value else column
-                found["/".join(filter(None, [name.split, *prefix, own]))] = part[column]
-        return found
-
-    for values, rows in _groups(table, list(labels.values())):
-        named = _labels(labels, values, rows.index[0])
-        own_steps = steps if len(rows) == len(steps) else steps[rows.index]
-        yield Run(named, own_steps, metrics(rows), in_retention)
+def _find_label_columns(names: Sequence[str]) -> dict[str, str]:
+    """Returns the columns that say which run a row belongs to, by their role."""
+    found = {role: columns.find(names, known) for role, known in _LABELS.items()}
+    return {role: column for role, column in found.items() if column}
 
 
-def _require_no_flag(stepless: pd.DataFrame) -> None:
-    """Rows with no step are dropped, which must lose no divergence."""
-    for name in columns.find_all(stepless.columns, ["diverged", *columns.STATUS]):
-        said = columns.text(stepless[name]).str.casefold()
-        is_flag = said.isin(columns.TRUE) | said.map(
-            lambda text: bool(re.search(columns.DIVERGED, text))
-        )
-        if is_flag.any():
-            raise UsageError(f"row {is_flag.idxmax()} reports a divergence. Give it its step.")
+def _label_run(labels: dict[str, str], values: Sequence[str], row: Any) -> dict[str, Any]:
+    for column, value in zip(labels.values(), values, strict=True):
+        if not value:
+            raise UsageError(f"row {row} has no {column}. Fill it in on every row.")
+    return dict(zip(labels, values, strict=True))
 
 
-def _takeoffs(table: pd.DataFrame, labels: dict[str, str]) -> Iterator[Run]:
-    for line, row in table.astype(object).apply(columns.text).iterrows():
+def _split_takeoffs(table: pd.DataFrame, labels: dict[str, str]) -> list[Run]:
+    runs = []
+    for number, row in table.astype(object).apply(columns.text).iterrows():
         if row.any():
-            named = _labels(labels, [row[column] for column in labels.values()], line)
-            yield Run(named | {"id": line}, None, {c: table.loc[[line], c] for c in table.columns})
+            run_labels = _label_run(labels, [row[column] for column in labels.values()], number)
+            cells = {column: table.loc[[number], column] for column in table.columns}
+            runs.append(Run(run_labels | {"id": number}, None, cells))
+    return runs
 
 
-def _chart(table: pd.DataFrame, step: str | None) -> tuple[str, list[Run]]:
-    """A column for each run and metric, called `RUN - METRIC`, beside one for the x axis."""
-    names, runs = list(table.columns), dict[tuple[str, int], dict[str, pd.Series]]()
-    others = [name for name in names if " - " not in name] or names[:1]
-    x, seen = columns.find(others, [step] if step else columns.STEP) or others[0], Counter[str]()
-    for index, column in enumerate(names):
-        values = table.iloc[:, index].rename(column)
-        if column.endswith(_SPREAD[0]):
-            _require_no_spread(table, column, seen[column])
-        seen[column] += 1  # runs may share a name
-        if column not in others and not column.endswith(_SPREAD):
-            run, _, metric = column.rpartition(" - ")
-            runs.setdefault((run, seen[column]), {})[metric] = values
-    shared = columns.counts(table[[x]].iloc[:, 0]) if columns.find([x], [step or x]) else None
+def _split_long(
+    table: pd.DataFrame, file: FileName, step: str, labels: dict[str, str]
+) -> list[Run]:
+    steps = columns.counts(table[step])
+    if len(steps) < len(table):
+        _require_no_divergence(table.drop(steps.index))
+        table = table.loc[steps.index]
+    split = columns.find(table.columns, columns.SPLIT)
+    phase = columns.find(table.columns, columns.PHASE)
+    in_retention = None
+    if phase:
+        in_retention, is_a_split = _read_phases(table[phase])
+        split = phase if is_a_split else split
+    metric = columns.find(table.columns, columns.METRIC)
+    value = columns.find(table.columns, columns.VALUE)
+    # The cells of these columns become part of a metric's name, as in `val/accuracy`.
+    prefixes = [column for column in (split, metric if value else None) if column]
+    clocks = [columns.find(table.columns, [name]) for name in (*columns.TIME, *columns.STEP)]
+    not_metrics = {*labels.values(), *prefixes, *clocks, phase, step}
+    suffixes: dict[str, str | None] = {c: c for c in table.columns if c not in not_metrics}
+    if value and value in suffixes:
+        suffixes[value] = None if metric else file.metric or value
 
-    def steps(run: str, metrics: dict[str, pd.Series]) -> pd.Series:
-        if own := columns.find(metrics, [step or x]):
-            return columns.counts(metrics.pop(own))
-        raise UsageError(f"{run} has no {step}. Its columns: {', '.join([x, *metrics])}.")
-
-    found = []
-    for (run, count), metrics in runs.items():
-        own_steps = steps(run, metrics) if shared is None else shared
-        metrics.pop("_step", None)
-        # The rows are those of all runs. This one's end at its last value.
-        logged = [columns.text(values) != "" for values in metrics.values()]
-        is_own = pd.concat(logged, axis=1).any(axis=1) if logged else own_steps < 0
-        metrics = {name: values[is_own] for name, values in metrics.items()}
-        own_steps = own_steps[own_steps.index.isin(is_own.index[is_own])]
-        found.append(Run({"run": run, "id": count}, own_steps, metrics))
-    return f"a Weights & Biases chart; steps from {step or x!r}; runs from the columns", found
-
-
-def _require_no_spread(table: pd.DataFrame, lowest: str, nth: int) -> None:
-    highest = lowest.removesuffix(_SPREAD[0]) + _SPREAD[1]
-    if list(table.columns).count(highest) > nth:
-        low, high = (columns.measures(table[[c]].iloc[:, nth])[0] for c in (lowest, highest))
-        if (low - high).abs().max() > 0:
-            raise UsageError(
-                f"{lowest} differs from its __MAX, so the export holds averages and not branches. "
-                "Turn grouping and smoothing off, and export the chart again."
-            )
+    runs = []
+    for values, rows in _group_rows(table, list(labels.values())):
+        run_labels = _label_run(labels, values, rows.index[0])
+        run_steps = steps if len(rows) == len(steps) else steps[rows.index]
+        metrics = {}
+        for prefix, part in _group_rows(rows, prefixes):
+            for column, suffix in suffixes.items():
+                metrics["/".join(filter(None, [file.split, *prefix, suffix]))] = part[column]
+        runs.append(Run(run_labels, run_steps, metrics, in_retention))
+    return runs
 
 
-def _is_chart(names: Sequence[str]) -> bool:
-    """Most columns are a run's, and none says which run a row is of."""
-    of_runs = sum(" - " in name for name in names)
-    is_long = any(columns.find(names, known) for known in _LABELS.values())
-    return not is_long and 0 < of_runs >= sum(map(bool, names)) / 2
+def _read_phases(cells: pd.Series) -> tuple[pd.Series | None, bool]:
+    """Reads a column `phase`.
+
+    Returns:
+        Which rows are in retention, or None if it does not say. And whether the column instead
+        names splits, such as train and val.
+    """
+    phases = columns.labels(cells)
+    words = {spelling: spelling.casefold() for spelling in phases.unique()}
+    are_all_ours = set(words.values()) <= {TRAINING, TREATMENT, RETENTION, ""}
+    if {TREATMENT, RETENTION}.isdisjoint(words.values()):
+        return None, not are_all_ours
+    if not are_all_ours:
+        raise UsageError(f"{cells.name} must be treatment or retention, not {', '.join(words)}.")
+    return phases.isin([spelling for spelling in words if words[spelling] == RETENTION]), False
 
 
-def _groups(table: pd.DataFrame, by: list[str]) -> Iterator[tuple[tuple[str, ...], pd.DataFrame]]:
+def _require_no_divergence(rows_without_step: pd.DataFrame) -> None:
+    """Refuses to drop a row that reports a divergence."""
+    for name in columns.find_all(rows_without_step.columns, ["diverged", *columns.STATUS]):
+        cells = columns.text(rows_without_step[name]).str.casefold()
+        says_diverged = cells.map(lambda cell: bool(re.search(columns.DIVERGED, cell)))
+        is_flagged = cells.isin(columns.TRUE) | says_diverged
+        if is_flagged.any():
+            raise UsageError(f"row {is_flagged.idxmax()} reports a divergence. Give it its step.")
+
+
+def _group_rows(
+    table: pd.DataFrame, by: list[str]
+) -> Iterator[tuple[tuple[str, ...], pd.DataFrame]]:
+    """Yields each group's values in the columns `by`, and its rows. Adjacent rows are no copy."""
     if by:
         keys = [columns.labels(table[column]) for column in by]
         for values, rows in pd.Series(False, table.index).groupby(keys, sort=False, observed=True):
-            first, last = table.index.get_loc(rows.index[0]), table.index.get_loc(rows.index[-1])
-            is_one_block = last - first + 1 == len(rows)  # which needs no copy
-            yield values, table.iloc[first : last + 1] if is_one_block else table.loc[rows.index]
+            first = table.index.get_loc(rows.index[0])
+            last = table.index.get_loc(rows.index[-1])
+            are_adjacent = last - first + 1 == len(rows)
+            yield values, table.iloc[first : last + 1] if are_adjacent else table.loc[rows.index]
     elif len(table):
         yield (), table
 
 
-def _labels(labels: dict[str, str], values: Sequence[str], line: Any) -> dict[str, Any]:
-    for column, value in zip(labels.values(), values, strict=True):
-        if not value:
-            raise UsageError(f"row {line} has no {column}. Fill it in on every row.")
-    return dict(zip(labels, values, strict=True))
+def _is_chart(names: Sequence[str]) -> bool:
+    """Returns whether most columns are called `RUN - METRIC`, and none names a row's run."""
+    run_columns = sum(" - " in name for name in names)
+    are_most = run_columns > 0 and run_columns >= sum(map(bool, names)) / 2
+    return are_most and not _find_label_columns(names)
+
+
+def _split_chart(table: pd.DataFrame, step: str | None) -> tuple[str, list[Run]]:
+    names = list(table.columns)
+    axes = [name for name in names if " - " not in name] or names[:1]
+    x_axis = columns.find(axes, [step] if step else columns.STEP) or axes[0]
+    metrics_by_run = _chart_metrics(table, axes)
+    shared_steps = None
+    if columns.find([x_axis], [step or x_axis]):
+        shared_steps = columns.counts(table[[x_axis]].iloc[:, 0])
+
+    runs = []
+    for (run, occurrence), metrics in metrics_by_run.items():
+        steps = shared_steps
+        if steps is None:  # the steps that were asked for are one of each run's metrics
+            step_metric = columns.find(metrics, [step or x_axis])
+            if not step_metric:
+                choices = ", ".join([x_axis, *metrics])
+                raise UsageError(f"{run} has no {step}. Its columns: {choices}.")
+            steps = columns.counts(metrics.pop(step_metric))
+        metrics.pop("_step", None)
+        # The table has the rows of all runs. Keep those in which this one has a value.
+        has_value = [columns.text(cells) != "" for cells in metrics.values()]
+        is_own = pd.concat(has_value, axis=1).any(axis=1) if metrics else steps < 0
+        own_metrics = {name: cells[is_own] for name, cells in metrics.items()}
+        own_steps = steps[steps.index.isin(is_own.index[is_own])]
+        runs.append(Run({"run": run, "id": occurrence}, own_steps, own_metrics))
+    return f"a Weights & Biases chart; steps from {step or x_axis!r}; runs from the columns", runs
+
+
+def _chart_metrics(
+    table: pd.DataFrame, axes: Sequence[str]
+) -> dict[tuple[str, int], dict[str, pd.Series]]:
+    """Returns each run's columns. Runs may share a name, so the key is (name, occurrence)."""
+    by_run: dict[tuple[str, int], dict[str, pd.Series]] = {}
+    occurrences = Counter[str]()
+    for position, column in enumerate(table.columns):
+        if column.endswith(_MIN):
+            _require_no_spread(table, column, occurrences[column])
+        occurrences[column] += 1
+        if column not in axes and not column.endswith((_MIN, _MAX)):
+            run, _, metric = column.rpartition(" - ")
+            metrics = by_run.setdefault((run, occurrences[column]), {})
+            metrics[metric] = table.iloc[:, position].rename(column)
+    return by_run
+
+
+def _require_no_spread(table: pd.DataFrame, min_column: str, occurrence: int) -> None:
+    """Refuses a chart whose lines are averages over runs or over steps."""
+    max_column = min_column.removesuffix(_MIN) + _MAX
+    if list(table.columns).count(max_column) <= occurrence:
+        return
+    low, _ = columns.measures(table[[min_column]].iloc[:, occurrence])
+    high, _ = columns.measures(table[[max_column]].iloc[:, occurrence])
+    if (low - high).abs().max() > 0:
+        raise UsageError(
+            f"{min_column} differs from its __MAX, so the export holds averages and not branches. "
+            "Turn grouping and smoothing off, and export the chart again."
+        )
+
+
+# The names of files and runs.
+
+
+def name_files(paths: Sequence[pathlib.Path]) -> list[FileName]:
+    """Names each file's run by the parts of its path that tell it from the others."""
+    parsed = [_parse_path(path) for path in paths]
+    distinct = {parts for parts, _, _ in parsed}
+    shared = set.intersection(*map(set, distinct)) if distinct else set()
+    names = []
+    for parts, metric, split in parsed:
+        own_parts = [part for part in parts if part not in shared] or parts[-1:]
+        # Where a name has a seed already, Lightning's versions are restarts of one run.
+        unversioned = "/".join(part for part in own_parts if not re.fullmatch(r"version_\d+", part))
+        run = unversioned if _MARKED_ORDER.search(unversioned) else "/".join(own_parts)
+        names.append(FileName(run, metric, split))
+    return names
+
+
+def _parse_path(path: pathlib.Path) -> tuple[tuple[str, ...], str | None, str | None]:
+    """Returns the parts of a path that may name its run, then any metric and split in it."""
+    parts = [p for p in path.resolve().parent.parts if not re.fullmatch(r"checkpoint-\d+", p)]
+    is_events = "tfevents" in path.name
+    split = parts.pop() if is_events and parts[-1] in _KERAS_SPLITS else None
+    download = _TENSORBOARD_DOWNLOAD.fullmatch(path.stem)
+    if download:
+        return (*parts, download["run"]), download["tag"], split
+    if not is_events:
+        parts.append(path.stem)
+    return tuple(parts), None, split
+
+
+def split_name(name: str, pattern: str | None) -> tuple[str, int | None]:
+    """Returns the arm and any order in a run's name, such as `muon-seed2` or `control_3`."""
+    if pattern is not None:
+        return _split_by_pattern(name, pattern)
+    match = _MARKED_ORDER.search(name) or _TRAILING_ORDER.search(name)
+    if match is None:
+        return name, None
+    arm = (name[: match.start()] + name[match.end() :]).strip("-_/ ,")
+    return arm or name, int(match[1])
+
+
+def _split_by_pattern(name: str, pattern: str) -> tuple[str, int | None]:
+    option = spell_argument("name_pattern")
+    example = rf"For example: {option}='(?P<arm>\w+)-s(?P<order>\d+)'"
+    try:
+        match = re.search(pattern, name)
+    except re.error as error:
+        raise UsageError(f"{option} is not valid ({error}). {example}") from None
+    groups = match.groupdict() if match else {}
+    order = groups.get("order")
+    if not groups.get("arm") or not (order is None or order.isdecimal()):
+        raise UsageError(f"{option} finds no arm and order in the name {name!r}. {example}")
+    return groups["arm"], None if order is None else int(order)
+
+
+def _are_run_names(names: Collection[str]) -> bool:
+    """Returns whether these name runs, as `control_1` and `muon_1` do, and not metrics."""
+    branches = [split_name(name, None) for name in names]
+    has_control = any(arm.casefold() in CONTROL_NAMES for arm, _ in branches)
+    return has_control and all(order is not None for _, order in branches)

@@ -1,4 +1,7 @@
-"""From files to named branches, with an account of how each file was read."""
+"""The entry to reading logs: the caller's options, and `read_logs`, which finds the branches.
+
+A branch is one run of an arm on one data order. Its cells stay raw here: `series` parses them.
+"""
 
 import dataclasses
 import functools
@@ -7,7 +10,7 @@ import os
 import pathlib
 import re
 import unicodedata
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import pandas as pd
@@ -16,182 +19,22 @@ from plateau_jax import grants
 from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.rules import MOST_INPUT_BYTES
 from plateau_jax.config import Settings, setting
-from plateau_jax.errors import UsageError, blaming, unknown
+from plateau_jax.errors import UsageError, blaming, spell_argument, unknown
 from plateau_jax.logs import columns, files, layouts
 from plateau_jax.store.run_folder import OWN_RUN, PathLike, RunFolder
 
 Source: TypeAlias = PathLike | pd.DataFrame
-_BYTES_FOR_A_BYTE, _BYTES_TO_DRAW, _ALWAYS_FITS = 12, 250e6, 1e6
-_SUMMARIES = ("total", "grand total", "sum", "mean", "average", "median")
+Branch = tuple[str, int]  # arm and data order
 
-
-class Piece(NamedTuple):
-    """A branch's rows in one file. A restart, or a file for each metric, makes several."""
-
-    file: str
-    run: layouts.Run
-
-
-@dataclasses.dataclass(frozen=True)
-class Logs:
-    """What some files hold.
-
-    Attributes:
-        branches: By arm and order, sorted.
-        accounts: For each file, how it was read.
-        own_run: The run folder, if the one file or DataFrame is that of our own `metrics.jsonl`.
-        doubtful: The files whose last line may have been cut short.
-        own_runs: How many of the files and DataFrames are our own.
-    """
-
-    branches: dict[tuple[str, int], list[Piece]]
-    accounts: dict[str, str]
-    own_run: RunFolder | None
-    doubtful: Sequence[str] = ()
-    own_runs: int = 0
-
-    @property
-    def is_takeoff_table(self) -> bool:
-        return all(p.run.steps is None for pieces in self.branches.values() for p in pieces)
-
-
-def as_sources(given: Any) -> list[Source]:
-    sources = list(given) if isinstance(given, list | tuple) else [given]
-    if not sources or not all(isinstance(s, str | os.PathLike | pd.DataFrame) for s in sources):
-        raise UsageError("Name a log file, a folder or a list of them, or pass a pandas DataFrame.")
-    return sources
-
-
-def read_logs(
-    sources: Sequence[Source],
-    step: str | None,
-    name_pattern: str | None,
-    *,
-    drops_doubtful: bool = False,
-) -> Logs:
-    paths = [pathlib.Path(s).expanduser() for s in sources if not isinstance(s, pd.DataFrame)]
-    found = {
-        file.resolve(): file  # a file that is named twice is read once
-        for path in paths
-        for file in ([path / "metrics.jsonl"] if RunFolder(path).is_run else files.find_files(path))
-    }
-    _require_room([file for file in found if file.exists()])
-    tables: list[tuple[str, layouts.FileName, Any]] = [
-        (str(file), name, file)
-        for file, name in zip(found.values(), layouts.name_files([*found.values()]), strict=True)
-    ]
-    for number, frame in enumerate((s for s in sources if isinstance(s, pd.DataFrame)), 1):
-        tables.append((f"DataFrame {number}", layouts.FileName(f"table_{number}"), frame))
-    ours = [folder for *_, source in tables if (folder := _own_run(source))]
-
-    accounts, runs, doubtful = {}, dict[Hashable, list[Piece]](), []
-    for file, name, source in tables:
-        with blaming(file):
-            table = _read(source, step)
-            is_dropped = table.may_be_cut and drops_doubtful
-            cells = table.cells.iloc[:-1] if is_dropped else table.cells
-            accounts[file], own_runs = layouts.split_runs(cells, name, step)
-        if not own_runs and len(tables) > 1 and "tfevents" not in file:
-            raise UsageError(
-                f"{file} has no rows. If its run was lost, run it again, or delete it."
-            )
-        if table.was_cut:
-            accounts[file] += "; without its last line, which was cut short"
-        if table.may_be_cut and any(run.steps is not None for run in own_runs):
-            doubtful.append(file)
-        if name_pattern and own_runs and {"arm", "order"} <= own_runs[0].labels.keys():
-            raise UsageError(f"{file} has the columns arm and order. Leave --name_pattern out.")
-        for run in own_runs:
-            runs.setdefault(_identify(run, name, name_pattern), []).append(Piece(file, run))
-    if not runs:
-        raise UsageError(f"{', '.join(accounts)} has no rows. Name a log that has.")
-    if len({piece.run.steps is None for pieces in runs.values() for piece in pieces}) > 1:
-        raise UsageError("Some files hold curves, and some takeoff times. Name one kind alone.")
-    is_one_run = len({folder.path.resolve() for folder in ours}) == 1 and len(ours) == len(tables)
-    return Logs(_number(runs), accounts, ours[0] if is_one_run else None, doubtful, len(ours))
-
-
-def _require_room(paths: Sequence[pathlib.Path]) -> None:
-    size = sum(path.stat().st_size for path in paths)
-    room, holder = grants.memory_left()
-    most = max(_ALWAYS_FITS, (room - _BYTES_TO_DRAW) / _BYTES_FOR_A_BYTE)
-    limit = f"{most / 1e6:,.0f} MB, as {holder} {room / 1e9:,.1f} GB to spare"
-    if size > MOST_INPUT_BYTES:
-        most, limit = MOST_INPUT_BYTES, f"{MOST_INPUT_BYTES / 1e9:g} GB"
-    if size > most:
-        raise UsageError(
-            f"The logs hold {size / 1e6:,.0f} MB, and the limit is {limit}. "
-            "Export only the evaluations, and only the step, the accuracy and the loss."
-        )
-
-
-def _own_run(source: pathlib.Path | pd.DataFrame) -> RunFolder | None:
-    """The run folder that a file or a DataFrame holds the curves of."""
-    if isinstance(source, pd.DataFrame):
-        path = source.attrs.get(OWN_RUN)
-    else:
-        path = source.parent if source.name == "metrics.jsonl" else None
-    return RunFolder(path) if path and RunFolder(path).is_run else None
-
-
-def _read(source: pathlib.Path | pd.DataFrame, step: str | None) -> files.Table:
-    if not isinstance(source, pd.DataFrame):
-        if not (folder := _own_run(source)):
-            is_header = functools.partial(layouts.is_header, step=step)
-            return files.read_table(source, is_header, lambda name: columns.is_text(name, step))
-        source = pd.DataFrame(folder.records())  # which is checked against its result
-    return files.Table(source.set_axis(range(1, len(source) + 1)).rename(columns=str))
-
-
-class _Identity(NamedTuple):
-    arm: str
-    order: int | None
-    origin: tuple[Any, ...]  # equal for the pieces of one run
-
-
-def _identify(run: layouts.Run, file: layouts.FileName, pattern: str | None) -> _Identity:
-    labels = run.labels
-    name, typed = labels.get("run", file.run), labels.get("order")
-    arm, order = labels.get("arm"), None
-    if arm is None or typed is None:
-        in_name, order = layouts.split_name(name, pattern)
-        # With the order in a column, a number at the end of the name belongs to the arm.
-        arm = arm or (name if typed and pattern is None and str(order) != typed else in_name)
-    if run.steps is None and "arm" in labels and "run" not in labels:
-        order = None  # a number in the file's name is not that of each of its rows
-    if typed is not None:
-        number = re.fullmatch(r"\D*(\d{1,10})([.,]0+)?", typed)
-        order, typed = (int(number[1]), None) if number else (None, typed.casefold())
-    return _Identity(arm, order, (name.casefold(), labels.get("id"), typed))
-
-
-def _number(runs: dict[Any, list[Piece]]) -> dict[tuple[str, int], list[Piece]]:
-    """Joins spellings of an arm, and gives the runs that have no order the next free ones."""
-    spellings, merged = {CONTROL: CONTROL}, dict[_Identity, list[Piece]]()
-    for identity, pieces in runs.items():
-        spelling = unicodedata.normalize("NFKC", identity.arm).casefold().rstrip(".")
-        if spelling in _SUMMARIES:
-            raise UsageError(f"{pieces[0].file}: {identity.arm} is a summary. Delete its rows.")
-        arm = spellings.setdefault(spelling, identity.arm)
-        merged.setdefault(identity._replace(arm=arm), []).extend(pieces)
-    branches: dict[tuple[str, int], list[Piece]] = {}
-    for (arm, order, _), pieces in sorted(merged.items(), key=lambda pair: pair[0].order is None):
-        if order is None:
-            order = next(n for n in itertools.count(1) if (arm, n) not in branches)
-        if twin := branches.get((arm, order)):
-            places = " and ".join(dict.fromkeys([twin[0].file, pieces[0].file]))
-            raise UsageError(
-                f"Two runs in {places} are both {arm}, order {order}. Leave one out, or tell "
-                "them apart by the columns arm and order, or by --name_pattern."
-            )
-        branches[arm, order] = pieces
-    arms = list(spellings.values())
-    return dict(sorted(branches.items(), key=lambda pair: (arms.index(pair[0][0]), pair[0][1])))
+_MEMORY_PER_BYTE = 12  # at the peak, for each byte of a file
+_MEMORY_FOR_FIGURES = 250e6
+_ALWAYS_FITS = 1e6
+_SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average", "median")
 
 
 @dataclasses.dataclass(frozen=True)
 class LogOptions(Settings):
-    """`pj.judge` documents the fields."""
+    """How to read and judge logs. `pj.judge` documents the fields."""
 
     metric: str | None = None
     step: str | None = None
@@ -207,11 +50,12 @@ class LogOptions(Settings):
     retention_floor: float | None = setting(None, at_least=0, at_most=1)
 
     def require_for_takeoffs(self) -> None:
-        """Refuses the flags that only curves can use."""
+        """Refuses the options that only apply to curves."""
         for name in ("metric", "percent", "hold", "retention", "retention_from"):
             if getattr(self, name) is not None:
                 raise UsageError(
-                    f"--{name} is for curves, and this is a table of takeoff times. Leave it out."
+                    f"{spell_argument(name)} is for curves, and this is a table of takeoff times. "
+                    "Leave it out."
                 )
 
     def beside(self, own_run: RunFolder | None) -> Self:
@@ -233,16 +77,246 @@ class LogOptions(Settings):
         return dataclasses.replace(self, **missing)
 
 
+class Piece(NamedTuple):
+    """A branch's rows in one file. A restart, or a file for each metric, makes several."""
+
+    file: str
+    run: layouts.Run
+
+
+@dataclasses.dataclass(frozen=True)
+class Logs:
+    """The branches in some files or DataFrames.
+
+    Attributes:
+        branches: The pieces of each branch, sorted by arm and order.
+        accounts: For each file, how it was read, in words.
+        own_run: The run folder, if every source is the `metrics.jsonl` of that one run of ours.
+        doubtful: The files whose last line may have been cut short.
+        own_runs: How many of the files and DataFrames come from our own runs.
+    """
+
+    branches: dict[Branch, list[Piece]]
+    accounts: dict[str, str]
+    own_run: RunFolder | None
+    doubtful: Sequence[str] = ()
+    own_runs: int = 0
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return list(itertools.chain.from_iterable(self.branches.values()))
+
+    @property
+    def is_takeoff_table(self) -> bool:
+        return all(piece.run.steps is None for piece in self.pieces)
+
+
+class _Input(NamedTuple):
+    """One file or DataFrame to read."""
+
+    label: str  # in messages
+    name: layouts.FileName
+    source: pathlib.Path | pd.DataFrame
+
+
+class _RunId(NamedTuple):
+    """What the pieces of one run have in common."""
+
+    arm: str
+    order: int | None
+    origin: tuple[Any, ...]  # tells apart the runs that have the same arm and order
+
+
+def as_sources(given: Any) -> list[Source]:
+    """Returns one path or DataFrame, or several, as a list."""
+    sources = list(given) if isinstance(given, list | tuple) else [given]
+    if not sources or not all(isinstance(s, str | os.PathLike | pd.DataFrame) for s in sources):
+        raise UsageError("Name a log file, a folder or a list of them, or pass a pandas DataFrame.")
+    return sources
+
+
+def read_logs(
+    sources: Sequence[Source],
+    step: str | None,
+    name_pattern: str | None,
+    *,
+    drops_doubtful: bool = False,
+) -> Logs:
+    """Reads files, folders and DataFrames, and groups their rows into branches.
+
+    Args:
+        sources: What to read.
+        step: The column that counts updates, or None to infer it.
+        name_pattern: A regular expression that finds `arm` and `order` in a run's name.
+        drops_doubtful: Whether to drop each last line that may have been cut short.
+    """
+    inputs = _list_inputs(sources)
+    own_runs = list(filter(None, (_find_own_run(each.source) for each in inputs)))
+    accounts = {}
+    doubtful = []
+    pieces: dict[_RunId, list[Piece]] = {}
+    for file, name, source in inputs:
+        with blaming(file):
+            table = _load(source, step)
+            cells = table.cells.iloc[:-1] if table.may_be_cut and drops_doubtful else table.cells
+            accounts[file], runs = layouts.split_runs(cells, name, step)
+        if not runs and len(inputs) > 1 and "tfevents" not in file:
+            raise UsageError(
+                f"{file} has no rows. If its run was lost, run it again, or delete it."
+            )
+        if name_pattern and runs and {"arm", "order"} <= runs[0].labels.keys():
+            raise UsageError(
+                f"{file} has the columns arm and order. Leave {spell_argument('name_pattern')} out."
+            )
+        if table.was_cut:
+            accounts[file] += "; without its last line, which was cut short"
+        if table.may_be_cut and any(run.steps is not None for run in runs):
+            doubtful.append(file)
+        for run in runs:
+            pieces.setdefault(_identify(run, name, name_pattern), []).append(Piece(file, run))
+
+    if not pieces:
+        raise UsageError(f"{', '.join(accounts)} has no rows. Name a log that has.")
+    _require_one_kind(itertools.chain.from_iterable(pieces.values()))
+    own_folders = {folder.path.resolve() for folder in own_runs}
+    own_run = own_runs[0] if len(own_folders) == 1 and len(own_runs) == len(inputs) else None
+    return Logs(_as_branches(pieces), accounts, own_run, doubtful, len(own_runs))
+
+
 def choose_control(arms: Collection[str], asked: str | None) -> str:
-    """The arm of this name, or else the only one with such a word in its name."""
-    wanted = layouts.CONTROL_NAMES if asked is None else {asked.strip().casefold()}
-    exact = [arm for arm in arms if arm.casefold() == (asked or CONTROL).strip().casefold()]
-    fitting = exact or [arm for arm in arms if wanted & set(re.split(r"[\W_]+", arm.casefold()))]
-    if len(fitting) == 1:
-        return fitting[0]
+    """Returns the arm of the name `asked`, or else the only one with that word in its name."""
+    name = (asked or CONTROL).strip().casefold()
+    words = layouts.CONTROL_NAMES if asked is None else {asked.strip().casefold()}
+    matches = [arm for arm in arms if arm.casefold() == name]
+    if not matches:
+        matches = [arm for arm in arms if words & set(re.split(r"[\W_]+", arm.casefold()))]
+    if len(matches) == 1:
+        return matches[0]
     if asked is not None:
         raise unknown("control arm", asked, arms)
     raise UsageError(
-        f"Which arm is the control? Pass --control. The arms: {', '.join(list(arms)[:20])}. "
-        "If those are not the arms, add a column `arm`, or pass --name_pattern."
+        f"Which arm is the control? Pass {spell_argument('control')}. The arms: "
+        f"{', '.join(list(arms)[:20])}. If those are not the arms, add a column `arm`, or pass "
+        f"{spell_argument('name_pattern')}."
     )
+
+
+def _list_inputs(sources: Sequence[Source]) -> list[_Input]:
+    """Expands folders into their files, and names each file and DataFrame."""
+    found = {}
+    frames = []
+    for source in sources:
+        if isinstance(source, pd.DataFrame):
+            frames.append(source)
+            continue
+        path = pathlib.Path(source).expanduser()
+        for file in [path / "metrics.jsonl"] if RunFolder(path).is_run else files.find_files(path):
+            found[file.resolve()] = file  # a file that is named twice is read once
+    _require_memory([file for file in found if file.exists()])
+
+    paths = list(found.values())
+    inputs = []
+    for path, name in zip(paths, layouts.name_files(paths), strict=True):
+        inputs.append(_Input(str(path), name, path))
+    for number, frame in enumerate(frames, 1):
+        inputs.append(_Input(f"DataFrame {number}", layouts.FileName(f"table_{number}"), frame))
+    return inputs
+
+
+def _require_memory(paths: Sequence[pathlib.Path]) -> None:
+    """Refuses files that are too large to read, before reading any."""
+    size = sum(path.stat().st_size for path in paths)
+    memory, holder = grants.memory_left()
+    most = max(_ALWAYS_FITS, (memory - _MEMORY_FOR_FIGURES) / _MEMORY_PER_BYTE)
+    if size > MOST_INPUT_BYTES:
+        limit = f"{MOST_INPUT_BYTES / 1e9:g} GB"
+    elif size > most:
+        limit = f"{most / 1e6:,.0f} MB, as {holder} {memory / 1e9:,.1f} GB to spare"
+    else:
+        return
+    raise UsageError(
+        f"The logs hold {size / 1e6:,.0f} MB, and the limit is {limit}. "
+        "Export only the evaluations, and only the step, the accuracy and the loss."
+    )
+
+
+def _require_one_kind(pieces: Iterable[Piece]) -> None:
+    if len({piece.run.steps is None for piece in pieces}) > 1:
+        raise UsageError("Some files hold curves, and some takeoff times. Name one kind alone.")
+
+
+def _find_own_run(source: pathlib.Path | pd.DataFrame) -> RunFolder | None:
+    """Returns the run folder of ours that a file or a DataFrame comes from, if any."""
+    if isinstance(source, pd.DataFrame):
+        path = source.attrs.get(OWN_RUN)
+    else:
+        path = source.parent if source.name == "metrics.jsonl" else None
+    return RunFolder(path) if path and RunFolder(path).is_run else None
+
+
+def _load(source: pathlib.Path | pd.DataFrame, step: str | None) -> files.Table:
+    if not isinstance(source, pd.DataFrame):
+        own_run = _find_own_run(source)
+        if own_run is None:
+            is_header = functools.partial(layouts.is_header, step=step)
+            is_text = functools.partial(columns.is_text, step=step)
+            return files.read_table(source, is_header, is_text)
+        source = pd.DataFrame(own_run.records())  # which checks the file against the run's result
+    return files.Table(source.set_axis(range(1, len(source) + 1)).rename(columns=str))
+
+
+def _identify(run: layouts.Run, file: layouts.FileName, pattern: str | None) -> _RunId:
+    """Takes a run's arm and order from its columns, and what they lack from its name."""
+    name = run.labels.get("run", file.run)
+    arm = run.labels.get("arm")
+    order_cell = run.labels.get("order")
+    order = None
+    if arm is None or order_cell is None:
+        arm_in_name, order = layouts.split_name(name, pattern)
+        # With the order in a column, another number at the end of the name belongs to the arm.
+        keeps_number = order_cell and pattern is None and str(order) != order_cell
+        arm = arm or (name if keeps_number else arm_in_name)
+    if run.steps is None and "arm" in run.labels and "run" not in run.labels:
+        order = None  # a number in the name of a table of takeoffs is not the order of each row
+
+    order_word = None
+    if order_cell is not None:
+        number = re.fullmatch(r"\D*(\d{1,10})([.,]0+)?", order_cell)
+        order = int(number[1]) if number else None
+        order_word = None if number else order_cell.casefold()
+    return _RunId(arm, order, (name.casefold(), run.labels.get("id"), order_word))
+
+
+def _as_branches(runs: dict[_RunId, list[Piece]]) -> dict[Branch, list[Piece]]:
+    """Makes a branch of each run. A run with no order gets its arm's next free one."""
+    runs, arms = _merge_spellings(runs)
+    branches: dict[Branch, list[Piece]] = {}
+    for run in sorted(runs, key=lambda run: run.order is None):
+        order = run.order
+        if order is None:
+            order = next(n for n in itertools.count(1) if (run.arm, n) not in branches)
+        if (run.arm, order) in branches:
+            both_files = dict.fromkeys([branches[run.arm, order][0].file, runs[run][0].file])
+            raise UsageError(
+                f"Two runs in {' and '.join(both_files)} are both {run.arm}, order {order}. Leave "
+                "one out, or tell them apart by the columns arm and order, or by "
+                f"{spell_argument('name_pattern')}."
+            )
+        branches[run.arm, order] = runs[run]
+    in_order = sorted(branches, key=lambda branch: (arms.index(branch[0]), branch[1]))
+    return {branch: branches[branch] for branch in in_order}
+
+
+def _merge_spellings(
+    runs: dict[_RunId, list[Piece]],
+) -> tuple[dict[_RunId, list[Piece]], list[str]]:
+    """Treats `Muon` and `muon` as one arm. Returns the runs, and the arms with `control` first."""
+    first_spellings = {CONTROL: CONTROL}
+    merged: dict[_RunId, list[Piece]] = {}
+    for run, pieces in runs.items():
+        normalised = unicodedata.normalize("NFKC", run.arm).casefold().rstrip(".")
+        if normalised in _SUMMARY_ROWS:
+            raise UsageError(f"{pieces[0].file}: {run.arm} is a summary. Delete its rows.")
+        arm = first_spellings.setdefault(normalised, run.arm)
+        merged.setdefault(run._replace(arm=arm), []).extend(pieces)
+    return merged, list(first_spellings.values())

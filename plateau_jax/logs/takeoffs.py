@@ -1,97 +1,141 @@
-"""A table of takeoff times, as the endings of branches."""
+"""Reading a table of takeoff times, which has a row for each branch in place of a curve."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from plateau_jax.analysis.endings import BranchResult
-from plateau_jax.errors import UsageError, blaming
+from plateau_jax.errors import UsageError, blaming, spell_argument
 from plateau_jax.logs import columns
 from plateau_jax.logs.reader import Logs
 
+_Cells = Mapping[str, pd.Series]  # one row: a single cell for each column
+
+# What a takeoff cell may say in place of a time, and in front of one.
 _NEVER = ("never", "censored", "no", "no takeoff", "inf", "\u221e", "nan", "diverged")
+_NOT_BY = re.compile(r"(>|after|not by|none by)\s*", re.IGNORECASE)
 _STATUSES = {
     **dict.fromkeys(("", "ok", "done", "finished", "complete", "completed")),  # the time decides
     **dict.fromkeys(("took_off", "takeoff", "take_off"), "took_off"),
     **dict.fromkeys(("censored", "stuck", "never", "no_takeoff", "timeout", "running"), "censored"),
     "diverged": "diverged",
 }
-_CARRIED = ("fell_at", "earliest", "still_in_wait", "still_in_retention")  # by our own `branches`
-_AFTER = re.compile(r"(>|after|not by|none by)\s*", re.IGNORECASE)
+# The table of branches in our own results has these too.
+_OPTIONAL_COUNTS = ("fell_at", "earliest", "still_in_wait", "still_in_retention")
 
 
 class _Row(NamedTuple):
-    time: int | None  # its takeoff, or with none, how long it waited
+    time: int | None  # of its takeoff, or if it had none, how long it waited
     status: str
     final: float | None
-    found: dict[str, Any]  # of `_CARRIED`
+    optional_counts: dict[str, Any]
 
 
 def read_takeoffs(
     logs: Logs, branch_at: int, cap: int | None, *, with_finals: bool
 ) -> list[BranchResult]:
-    """A branch with no takeoff waited longest, unless it says how long, as in `>4000`."""
+    """Returns how each branch ended.
+
+    A branch with no takeoff waited as long as the longest, unless it says how long, as in `>4000`.
+
+    Args:
+        logs: Tables of takeoff times.
+        branch_at: The logged step of the shared checkpoint. Times count from it.
+        cap: A takeoff after so many updates does not count.
+        with_finals: Whether each row must give its accuracy after retention.
+    """
     rows = {}
-    for branch, ((file, run),) in logs.branches.items():
-        with blaming(file):
-            rows[branch] = _read_row(run.metrics, branch_at, with_finals)
+    for branch, (piece,) in logs.branches.items():
+        with blaming(piece.file):
+            rows[branch] = _read_row(piece.run.metrics, branch_at, with_finals)
     longest = max((row.time for row in rows.values() if row.time is not None), default=0)
+
     endings = []
-    for (arm, order), (time, status, final, found) in rows.items():
+    for (arm, order), (time, status, final, counts) in rows.items():
         waited = longest if time is None else time
         if cap is not None and waited > cap:
-            waited, status = cap, "censored" if status == "took_off" else status
+            waited = cap
+            if status == "took_off":
+                status = "censored"
         takeoff = time if status == "took_off" else None
-        endings.append(BranchResult(arm, order, takeoff, final, status, waited=waited, **found))
+        endings.append(BranchResult(arm, order, takeoff, final, status, waited=waited, **counts))
     return endings
 
 
-def _read_row(metrics: dict[str, pd.Series], branch_at: int, with_finals: bool) -> _Row:
-    def cell(*names: str) -> str:
-        name = columns.find(metrics, names)
-        return str(columns.text(metrics[name]).iloc[0]) if name else ""
+def _read_row(cells: _Cells, branch_at: int, with_final: bool) -> _Row:
+    takeoff_cell = columns.text(cells[columns.find(cells, columns.TAKEOFF) or ""])
+    row = takeoff_cell.index[0]
+    takeoff = takeoff_cell.iloc[0]
+    number = "" if takeoff.casefold() in _NEVER else _NOT_BY.sub("", takeoff)
+    time = _count(pd.Series([number], [row], name=takeoff_cell.name))
+    has_takeoff = time is not None and not _NOT_BY.match(takeoff)
 
-    raw = columns.text(metrics[columns.find(metrics, columns.TAKEOFF) or ""])
-    typed = raw.iloc[0]
-    is_never = typed.casefold() in _NEVER
-    times = columns.counts(raw.map(lambda text: "" if is_never else _AFTER.sub("", text)))
-    said = columns.plain(cell(*columns.STATUS))
-    said = "diverged" if re.search(columns.DIVERGED, said) else said
-    if said not in _STATUSES:
-        raise UsageError(f"status is {said!r}. Write took_off, censored or diverged.")
-    status = _STATUSES[said]
-    if status == "took_off" and (times.empty or _AFTER.match(typed)):
-        raise UsageError(f"row {raw.index[0]} took off, by its status, and has no takeoff time.")
-    if typed.casefold() == "diverged" or cell("diverged").casefold() in columns.TRUE:
+    stated = _stated_status(cells)
+    if _STATUSES[stated] == "took_off" and not has_takeoff:
+        raise UsageError(f"row {row} took off, by its status, and has no takeoff time.")
+    if "diverged" in (stated, takeoff.casefold()) or _word(cells, "diverged") in columns.TRUE:
         status = "diverged"
-    is_unseen = cell("took_off", "event", "observed").casefold() not in ("", *columns.TRUE)
-    is_censored = is_unseen or cell("censored").casefold() in columns.TRUE or _AFTER.match(typed)
-    if status != "diverged" and (times.empty or is_censored):
+    elif not has_takeoff or _is_flagged_censored(cells):
         status = "censored"
-    if times.empty and (name := columns.find(metrics, ["waited"])):
-        times = columns.counts(metrics[name])
-    if times.empty and said == "running":
-        raise UsageError(f"row {raw.index[0]} is still running. Say how far it is, as in >4000.")
-    time = int(times.iloc[0]) - branch_at if len(times) else None
-    if time is not None and time < 0:
-        raise UsageError(f"a branch takes off at {typed}, before --branch_at={branch_at}.")
-    final = _final(metrics) if with_finals and status != "diverged" else None
-    found = {}
-    for field in _CARRIED:
-        if (name := columns.find(metrics, [field])) and len(
-            counted := columns.counts(metrics[name])
-        ):
-            found[field] = int(counted.iloc[0])
-    return _Row(time, status or "took_off", final, found)
+    else:
+        status = _STATUSES[stated] or "took_off"
+
+    if time is None:
+        time = _count_in(cells, "waited")
+    if time is None and stated == "running":
+        raise UsageError(f"row {row} is still running. Say how far it is, as in >4000.")
+    if time is not None and time < branch_at:
+        raise UsageError(
+            f"a branch takes off at {takeoff}, before {spell_argument('branch_at', branch_at)}."
+        )
+    final = _final_accuracy(cells) if with_final and status != "diverged" else None
+    counts = {name: _count_in(cells, name) for name in _OPTIONAL_COUNTS}
+    given_counts = {name: count for name, count in counts.items() if count is not None}
+    return _Row(None if time is None else time - branch_at, status, final, given_counts)
 
 
-def _final(metrics: dict[str, pd.Series]) -> float:
-    name = columns.find(metrics, ["final", "final_accuracy"])
-    values, has_sign = columns.measures(metrics[name] if name else pd.Series())
-    if len(values) and 0 <= (final := values.iloc[0] / (100 if has_sign.iloc[0] else 1)) <= 1:
-        return float(final)
+def _stated_status(cells: _Cells) -> str:
+    """Returns the row's status, as a key of `_STATUSES`."""
+    status = columns.normalise(_word(cells, *columns.STATUS))
+    if re.search(columns.DIVERGED, status):
+        return "diverged"
+    if status not in _STATUSES:
+        raise UsageError(f"status is {status!r}. Write took_off, censored or diverged.")
+    return status
+
+
+def _is_flagged_censored(cells: _Cells) -> bool:
+    """Reads the event indicator of survival analysis, under either of its conventions."""
+    was_not_observed = _word(cells, "took_off", "event", "observed") not in ("", *columns.TRUE)
+    return was_not_observed or _word(cells, "censored") in columns.TRUE
+
+
+def _final_accuracy(cells: _Cells) -> float:
+    name = columns.find(cells, ["final", "final_accuracy"])
+    values, has_sign = columns.measures(cells[name] if name else pd.Series())
+    if len(values):
+        final = values.iloc[0] / (100 if has_sign.iloc[0] else 1)
+        if 0 <= final <= 1:
+            return float(final)
     raise UsageError(
-        "--retention_floor needs a column `final`, with each branch's accuracy after retention, "
-        "from 0 to 1 or with a percent sign."
+        f"{spell_argument('retention_floor')} needs a column `final`, with each branch's accuracy "
+        "after retention, from 0 to 1 or with a percent sign."
     )
+
+
+def _word(cells: _Cells, *names: str) -> str:
+    """Returns the lower-case text under the first of these columns that the row has."""
+    name = columns.find(cells, names)
+    return str(columns.text(cells[name]).iloc[0]).casefold() if name else ""
+
+
+def _count_in(cells: _Cells, column: str) -> int | None:
+    name = columns.find(cells, [column])
+    return _count(cells[name]) if name else None
+
+
+def _count(cell: pd.Series) -> int | None:
+    counts = columns.counts(cell)
+    return int(counts.iloc[0]) if len(counts) else None

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import plateau_jax as pj
 from plateau_jax.errors import UsageError
 from plateau_jax.logs.layouts import split_name
 from plateau_jax.logs.reader import read_logs
@@ -79,8 +80,8 @@ def test_files_as_people_save_them_give_the_same_curves(text, tmp_path):
 
 REFUSED = {
     "is empty": "",
-    "no column of steps.*--step": as_text().replace("step", "when"),
-    "Which metric.*--metric": as_text(CLEAN.rename(columns={"accuracy": "a"}).assign(b=0.5)),
+    "no column of steps.*`step`": as_text().replace("step", "when"),
+    "Which metric.*`metric`": as_text(CLEAN.rename(columns={"accuracy": "a"}).assign(b=0.5)),
     "loss is not one": as_text().replace("accuracy", "loss"),
     "row 3, accuracy is 'oops'": as_text(CLEAN.assign(accuracy=[0.1, "oops", *CLEAN.accuracy[2:]])),
     "two columns called accuracy": as_text(CLEAN.assign(Accuracy=0.5)),
@@ -109,6 +110,21 @@ def test_a_file_that_leaves_doubt_is_refused_with_the_cause(cause, text, tmp_pat
         read(tmp_path / "log.csv")
 
 
+@pytest.mark.parametrize(
+    ("options", "argument"),
+    [
+        ({"step": "when"}, "`step`"),
+        ({"name_pattern": "(?P<arm>.*)"}, "`name_pattern`"),
+        ({"branch_at": 9000}, "`branch_at`"),
+        ({"branch_at": 2500}, "copy_level=0.1"),
+    ],
+)
+def test_an_error_names_a_python_callers_argument_and_no_flag(options, argument):
+    with pytest.raises(UsageError, match=argument) as error:
+        pj.judge(CLEAN, **options)
+    assert "--" not in str(error.value)
+
+
 def test_text_that_is_not_utf8_is_refused(tmp_path):
     (tmp_path / "log.csv").write_text(as_text(), "utf-16")
     with pytest.raises(UsageError, match=r"log\.csv: it is not text in UTF-8"):
@@ -119,7 +135,7 @@ def test_percent_is_decided_for_a_whole_file_and_never_guessed_across_files(tmp_
     table = CLEAN.assign(accuracy=np.where(CLEAN.arm == "fix", 100 * CLEAN.accuracy, 0.9))
     assert read(table)["control", 1].accuracy.max() == pytest.approx(0.009)
     logged.tensorboard_csv(table, tmp_path)
-    with pytest.raises(UsageError, match=r"either unit.*--percent"):
+    with pytest.raises(UsageError, match=r"either unit.*percent=True"):
         read(tmp_path)
     assert read(tmp_path, percent=True)["control", 1].accuracy.max() == pytest.approx(0.009)
 
@@ -158,7 +174,7 @@ def test_a_dose_in_a_name_is_not_taken_for_the_order(name, parts):
     assert split_name(name, None) == parts
 
 
-def test_flags_name_what_cannot_be_inferred():
+def test_options_name_what_cannot_be_inferred():
     names = "x" + CLEAN.order.astype(str) + "y" + CLEAN.arm
     odd = pd.DataFrame({"run": names, "t": CLEAN.step, "score": CLEAN.accuracy, "other": 0.5})
     assert_clean(read(odd, "score", step="t", pattern=r"x(?P<order>\d)y(?P<arm>\w+)"))
