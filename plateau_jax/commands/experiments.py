@@ -1,4 +1,8 @@
-"""A user's `--experiment=FILE.py`. It is run only when they name it, never from a run folder."""
+"""Where an experiment comes from: a user's Python file, or the record of an earlier run.
+
+A user's file is executed only when they name it. The copy that a run folder keeps never is, so
+opening somebody's folder runs none of their code.
+"""
 
 import hashlib
 import os
@@ -11,7 +15,7 @@ from typing import Any
 from plateau_jax import config, levers
 from plateau_jax.commands import presets
 from plateau_jax.engine import checkpoints
-from plateau_jax.errors import UsageError, users_code
+from plateau_jax.errors import UsageError, spell_argument, users_code
 from plateau_jax.experiment import Experiment, File
 from plateau_jax.levers.base import Lever
 from plateau_jax.models import probing
@@ -20,7 +24,7 @@ from plateau_jax.store.run_folder import PathLike, RunFolder, differences
 
 
 def open_experiment(given: Any) -> Experiment:
-    """The experiment itself, or the one that a file's `experiment()` returns."""
+    """Returns `given` if it is an experiment, or else runs that file and calls `experiment()`."""
     if isinstance(given, Experiment):
         return given
     if not isinstance(given, str | os.PathLike) or pathlib.Path(given).suffix != ".py":
@@ -33,7 +37,7 @@ def open_experiment(given: Any) -> Experiment:
         raise UsageError(f"{path} does not exist. Name a file that defines experiment().")
     source = path.read_bytes()
     with users_code(str(path)):
-        module = _run(path, source)
+        module = _execute(path, source)
         if not callable(getattr(module, "experiment", None)):
             raise UsageError(f"{path} must define experiment(), which returns a pj.Experiment.")
         experiment = module.experiment()
@@ -41,91 +45,110 @@ def open_experiment(given: Any) -> Experiment:
         raise UsageError(
             f"experiment() in {path} must return a pj.Experiment, not {experiment!r:.80}."
         )
-    return experiment.from_file(File(path, source, _levers(module), config.flatten(experiment)))
+    file = File(path, source, _find_levers(module), config.flatten(experiment))
+    return experiment.from_file(file)
 
 
-def _run(path: pathlib.Path, source: bytes) -> types.ModuleType:
-    # From the source, since Python's cached bytecode can miss an edit made within a second.
+def _execute(path: pathlib.Path, source: bytes) -> types.ModuleType:
+    """Runs a file as a module. It is not imported, since cached bytecode can miss a quick edit."""
     module = types.ModuleType(f"experiment_{hashlib.sha256(source).hexdigest()[:10]}")
     module.__file__ = str(path.absolute())
     sys.modules[module.__name__] = module  # dataclasses look their module up
-    if (folder := str(path.absolute().parent)) not in sys.path:
+    folder = str(path.absolute().parent)
+    if folder not in sys.path:
         sys.path.append(folder)  # so that it can import the files beside it
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
 
 
-def _levers(module: types.ModuleType) -> dict[str, type[Lever]]:
-    """The named levers that it defines or imports, bar ours."""
-    ours = [vars(levers)[name] for name in levers.__all__]
-    found = {kind.name: kind for kind in ours}
+def _find_levers(module: types.ModuleType) -> dict[str, type[Lever]]:
+    """Returns the user's lever classes that a module defines or imports, by their names."""
+    built_in = [getattr(levers, name) for name in levers.__all__]
+    by_name = {kind.name: kind for kind in built_in}
     for kind in vars(module).values():
         if not (isinstance(kind, type) and issubclass(kind, Lever)):
             continue
-        if not (hasattr(kind, "name") or kind.__subclasses__()):
+        if not hasattr(kind, "name"):
+            if kind.__subclasses__():  # a base class needs none
+                continue
             raise UsageError(f'The lever {kind.__name__} needs a name, as in name = "my_lever".')
-        if hasattr(kind, "name") and found.setdefault(kind.name, kind) is not kind:
+        first = by_name.setdefault(kind.name, kind)
+        if first is not kind:
             raise UsageError(
-                f"{kind.__name__} and {found[kind.name].__name__} are both named {kind.name}. "
+                f"{kind.__name__} and {first.__name__} are both named {kind.name}. "
                 f'Give {kind.__name__} its own, as in name = "my_{kind.name}".'
             )
-    return {name: kind for name, kind in found.items() if kind not in ours}
+    return {name: kind for name, kind in by_name.items() if kind not in built_in}
 
 
 def source_of(experiment: Experiment) -> dict[str, Any]:
-    """What `config.json` needs for the functions below."""
+    """Returns the `source` entry of `config.json`, from which a run's experiment is recovered."""
     file = experiment.file
     return {
         "task": presets.task_flag(experiment),
-        "file": file and str(file.path.absolute()),
-        "changes": file and config.changes_from(file.settings, experiment),
+        "file": str(file.path.absolute()) if file else None,
+        "changes": config.changes_from(file.settings, experiment) if file else None,
         "model_probe": experiment.model_probe,
     }
 
 
 def rebuild(run: PathLike, task: str | None = None) -> Experiment:
-    """The run's experiment, if it has none of a user's code. `task` may say where its rows are."""
+    """Builds a run's experiment from its record. Refuses a run that had a user's code.
+
+    Args:
+        run: The run's folder.
+        task: Where its `.npz` file of rows is now, if it has moved.
+    """
     stored = RunFolder(run).require_config()
-    if not (flag := stored["source"]["task"]):
-        raise UsageError(f"{run} was trained with your own code: {how_to_supply(run)}")
-    if flag not in presets.TASKS and task not in (None, *presets.TASKS):
-        flag = task
-    return as_trained(presets.rebuild(flag, stored["experiment"]), run)
-
-
-def settings_of(run: PathLike, experiment: Experiment) -> dict[str, Any]:
-    """Those that a command starts from, given the run and any file of the experiment. Else none."""
-    source = RunFolder(run).require_config()["source"]
-    if experiment.file:
-        return config.flatten(
-            experiment.override(
-                {**config.settable(experiment.file.settings), **(source["changes"] or {})}
-            )
-        )
-    return config.flatten(rebuild(run)) if source["task"] else {}
+    stored_task = stored["source"]["task"]
+    if not stored_task:
+        file = stored["source"]["file"]
+        fix = f"pass {spell_argument('experiment', file)}" if file else how_to_supply(run)
+        raise UsageError(f"{run} was trained with your own code: {fix}")
+    if task is None or task in presets.TASKS or stored_task in presets.TASKS:
+        task = stored_task
+    return as_trained(presets.rebuild(task, stored["experiment"]), run)
 
 
 def how_to_supply(run: PathLike) -> str:
+    """Returns the advice that a result stores when a run's experiment is not at hand."""
     source = RunFolder(run).require_config()["source"]
     if source["file"]:
         return f"pass --experiment={source['file']}"
     return f"restore {source['task']}" if source["task"] else "in Python, pass it as experiment="
 
 
+def settings_of(run: PathLike, experiment: Experiment) -> dict[str, Any]:
+    """Returns the settings that a command starts from when it is given this run's checkpoint.
+
+    They are empty if the run had a user's code and the experiment is not from a file.
+    """
+    source = RunFolder(run).require_config()["source"]
+    if experiment.file:
+        settings = {**config.settable(experiment.file.settings), **(source["changes"] or {})}
+        return config.flatten(experiment.override(settings))
+    return config.flatten(rebuild(run)) if source["task"] else {}
+
+
 def as_trained(experiment: Experiment, run: PathLike) -> Experiment:
-    """A file's experiment gets the run's `--set` again. Refuses another task or model."""
+    """Returns the experiment with the run's changed settings and the run's model variables.
+
+    Raises:
+        UsageError: If the run was trained with another task or model.
+    """
     if experiment.file:
         changes = RunFolder(run).require_config()["source"]["changes"] or {}
         experiment = experiment.override(changes)
-    kept = checkpoints.Store(RunFolder(run).branch_point)
-    if experiment.variables and kept.updates():
-        experiment = with_variables(experiment, kept.restore(kept.updates()[0])[0])
+    saved = checkpoints.Store(RunFolder(run).branch_point)
+    if experiment.variables and saved.updates():
+        arrays, _ = saved.restore(saved.updates()[0])
+        experiment = with_variables(experiment, arrays)
     require_fit(run, experiment)
     return experiment
 
 
 def with_variables(experiment: Experiment, arrays: checkpoints.Arrays) -> Experiment:
-    """The experiment, with any `variables` of a checkpoint in place of its model's own."""
+    """Returns the experiment with a checkpoint's `variables`, if any, in place of its model's."""
     if "variables" not in arrays:
         return experiment
     variables = by_path(arrays["variables"])
@@ -133,13 +156,9 @@ def with_variables(experiment: Experiment, arrays: checkpoints.Arrays) -> Experi
 
 
 def require_fit(run: PathLike, experiment: Experiment) -> None:
-    """A checkpoint is only known to be stuck on the task and the model that it was trained with."""
-
-    def shaping(described: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in described.items() if k.partition(".")[0] in ("task", "model")}
-
+    """Refuses another task or model than the run's, on which alone it is known to be stuck."""
     stored = RunFolder(run).require_config()
-    changes = differences(shaping(stored["job"]), shaping(experiment.identity()))
+    changes = differences(_task_and_model(stored["job"]), _task_and_model(experiment.identity()))
     if not changes and not probing.is_same(stored["source"]["model_probe"], experiment.model_probe):
         changes = "the model gives other logits from the same weights"
     if changes:
@@ -147,3 +166,8 @@ def require_fit(run: PathLike, experiment: Experiment) -> None:
             f"{run} was trained with another task or model: {changes}. "
             "Undo that change, or train a new baseline with it."
         )
+
+
+def _task_and_model(settings: Mapping[str, Any]) -> dict[str, Any]:
+    parts = ("task", "model")
+    return {path: value for path, value in settings.items() if path.partition(".")[0] in parts}

@@ -1,6 +1,11 @@
-"""What a user's code adds to a job's identity: a hash of each of their parts, traced alone.
+"""A job's identity: the hashes of a user's code, and the folder that already holds the job.
 
-None of the engine is in these traces, so a change to it leaves a stored job the same job.
+A job is identified by its settings. Where it uses the user's own task, model, optimizer or levers,
+it also records a hash of each, so that an edit makes it another job. Each part is traced alone,
+with none of the engine, so a change to the engine leaves a stored job the same job.
+
+Another version of JAX traces the same code to other hashes. `find_folder` then falls back on the
+copy of the experiment file that the folder keeps.
 """
 
 import ast
@@ -13,10 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from plateau_jax import config, fingerprints, keys
-from plateau_jax.commands import presets, recording
-from plateau_jax.commands import validation as vetting
+from plateau_jax.commands import presets, recording, validation
 from plateau_jax.commands.arms import Arm
-from plateau_jax.errors import UsageError, users_code
+from plateau_jax.errors import UsageError, spell_argument, users_code
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import following, is_ours
 from plateau_jax.levers.arguments import Departure, Moment, Observation, Start
@@ -38,160 +42,10 @@ from plateau_jax.store.run_folder import (
 )
 
 RULE = "rule"
-_NUMBER = jax.ShapeDtypeStruct((), jnp.float32)
-
-
-def doses_of(lever: Lever) -> dict[str, Any]:
-    """A lever's doses, as a job records them."""
-    idle = config.idle_additions(lever)
-    return {name: dose for name, dose in lever.doses.items() if name not in idle}
-
-
-def code_of(experiment: Experiment, arms: Sequence[Arm], *, with_file: bool) -> dict[str, Any]:
-    """The entries of a job that change with any edit that could change its result.
-
-    Raises:
-        UsageError: If the user's code cannot be traced, alone or with an arm.
-    """
-    theirs = [lever for arm in arms for lever in arm.levers if not is_ours(lever)]
-    if presets.task_flag(experiment) and not theirs:  # its settings say it all
-        return {}
-    if theirs:
-        vetting.require_own_names(experiment, arms)
-    shown: dict[Any, Observation] = {(): vetting.vet_update(experiment, ())}
-    code: dict[str, Any] = {
-        "task_code": experiment.task.code(),
-        "model_code": _model_code(experiment),
-        "optimizer_code": _optimizer_code(experiment),
-        "schedule_code": _schedule_code(experiment),
-        "levers": {},
-    }
-    for arm in arms:
-        kind = tuple(map(code_key, arm.levers))
-        if kind not in shown:
-            shown[kind] = vetting.vet_update(experiment, arm.levers)
-        hashes = [_lever_code(lever, shown[kind]) for lever in arm.levers if not is_ours(lever)]
-        if hashes:  # each arm has its own, so that jobs with different arms can be pooled
-            code["levers"][arm.label] = fingerprint({"levers": hashes})
-    if experiment.file and (with_file or theirs):
-        code["file"] = fingerprints.of_arrays(experiment.file.source)
-    return {name: value for name, value in code.items() if value}
-
-
-def rule_of(experiment: Experiment, arms: Sequence[Arm], *, restarts: bool) -> dict[str, int]:
-    """An entry for a job that release 0.1.0 trained by another rule, so that none is spliced."""
-    used = [lever for arm in arms for lever in arm.levers]
-    is_changed = any(_penalises_weights(lever) for lever in used if not is_ours(lever))
-    if not isinstance(experiment.optimizer, AdamW):
-        state = experiment.shapes[1]
-        parts = optimizer_state.find(state, lambda n: is_clock(n) or is_moments(n))
-        is_changed |= restarts and len(jax.tree.leaves(parts)) < len(jax.tree.leaves(state))
-        if any(OPTIMIZER in lever.sets for lever in used):
-            is_changed |= not _is_plain(experiment)
-        if any(map(is_ours, used)):
-            is_changed |= len(experiment.behaviour.trained) < len(by_path(experiment.shapes[0]))
-    if isinstance(model := experiment.model, OwnModel) and model.had_other_dropout:
-        rows = np.zeros((16, experiment.row_length), np.int32)
-        is_changed |= probing.has_dropout(model, experiment.shapes[0], rows)
-    return {RULE: 2} if is_changed else {}
-
-
-def _penalises_weights(lever: Lever) -> bool:
-    return fills(lever, "loss") and fingerprints.mentions(type(lever).loss, "params")
-
-
-def _is_plain(experiment: Experiment) -> bool:
-    """Whether its optimizer has nothing for a lever to keep but a decay that is stated."""
-    behaviour, stated = experiment.behaviour, experiment.weight_decay or 0
-    return (
-        not following.is_paced(experiment)
-        and np.allclose(behaviour.adam[1:], (AdamW.b1, AdamW.b2, AdamW.eps), 1e-5, 5e-9)
-        and all(treatment.intake == "raw" for treatment in behaviour.trained.values())
-        and all(following.decay_of(experiment, path) == stated for path in behaviour.trained)
-    )
-
-
-def _schedule_code(experiment: Experiment) -> str | None:
-    if not callable(schedule := experiment.learning_rate):
-        return None
-    with users_code("The schedule in learning_rate"):
-        return fingerprints.of_computation(schedule, jax.ShapeDtypeStruct((), jnp.int32))
-
-
-def _key() -> Any:
-    return jax.eval_shape(lambda: keys.root("seed"))
-
-
-def _model_code(experiment: Experiment) -> str | None:
-    model = experiment.model
-    if not isinstance(model, OwnModel):
-        return None
-
-    def apply(params: Any, tokens: jax.Array, key: jax.Array) -> Any:
-        with listening(lambda scores: scores.values, tokens):  # the softmax is ours
-            return model.apply(params, tokens, None), model.apply(params, tokens, key)
-
-    tokens = jax.ShapeDtypeStruct((2, experiment.row_length), jnp.int32)
-    params = experiment.shapes[0]
-    making = fingerprints.of_computation(model.make, _key(), tokens)
-    applying = fingerprints.of_computation(apply, params, tokens, _key(), with_gradient=True)
-    return fingerprint({"make": making, "apply": applying})
-
-
-def _optimizer_code(experiment: Experiment) -> str | None:
-    if isinstance(experiment.optimizer, AdamW):
-        return None
-    transform = experiment.transform
-
-    def use(gradients: Any, state: Any, params: Any, loss: jax.Array) -> Any:
-        return transform.init(params), transform.update(gradients, state, params, value=loss)
-
-    params, state = experiment.shapes
-    return fingerprints.of_computation(use, params, state, params, _NUMBER)
-
-
-def _lever_code(lever: Lever, seen: Observation) -> list[str]:
-    """Its doses, its methods that run on the host, and a trace of each hook that it fills."""
-    experiment = seen.experiment
-    doses = jax.tree.map(lambda _: _NUMBER, traced_doses(lever))
-    state = jax.eval_shape(
-        lambda d, p: with_doses(lever, d).init(p, experiment), doses, seen.params
-    )
-    now = Moment(experiment, seen.clock, _key(), state)
-    start = Start(experiment, _key(), {lever.borrows: seen.params} if lever.borrows else {})
-    calls: list[tuple[Any, ...]] = [
-        ("start", seen.params, start),
-        ("init", seen.params, experiment),
-        ("rows_key", _key(), now),
-        ("knobs", seen.knobs, now),
-        ("loss", _NUMBER, seen, now),
-        ("gradients", seen.gradients, seen, now),
-        ("update", seen.updates.untouched, seen, now),
-    ]
-    for layer in seen.attention:
-        calls.append(("scores", layer.scores.untouched, layer.visible, now))
-        calls.append(("weights", layer.weights.untouched, now))
-
-    def call_hook(hook: str, doses: dict[str, Any], *arguments: Any) -> Any:
-        return getattr(with_doses(lever, doses), hook)(*arguments)
-
-    hashes = [repr(lever), fingerprints.of_class(type(lever))]
-    for hook, *arguments in calls:
-        if fills(lever, hook):
-            is_in_loss = hook in ("scores", "weights", "loss")
-            inputs = hook, doses, *arguments
-            hashes.append(fingerprints.of_computation(call_hook, *inputs, with_gradient=is_in_loss))
-    if fills(lever, "reshape"):
-        hashes.append(str(lever.reshape(experiment.task).code()))
-    for measure in lever.measures:
-        hashes.append(fingerprints.of_computation(measure, seen))
-    departure = Departure(experiment, seen.updates)  # a trail of the weights' shapes
-    for start_measure in lever.start_measures:
-        hashes.append(fingerprints.of_computation(start_measure, departure))
-    return hashes
-
-
+# The entries of a job that are not settings. Release 0.1.0 wrote `code`.
 _HASHES = ("code", "task_code", "model_code", "optimizer_code", "schedule_code", "levers", RULE)
+_SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
+# A file is self-contained if it imports only these modules and uses none of these names.
 _PURE_MODULES = {
     *("__future__", "collections", "dataclasses", "functools", "itertools", "math", "typing"),
     *("chex", "flax", "jax", "numpy", "optax", "plateau_jax"),
@@ -203,6 +57,211 @@ _READS_ELSEWHERE = {
 }
 
 
+def doses_of(lever: Lever) -> dict[str, Any]:
+    """Returns a lever's doses for the job, without any later addition that is at its default."""
+    idle = config.idle_additions(lever)
+    return {name: dose for name, dose in lever.doses.items() if name not in idle}
+
+
+def code_of(experiment: Experiment, arms: Sequence[Arm], *, with_file: bool) -> dict[str, Any]:
+    """Validates a user's task, model, optimizer and levers, and hashes them to detect an edit.
+
+    Args:
+        experiment: The job's experiment.
+        arms: The job's arms.
+        with_file: Whether to hash the experiment file's text even if no arm has a user's lever.
+
+    Returns:
+        The entries to add to the job. There are none if it has no code of the user's.
+
+    Raises:
+        UsageError: If the user's code cannot be traced, alone or with an arm.
+    """
+    users_levers = _users_levers(arms)
+    if presets.task_flag(experiment) and not users_levers:
+        return {}
+    if users_levers:
+        validation.require_own_names(experiment, arms)
+    plain_update = validation.vet_update(experiment, ())
+    code: dict[str, Any] = {
+        "task_code": experiment.task.code(),
+        "model_code": _hash_model(experiment),
+        "optimizer_code": _hash_optimizer(experiment),
+        "schedule_code": _hash_schedule(experiment),
+        "levers": _hash_arms(experiment, arms, plain_update),
+    }
+    if experiment.file and (with_file or users_levers):
+        code["file"] = fingerprints.of_arrays(experiment.file.source)
+    return {name: value for name, value in code.items() if value}
+
+
+def _users_levers(arms: Sequence[Arm]) -> list[Lever]:
+    return [lever for arm in arms for lever in arm.levers if not is_ours(lever)]
+
+
+def _key_shape() -> Any:
+    return jax.eval_shape(lambda: keys.root("seed"))
+
+
+def _hash_model(experiment: Experiment) -> str | None:
+    model = experiment.model
+    if not isinstance(model, OwnModel):
+        return None
+
+    def apply(params: Any, tokens: jax.Array, key: jax.Array) -> Any:
+        with listening(lambda scores: scores.values, tokens):  # leaves our softmax out
+            return model.apply(params, tokens, None), model.apply(params, tokens, key)
+
+    tokens = jax.ShapeDtypeStruct((2, experiment.row_length), jnp.int32)
+    params = experiment.shapes[0]
+    key = _key_shape()
+    make_hash = fingerprints.of_computation(model.make, key, tokens)
+    apply_hash = fingerprints.of_computation(apply, params, tokens, key, with_gradient=True)
+    return fingerprint({"make": make_hash, "apply": apply_hash})
+
+
+def _hash_optimizer(experiment: Experiment) -> str | None:
+    if isinstance(experiment.optimizer, AdamW):
+        return None
+    transform = experiment.transform
+
+    def use(gradients: Any, state: Any, params: Any, loss: jax.Array) -> Any:
+        return transform.init(params), transform.update(gradients, state, params, value=loss)
+
+    params, state = experiment.shapes
+    return fingerprints.of_computation(use, params, state, params, _SCALAR)
+
+
+def _hash_schedule(experiment: Experiment) -> str | None:
+    schedule = experiment.learning_rate
+    if not callable(schedule):
+        return None
+    with users_code("The schedule in learning_rate"):
+        return fingerprints.of_computation(schedule, jax.ShapeDtypeStruct((), jnp.int32))
+
+
+def _hash_arms(
+    experiment: Experiment, arms: Sequence[Arm], plain_update: Observation
+) -> dict[str, str]:
+    """Hashes the user's levers arm by arm, so that jobs with different arms can be pooled."""
+    updates: dict[Any, Observation] = {(): plain_update}  # arms that differ in dose share a trace
+    by_arm = {}
+    for arm in arms:
+        kind = tuple(map(code_key, arm.levers))
+        if kind not in updates:
+            updates[kind] = validation.vet_update(experiment, arm.levers)
+        hashes = [_hash_lever(lever, updates[kind]) for lever in _users_levers([arm])]
+        if hashes:
+            by_arm[arm.label] = fingerprint({"levers": hashes})
+    return by_arm
+
+
+def _hash_lever(lever: Lever, seen: Observation) -> list[str]:
+    """Hashes a lever's doses, its methods that run on the host, its hooks and its measures."""
+    experiment = seen.experiment
+    doses = jax.tree.map(lambda _: _SCALAR, traced_doses(lever))
+
+    def call_hook(hook: str, doses: dict[str, Any], *arguments: Any) -> Any:
+        return getattr(with_doses(lever, doses), hook)(*arguments)
+
+    calls = _hook_calls(lever, doses, seen)
+    hashes = [repr(lever), fingerprints.of_class(type(lever))]
+    for hook, *arguments in calls:
+        if fills(lever, hook):
+            is_in_loss = hook in ("scores", "weights", "loss")
+            inputs = (hook, doses, *arguments)
+            hashes.append(fingerprints.of_computation(call_hook, *inputs, with_gradient=is_in_loss))
+    if fills(lever, "reshape"):
+        hashes.append(str(lever.reshape(experiment.task).code()))
+    for measure in lever.measures:
+        hashes.append(fingerprints.of_computation(measure, seen))
+    departure = Departure(experiment, seen.updates)  # only its shapes matter
+    for start_measure in lever.start_measures:
+        hashes.append(fingerprints.of_computation(start_measure, departure))
+    return hashes
+
+
+def _hook_calls(lever: Lever, doses: dict[str, Any], seen: Observation) -> list[tuple[Any, ...]]:
+    """Returns each hook's name, followed by the shapes of the arguments that it is called with."""
+    experiment = seen.experiment
+
+    def init(doses: dict[str, Any], params: Any) -> Any:
+        return with_doses(lever, doses).init(params, experiment)
+
+    key = _key_shape()
+    now = Moment(experiment, seen.clock, key, jax.eval_shape(init, doses, seen.params))
+    borrowed = {lever.borrows: seen.params} if lever.borrows else {}
+    calls: list[tuple[Any, ...]] = [
+        ("start", seen.params, Start(experiment, key, borrowed)),
+        ("init", seen.params, experiment),
+        ("rows_key", key, now),
+        ("knobs", seen.knobs, now),
+        ("loss", _SCALAR, seen, now),
+        ("gradients", seen.gradients, seen, now),
+        ("update", seen.updates.untouched, seen, now),
+    ]
+    for layer in seen.attention:
+        calls.append(("scores", layer.scores.untouched, layer.visible, now))
+        calls.append(("weights", layer.weights.untouched, now))
+    return calls
+
+
+def rule_of(experiment: Experiment, arms: Sequence[Arm], *, restarts: bool) -> dict[str, int]:
+    """Returns an entry for a job that release 0.1.0 would have trained differently, else none.
+
+    The entry makes it another job, so a run never mixes the updates of the two releases.
+    `restarts` says whether the optimizer's moments are restarted at the branch point.
+    """
+    levers = [lever for arm in arms for lever in arm.levers]
+    corrections = [any(map(_penalises_weights, _users_levers(arms)))]
+    if not isinstance(experiment.optimizer, AdamW):
+        corrections += [
+            restarts and _has_state_beyond_moments(experiment),
+            any(OPTIMIZER in lever.sets for lever in levers) and not _is_plain_adamw(experiment),
+            any(map(is_ours, levers)) and _has_frozen_weights(experiment),
+        ]
+    corrections.append(_has_corrected_dropout(experiment))
+    return {RULE: 2} if any(corrections) else {}
+
+
+def _penalises_weights(lever: Lever) -> bool:
+    """Detects a loss on `seen.params`, which had no gradient in 0.1.0."""
+    return fills(lever, "loss") and fingerprints.mentions(type(lever).loss, "params")
+
+
+def _has_state_beyond_moments(experiment: Experiment) -> bool:
+    """Detects state such as injected hyperparameters, which a restart reset in 0.1.0."""
+    state = experiment.shapes[1]
+    usual_parts = optimizer_state.find(state, lambda node: is_clock(node) or is_moments(node))
+    return len(jax.tree.leaves(usual_parts)) < len(jax.tree.leaves(state))
+
+
+def _is_plain_adamw(experiment: Experiment) -> bool:
+    """Returns whether the optimizer has no schedule, clipping or the like for a lever to keep."""
+    behaviour = experiment.behaviour
+    stated_decay = experiment.weight_decay or 0
+    return (
+        not following.is_paced(experiment)
+        and np.allclose(behaviour.adam[1:], (AdamW.b1, AdamW.b2, AdamW.eps), 1e-5, 5e-9)
+        and all(treatment.intake == "raw" for treatment in behaviour.trained.values())
+        and all(following.decay_of(experiment, path) == stated_decay for path in behaviour.trained)
+    )
+
+
+def _has_frozen_weights(experiment: Experiment) -> bool:
+    """Detects weights that the optimizer leaves alone, which our levers moved in 0.1.0."""
+    return len(experiment.behaviour.trained) < len(by_path(experiment.shapes[0]))
+
+
+def _has_corrected_dropout(experiment: Experiment) -> bool:
+    """Detects a user's model whose dropout 0.1.0 applied differently."""
+    model = experiment.model
+    if not (isinstance(model, OwnModel) and model.had_other_dropout):
+        return False
+    rows = np.zeros((16, experiment.row_length), np.int32)
+    return probing.has_dropout(model, experiment.shapes[0], rows)
+
+
 def find_folder(
     job: dict[str, Any],
     experiment: Experiment,
@@ -211,7 +270,7 @@ def find_folder(
     name: str,
     out: PathLike | None,
 ) -> tuple[dict[str, Any], RunFolder]:
-    """The job's folder: `out`, or else the one under `runs/` that starts with `name`.
+    """Finds the job's folder: `out`, or else the one under `runs/` that starts with `name`.
 
     Returns:
         The job, with the folder's own hashes if they stand for the same code, and the folder.
@@ -228,71 +287,76 @@ def find_folder(
         stored = _config_if_only_hashes_differ(candidate, job)
         if stored is None:
             continue
-        software = differences(_software(stored), _software(recording.platform()))
-        if not software:  # so the code itself differs
+        software_changes = differences(_versions(stored), _versions(recording.platform()))
+        if not software_changes:  # so the code itself differs
             continue
         if stored["job"].get(RULE) != job.get(RULE):
             problem = (
                 f"{candidate.path} was trained by an earlier rule for its levers or its optimizer, "
                 "which this release has corrected: see the changelog."
             )
-        elif doubt := _doubt(candidate, stored, experiment, arms):
-            problem = (
-                f"{candidate.path} was written by other software ({software}), and it cannot be "
-                f"checked that it ran your present code, since {doubt}."
-            )
         else:
-            return stored["job"], candidate
+            doubt = _why_code_may_differ(candidate, stored, experiment, arms)
+            if doubt is None:
+                return stored["job"], candidate
+            problem = (
+                f"{candidate.path} was written by other software ({software_changes}), and it "
+                f"cannot be checked that it ran your present code, since {doubt}."
+            )
         if out is not None:
             raise UsageError(
                 f"{problem} Nothing was changed, and its results and checkpoints stay usable. "
-                "Go on with it under that software, or pass another --out."
+                f"Go on with it under that software, or pass another {spell_argument('out')}."
             )
         say(f"Warning: {problem} Its checkpoints stay usable. This job starts afresh.")
     return job, folder
 
 
 def _config_if_only_hashes_differ(folder: RunFolder, job: Mapping[str, Any]) -> Any:
-    def settings(job: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in job.items() if key not in _HASHES}
-
+    """Returns the folder's config if it has the job's settings and other hashes, else None."""
     try:
         stored = folder.config() if folder.path.is_dir() and folder.has_work() else None
     except UsageError:  # if the job does use this folder, claiming it will report the damage
         return None
-    if stored is None or differences(settings(stored["job"]), settings(job)):
+    if stored is None or differences(_without_hashes(stored["job"]), _without_hashes(job)):
         return None
     return stored if differences(stored["job"], job) else None
 
 
-def _software(platform: Mapping[str, Any]) -> dict[str, Any]:
+def _without_hashes(job: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in job.items() if key not in _HASHES}
+
+
+def _versions(platform: Mapping[str, Any]) -> dict[str, Any]:
     return {"plateau_jax": platform["plateau_jax"], **platform["versions"]}
 
 
-def _doubt(
+def _why_code_may_differ(
     folder: RunFolder, stored: Mapping[str, Any], experiment: Experiment, arms: Sequence[Arm]
-) -> str:
-    """Why the folder may have run other code than this. Empty if it cannot have."""
-    theirs = [lever for arm in arms for lever in arm.levers if not is_ours(lever)]
+) -> str | None:
+    """Returns why the folder may have run other code than this job's. None if it cannot have."""
+    users_levers = _users_levers(arms)
     had_no_code = stored["source"]["task"] and "levers" not in stored["job"]
-    if had_no_code and presets.task_flag(experiment) and not theirs:
-        return ""
-    file, copy = experiment.file, folder.path / "experiment.py"
-    if file is None or any(type(lever) not in file.levers.values() for lever in theirs):
+    if had_no_code and presets.task_flag(experiment) and not users_levers:
+        return None
+    file = experiment.file
+    if file is None or any(type(lever) not in file.levers.values() for lever in users_levers):
         return "not all of that code is in an experiment file"
+    copy = folder.path / "experiment.py"
     if not copy.is_file() or copy.read_bytes() != file.source:
         return f"{file.path.name} is not the file that it keeps a copy of"
-    outside = _reaches_outside(file.source)
+    outside = _outside_references(file.source)
     if outside:
         return f"{file.path.name} uses `{outside[0]}`, and so more than its own text"
     if not probing.is_same(stored["source"]["model_probe"], experiment.model_probe):
         return "the model gives other logits from the same weights"
-    return ""
+    return None
 
 
-def _reaches_outside(source: bytes) -> list[str]:
-    """The modules and functions through which a file could read code or data elsewhere."""
-    modules, names = [], []
+def _outside_references(source: bytes) -> list[str]:
+    """Returns the modules and functions through which a file could read other code or data."""
+    modules = []
+    names = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             modules += [alias.name for alias in node.names]

@@ -17,6 +17,7 @@ from plateau_jax.tasks.mqar import Mqar, zoology_mqar
 
 _SMALL_MODEL = Transformer(layers=2, width=32, heads=2, mlp_ratio=0)
 
+# For a fixed set of rows: Zoology's MQAR, or a user's file.
 _FOR_ANY_ROWS = Experiment(
     zoology_mqar(),
     Transformer(layers=2, width=64, heads=2, mlp_ratio=2),
@@ -81,59 +82,83 @@ _PRESETS = {
     "zoology_mqar": {"small": _FOR_ANY_ROWS},
 }
 TASKS = tuple(_PRESETS)
-POSTS_TASKS = TASKS[:2]
-_ROWS = "FILE.npz"
-_SIZES = _PRESETS | {_ROWS: {"small": _FOR_ANY_ROWS, "paper": _PRESETS["mqar"]["paper"]}}
+POSTS_TASKS = ("mqar", "graded")
+_NPZ = "FILE.npz"  # stands for any file of rows, which replaces the preset's task
+_SIZES = _PRESETS | {_NPZ: {"small": _FOR_ANY_ROWS, "paper": _PRESETS["mqar"]["paper"]}}
 
 
 def preset(
     task: PathLike = "mqar", size: str = "small", settings: Mapping[str, Any] | None = None
 ) -> Experiment:
-    """A built-in experiment.
+    """Returns a built-in experiment: a task, with a model, an optimizer and the rules of a test.
 
     Args:
-        task: `mqar`, `graded`, `zoology_mqar`, or a `.npz` file of rows.
-        size: `small`, which two CPU cores can run, or `paper`, the post's size.
+        task: `mqar`, `graded`, `zoology_mqar`, or the path of a `.npz` file of rows.
+        size: `small`, which two CPU cores can run, or `paper`, the size in the post.
+            `zoology_mqar` has only `small`.
         settings: Changes by dotted path, as in `{"model.width": 64}`.
+
+    Returns:
+        The experiment, to pass as `experiment=` to `pj.train` or `pj.branch_test`.
+
+    Raises:
+        UsageError: If the task, the size or a setting is unknown, a value is out of range, or
+            the file of rows cannot be read.
+
+    Example:
+        >>> import plateau_jax as pj
+        >>> experiment = pj.preset("mqar", "small", {"model.width": 64})
+        >>> experiment.model.width
+        64
     """
-    if not str(task).lower().endswith(".npz"):
-        return _unchanged(str(task), size).override(settings or {})
-    rows = Task.from_npz(task)
-    batch_size = min(_unchanged(_ROWS, size).batch_size, len(rows.training_rows.tokens))
-    experiment = dataclasses.replace(_unchanged(_ROWS, size), task=rows, batch_size=batch_size)
+    if str(task).lower().endswith(".npz"):
+        experiment = _with_rows_from(task, size)
+    else:
+        experiment = _look_up(str(task), size)
     return experiment.override(settings or {})
 
 
+def _look_up(task: str, size: Any) -> Experiment:
+    if task not in _SIZES:
+        raise unknown("task", task, _SIZES)
+    if size not in _SIZES[task]:
+        raise unknown(f"{task} preset", size, _SIZES[task])
+    return dataclasses.replace(_SIZES[task][size], preset=size)
+
+
+def _with_rows_from(file: PathLike, size: str) -> Experiment:
+    task = Task.from_npz(file)
+    base = _look_up(_NPZ, size)
+    batch_size = min(base.batch_size, len(task.training_rows.tokens))
+    return dataclasses.replace(base, task=task, batch_size=batch_size)
+
+
 def task_flag(experiment: Experiment) -> str | None:
-    """The `--task` that gives the experiment, with its settings. None if it has a user's code."""
+    """Returns the `task` from which `preset` can build the experiment, given its settings.
+
+    It is None if the experiment has a user's code, which no settings can describe.
+    """
     task = experiment.task
     if type(experiment.model) is not Transformer or type(experiment.optimizer) is not AdamW:
         return None
     if isinstance(task, Finite):
         return str(task.file) if task.file else None
-    return task.name if type(task) in (Mqar, Graded) or task is _FOR_ANY_ROWS.task else None
+    is_built_in = type(task) in (Mqar, Graded) or task is _FOR_ANY_ROWS.task
+    return task.name if is_built_in else None
 
 
 def rebuild(flag: str, description: Mapping[str, Any]) -> Experiment:
-    """The experiment that `task_flag` and `describe` gave these for."""
+    """Builds an experiment again from its `task_flag` and its `describe()`."""
     base = preset(flag, description["preset"] or "small")
     paths = config.settable(config.flatten(base))
     return base.override({path: description[path] for path in paths if path in description})
 
 
 def changes_from_preset(experiment: Experiment) -> dict[str, Any]:
-    """The settings in which an experiment differs from the preset that it is labelled with."""
-    name = _ROWS if isinstance(experiment.task, Finite) else experiment.task.name
+    """Returns the settings in which an experiment differs from the preset that it came from."""
+    name = _NPZ if isinstance(experiment.task, Finite) else experiment.task.name
     if experiment.preset not in _SIZES.get(name, ()):
         return {}
-    original = config.flatten(_unchanged(name, experiment.preset))
+    original = config.flatten(_look_up(name, experiment.preset))
     del original["test.fresh_optimizer"]  # a test fills it in, and its result says how
     return config.changes_from(original, experiment)
-
-
-def _unchanged(task: str, size: Any) -> Experiment:
-    if task not in _SIZES:
-        raise unknown("task", task, _SIZES)
-    if size not in _SIZES[task]:
-        raise unknown(f"{task} preset", size, _SIZES[task])
-    return dataclasses.replace(_SIZES[task][size], preset=size)

@@ -1,4 +1,4 @@
-"""Before any training, a user's code is tried, and a job that cannot fit is refused."""
+"""Checks that run before any training: that a user's code is sound, and that the job fits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,8 +18,8 @@ from plateau_jax.analysis.curves import (
 )
 from plateau_jax.commands.arms import Arm, state_of
 from plateau_jax.engine.program import Branch, Program
-from plateau_jax.engine.scoring import ORDINARY, evaluate, evaluation_rows
-from plateau_jax.errors import UsageError, blaming, users_code
+from plateau_jax.engine.scoring import ORDINARY, evaluation_rows, metric_names
+from plateau_jax.errors import UsageError, blaming, spell_setting, users_code
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import is_ours
 from plateau_jax.levers.arguments import Observation
@@ -29,42 +29,51 @@ from plateau_jax.models import probing
 from plateau_jax.models.transformer import Transformer
 from plateau_jax.optimizers import state as optimizer_state
 
-_LOGGED = (
+_RESERVED_NAMES = (
     *("arm", "order", "seed", "update", "phase", "format", "diverged", "rate_share"),
-    *(TRAIN_LOSS, TRAIN_TOKENS, ACTED, ACTED_AT_START, STOOD_STILL),
+    *(TRAIN_LOSS, TRAIN_TOKENS, ACTED, ACTED_AT_START, STOOD_STILL, *MARKS),
 )
-_TRACED = "Inside a hook, doses and arrays are traced: choose with jnp.where, not with if."
+_TRACING_HINT = "Inside a hook, doses and arrays are traced: choose with jnp.where, not with if."
 
 
 def vet_experiment(experiment: Experiment) -> None:
-    """Raises `UsageError` if its task or its model is unsound."""
+    """Refuses an unsound task, or a model that sees its answers or cannot take the rows."""
     experiment.task.vet(experiment.task.knobs())
     if experiment.model_probe is not None:
-        probing.require_causal(experiment.model, experiment.shapes[0], *_answers(experiment))
+        _require_causal(experiment)
     if isinstance(experiment.model, Transformer):
         experiment.model.require_positions(experiment.row_length)
 
 
-def _answers(experiment: Experiment) -> tuple[np.ndarray, np.ndarray, int]:
-    """Some of the task's longest rows, the positions that are ever scored, and the vocabulary."""
+def _require_causal(experiment: Experiment) -> None:
+    """Probes the model on the task's longest rows, at every position that is ever scored."""
     rows = max(evaluation_rows(experiment)[ORDINARY], key=lambda rows: rows.tokens.shape[1])
     scored = np.flatnonzero((rows.in_loss | rows.is_answer).any(axis=0))
-    return np.asarray(rows.tokens), scored, experiment.task.vocab_size
+    tokens = np.asarray(rows.tokens)
+    vocab_size = experiment.task.vocab_size
+    probing.require_causal(experiment.model, experiment.shapes[0], tokens, scored, vocab_size)
 
 
 def require_room(experiment: Experiment, branches: int) -> None:
-    """A quick floor from shapes alone. The compiled program's own figure is checked later."""
-    state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(experiment.shapes))
-    batch, model = experiment.batch_shapes, experiment.model
-    # The gradient keeps each head's attention, which only the last layer takes at few positions.
+    """Refuses a job that cannot fit in memory, by a lower bound from its shapes.
+
+    The compiled program's own figure is checked later.
+    """
+    model = experiment.model
+    batch = experiment.batch_shapes
+    leaves = jax.tree.leaves(experiment.shapes)
+    state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    # The backward pass keeps each head's attention map. The last layer's has only a few rows.
     maps = (model.layers - 1) * model.heads if isinstance(model, Transformer) else 0
-    attention = maps * sum(rows.tokens.size * rows.tokens.shape[1] for rows in batch)
-    tokens = sum(r.tokens.size for r in batch) * experiment.evaluation.rows / experiment.batch_size
-    devices.require_room(branches * state + 4 * attention + 8 * tokens, jax.local_device_count())
+    attention_weights = maps * sum(rows.tokens.size * rows.tokens.shape[1] for rows in batch)
+    batch_tokens = sum(rows.tokens.size for rows in batch)
+    evaluation_tokens = batch_tokens * experiment.evaluation.rows / experiment.batch_size
+    least_bytes = branches * state_bytes + 4 * attention_weights + 8 * evaluation_tokens
+    devices.require_room(least_bytes, jax.local_device_count())
 
 
 def require_no_second_schedule(experiment: Experiment, arms: Sequence[Arm]) -> None:
-    """A copy of the experiment's optimizer in a lever would begin its schedule again."""
+    """Refuses a user's lever whose own optimizer would start the schedule again."""
     if not optimizer_state.find(experiment.shapes[1], optimizer_state.is_clock):
         return
     for lever in (lever for arm in arms for lever in arm.levers):
@@ -78,22 +87,21 @@ def require_no_second_schedule(experiment: Experiment, arms: Sequence[Arm]) -> N
 
 
 def require_restartable(experiment: Experiment) -> None:
-    """Else an arm would have fresh moments beside a control that kept its own."""
+    """Refuses an optimizer with moments of a kind that we cannot restart."""
     unknown = optimizer_state.unknown_leaves(experiment.shapes[1])
     if any(leaf.ndim and jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in unknown):
         raise UsageError(
             "The optimizer keeps state of a kind that cannot be restarted, so the control would "
             "keep its moments beside an arm with fresh ones. If that is the test that you want, "
-            "pass --set=test.fresh_optimizer=false."
+            f"pass {spell_setting('test.fresh_optimizer', False)}."
         )
 
 
 def require_own_names(experiment: Experiment, arms: Sequence[Arm]) -> None:
-    """A measure is logged under its function's name, so a second of that name would replace it."""
-    rows = evaluation_rows(experiment)
-    metrics = jax.eval_shape(lambda p: evaluate(p, experiment, rows), experiment.shapes[0])
-    owners: dict[str, Any] = dict.fromkeys([*metrics, *_LOGGED, *MARKS])
-    for lever in (lever for arm in arms for lever in arm.levers):
+    """Refuses a measure whose function has the name of something else that is logged."""
+    owners: dict[str, Any] = dict.fromkeys([*metric_names(experiment), *_RESERVED_NAMES])
+    levers = [lever for arm in arms for lever in arm.levers]
+    for lever in levers:
         for measure in (*lever.measures, *lever.start_measures):
             if owners.setdefault(measure.__name__, measure) != measure:
                 raise UsageError(
@@ -103,24 +111,28 @@ def require_own_names(experiment: Experiment, arms: Sequence[Arm]) -> None:
 
 
 def vet_update(experiment: Experiment, levers: Sequence[Lever]) -> Observation:
-    """Traces one update with these levers. Raises `UsageError` if a user's code fails in it.
+    """Traces one update with these levers, without compiling it.
 
     Returns:
         What the update shows to hooks and measures, with shapes in place of arrays.
+
+    Raises:
+        UsageError: If a user's code fails in it.
     """
     for lever in levers:
         if not is_ours(lever) and (fills(lever, "scores") or fills(lever, "weights")):
             with blaming(f"Arm {lever.name}"):
                 require_tap(experiment)
-    shown = []
+    observed = []
 
     def look(seen: Observation) -> jax.Array:
-        shown.append(fingerprints.as_shapes(seen))
+        observed.append(fingerprints.as_shapes(seen))
         return seen.clock
 
     measures = [look, *(measure for lever in levers for measure in lever.measures)]
     branch = Branch(np.zeros(2, np.uint32), tuple(levers))
     program = Program(experiment, [branch], stops=[1], measures=measures)
-    with users_code("Tracing one update", "" if all(map(is_ours, levers)) else _TRACED):
+    hint = "" if all(map(is_ours, levers)) else _TRACING_HINT
+    with users_code("Tracing one update", hint):
         program.rehearse()
-    return Observation(*shown[0])
+    return Observation(*observed[0])

@@ -80,7 +80,7 @@ def test_bare_weights_need_their_step_and_the_schedule_goes_on_from_it(arrays, t
             r"does not fit the model: .* has shape \(32,\), and should have \(16,\)",
         ),
         ({"model.layers": 2}, "the model has no place for its params/block_1"),
-        (None, "does not fit the optimizer.*fresh_optimizer=true"),
+        (None, "does not fit the optimizer.*'test.fresh_optimizer': True"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(saved_by, cause, tmp_path):
