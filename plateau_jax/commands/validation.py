@@ -16,7 +16,7 @@ from plateau_jax.analysis.curves import (
     TRAIN_LOSS,
     TRAIN_TOKENS,
 )
-from plateau_jax.commands.arms import Arm, state_of
+from plateau_jax.commands.arms import Arm, update_states
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.scoring import ORDINARY, evaluation_rows, metric_names
 from plateau_jax.errors import UsageError, blaming, spell_setting, users_code
@@ -76,8 +76,7 @@ def require_no_second_schedule(experiment: Experiment, arms: Sequence[Arm]) -> N
     """Refuses a user's lever whose own optimizer would start the schedule again."""
     if not optimizer_state.find(experiment.shapes[1], optimizer_state.is_clock):
         return
-    for lever in (lever for arm in arms for lever in arm.levers):
-        state = state_of(lever, experiment) if not is_ours(lever) and fills(lever, "update") else ()
+    for lever, state in update_states(arms, experiment):
         if optimizer_state.find(state, optimizer_state.is_clock):
             raise UsageError(
                 f"The lever {lever.name} keeps an optimizer whose schedule would begin again at "
