@@ -1,4 +1,4 @@
-"""The machine: setting JAX up, naming the device, and compiling the same way everywhere."""
+"""Sets JAX up for this machine, chooses XLA's options, and checks that a job fits in memory."""
 
 import contextlib
 import importlib.util
@@ -16,7 +16,7 @@ import platformdirs
 from plateau_jax import grants
 from plateau_jax.errors import UsageError
 
-LARGE = 250_000
+LARGE = 250_000  # a model with more hidden weights than this is compiled otherwise
 _ON_ONE_CORE = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # use each array while warm
@@ -26,32 +26,43 @@ _ON_ONE_CORE = {
 }
 _DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '(\w+)'"
 _UNSAVED_ENTRY = "Error writing persistent compilation cache"
+_TO_SAVE_MEMORY = "Lower batch_size, the model's size, the rows' length, or the number of branches."
 
 
 def setup() -> None:
     """Gives JAX a device for each CPU core and a compilation cache, and stops GPU preallocation.
 
-    This is the only function here that changes global JAX state, and it keeps what you have
-    set yourself. Call it before any JAX operation: after one, the device count is fixed.
+    Branches then train in parallel on a CPU, and a repeated job compiles nothing. This is the
+    package's only function that changes global JAX state, and it keeps whatever you have set
+    yourself. Call it before any JAX operation: after one, the number of devices is fixed.
+
+    Example:
+        >>> import plateau_jax as pj
+        >>> pj.setup()  # doctest: +SKIP
     """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("PJRT_NPROC", str(grants.cores()))  # the size of XLA's thread pools
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)  # set-up work too
-        is_level_set = jax.config.values["jax_logging_level"] not in (None, "NOTSET")
-        has_plugin = importlib.util.find_spec("jax_plugins")  # whose failure to start must show
-        if jax.__version_info__ < (0, 11) and not is_level_set and not has_plugin:
-            # It logs a false alarm about the CPU's features for each program that the cache has.
-            jax.config.update("jax_logging_level", "CRITICAL")
+        _use_compilation_cache()
     is_count_set = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 0 and not is_count_set:
         with contextlib.suppress(RuntimeError):  # JAX has started; its devices will do
             jax.config.update("jax_num_cpu_devices", grants.cores())
 
 
+def _use_compilation_cache() -> None:
+    jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)  # cache set-up work too
+    # An older JAX logs a false alarm about the CPU's features for each program that it loads.
+    # Silence that, unless it would also hide a GPU plugin's failure to start.
+    is_level_set = jax.config.values["jax_logging_level"] not in (None, "NOTSET")
+    has_plugin = importlib.util.find_spec("jax_plugins")
+    if jax.__version_info__ < (0, 11) and not is_level_set and not has_plugin:
+        jax.config.update("jax_logging_level", "CRITICAL")
+
+
 def cache_folder() -> pathlib.Path:
-    """Where baselines and compiled programs are kept."""
+    """Returns the folder where baselines and compiled programs are kept."""
     folder = os.environ.get("PLATEAU_JAX_CACHE") or platformdirs.user_cache_dir("plateau_jax")
     return pathlib.Path(folder).expanduser().absolute()
 
@@ -61,24 +72,28 @@ def is_cpu() -> bool:
 
 
 def describe() -> str:
-    """For example `2 x cpu` or `1 x NVIDIA GeForce RTX 4090`."""
+    """Names the devices, as in `2 x cpu` or `1 x NVIDIA GeForce RTX 4090`."""
     return f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"
 
 
 def has_unused_nvidia_card() -> bool:
-    """Whether an NVIDIA driver is installed and JAX runs on the CPU without being told to."""
+    """Returns whether JAX fell back to the CPU although an NVIDIA driver is installed."""
     is_chosen = jax.config.values["jax_platforms"] == "cpu"
     return is_cpu() and not is_chosen and shutil.which("nvidia-smi") is not None
+
+
+# Compiling.
 
 
 def compiler_options(
     platform: str, *, is_large: bool = False, in_cache: bool = False, exact_replay: bool = True
 ) -> dict[str, Any]:
-    """What speed, exact replay and bounded memory need from XLA.
+    """Returns the XLA options that speed, exact replay and bounded memory need.
 
     Args:
         is_large: Whether the model has over `LARGE` hidden weights.
         in_cache: Whether each branch stays on one core, with activations that fit its cache.
+        exact_replay: Whether a GPU must give the same bits on every run.
     """
     if platform in ("gpu", "cuda"):
         return {
@@ -101,62 +116,67 @@ def compiler_options(
 
 def run_once(function: Callable[..., Any], *args: Any) -> Any:
     """Runs set-up work, whose compilation costs more than its run, and returns NumPy arrays."""
-    options = (
-        {"xla_backend_optimization_level": 0}
-        if is_cpu()
-        else compiler_options(jax.default_backend())
-    )
-    compiled = compile_lowered(jax.jit(function, compiler_options=options).lower(*args))
-    require_room(arrays_of(compiled))
+    if is_cpu():
+        options = {"xla_backend_optimization_level": 0}
+    else:
+        options = compiler_options(jax.default_backend())
+    lowered = jax.jit(function, compiler_options=options).lower(*args)
+    compiled = compile_lowered(lowered)
+    require_room(program_bytes(compiled))
     return jax.device_get(compiled(*args))
 
 
 def compile_lowered(lowered: jax.stages.Lowered) -> Any:
-    """JAX compiles round a damaged entry of its cache but never replaces it, so we drop that."""
+    """Compiles, and deletes damaged cache entries, which JAX would skip but never replace."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", _DAMAGED_ENTRY)
         compiled = lowered.compile()
     for warning in caught:
-        if found := re.match(_DAMAGED_ENTRY, str(warning.message)):
-            for entry in (cache_folder() / "xla").glob(f"{found[1]}-*"):  # it does not say which
+        text = str(warning.message)
+        damaged = re.match(_DAMAGED_ENTRY, text)
+        if damaged:
+            # JAX names the function but not the entry, so all of that function's entries go.
+            for entry in (cache_folder() / "xla").glob(f"{damaged[1]}-*"):
                 entry.unlink(missing_ok=True)
-        elif not str(warning.message).startswith(_UNSAVED_ENTRY):  # which only costs time
+        elif not text.startswith(_UNSAVED_ENTRY):  # an unsaved entry only costs time
             warnings.warn(warning.message, stacklevel=2)
     return compiled
 
 
-_FIXES = "Lower batch_size, the model's size, the rows' length, or the number of branches."
+# Memory.
 
 
-def arrays_of(compiled: Any) -> int:
-    """XLA's own count of a program's bytes, on one device."""
+def program_bytes(compiled: Any) -> int:
+    """Returns XLA's own count of the bytes that a compiled program needs on one device."""
     use = compiled.memory_analysis()
     held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
     return int(held + use.temp_size_in_bytes)
 
 
 def require_room(needed: float, devices: int = 1) -> None:
-    """`needed` is the bytes over so many devices. A CPU's devices share one memory."""
-    if (stats := jax.local_devices()[0].memory_stats()) and "bytes_limit" in stats:
+    """Raises `UsageError` unless so many devices can hold `needed` bytes between them."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and "bytes_limit" in stats:
         room = devices * stats["bytes_limit"]
-        holder = "JAX, which takes 75% of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION is set, has"
+        whose = "JAX, which takes 75% of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION is set, has"
     else:
-        room, holder = grants.memory()
+        room, whose = grants.memory()  # a CPU's devices share one memory
     if needed > room:
         raise UsageError(
-            f"This job needs at least {needed / 1e9:,.2f} GB of memory, and {holder} "
-            f"{room / 1e9:,.2f} GB. {_FIXES}"
+            f"This job needs at least {needed / 1e9:,.2f} GB of memory, and {whose} "
+            f"{room / 1e9:,.2f} GB. {_TO_SAVE_MEMORY}"
         )
 
 
 @contextlib.contextmanager
 def exhaustion_explained() -> Iterator[None]:
-    """A job that fits the machine may still not fit beside what else runs there."""
+    """Turns XLA's out-of-memory error into a `UsageError`. Other jobs may share the device."""
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in (cause := str(error).partition("\n")[0]):
+        cause = str(error).partition("\n")[0]
+        if "RESOURCE_EXHAUSTED" not in cause:
             raise
         raise UsageError(
-            f"Out of memory ({cause}). Stop other jobs on the device. {_FIXES}"
+            f"Out of memory ({cause}). Stop other jobs on the device. {_TO_SAVE_MEMORY}"
         ) from None

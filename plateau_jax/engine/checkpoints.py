@@ -1,4 +1,4 @@
-"""Numbered Orbax checkpoints, each with a checksum. The only module that imports Orbax."""
+"""Saves and restores numbered checkpoints, each with a checksum. Only this module imports Orbax."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ import orbax.checkpoint as ocp
 from flax import traverse_util
 
 from plateau_jax.errors import Damaged, UsageError
-from plateau_jax.models.base import path_name
+from plateau_jax.models.base import by_path, path_name
 from plateau_jax.report.progress import say
 from plateau_jax.store.run_folder import FORMAT, require_known_format
 
@@ -31,14 +31,15 @@ class Store:
         self._latest = latest
 
     def updates(self) -> list[int]:
-        """The checkpoints that were written to the end. Orbax gives each its name last."""
+        """Lists the complete checkpoints. Orbax names a folder by its number only at the end."""
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
     def save(self, update: int, tree: Any, info: dict[str, Any]) -> None:
         """Stores a tree of arrays and JSON `info`, unless this update is stored already."""
         if update in self.updates():
             return
-        arrays, path = traverse_util.unflatten_dict(_by_path(tree), sep="/"), self._path(update)
+        path = self._path(update)
+        arrays = traverse_util.unflatten_dict(_numpy_by_path(tree), sep="/")
         manifest = {"format": FORMAT, "sha256": checksum(arrays, info), "info": info}
         items = ocp.args.Composite(
             arrays=ocp.args.StandardSave(arrays), manifest=ocp.args.JsonSave(manifest)
@@ -53,31 +54,32 @@ class Store:
             raise OSError(f"Could not write the checkpoint {path}: {cause}") from error
         for mark in path.rglob("commit_success.txt"):  # Orbax writes the whole path into each
             mark.write_bytes(b"")
-        for old in self.updates()[: -self._latest] if self._latest else ():
-            shutil.rmtree(self._path(old))
+        if self._latest:
+            for old in self.updates()[: -self._latest]:
+                shutil.rmtree(self._path(old))
 
     def restore(self, update: int) -> tuple[Arrays, dict[str, Any]]:
-        """The arrays and the info, verified."""
+        """Returns the arrays and the info. Raises `Damaged` if they are not what was saved."""
         path = self._path(update)
-        damaged = f"The checkpoint {path} is damaged: {{}}. Copy it again, or train a new run."
         items = ocp.args.Composite(
             arrays=ocp.args.StandardRestore(), manifest=ocp.args.JsonRestore()
         )
         try:
             with _libraries_quiet():
                 restored = _checkpointer().restore(path, args=items)
-            arrays, manifest = restored["arrays"], dict(restored["manifest"])
+            arrays = restored["arrays"]
+            manifest = dict(restored["manifest"])
         except MemoryError:
             raise
         except Exception as error:  # Orbax raises a bare Exception for a truncated file
-            raise Damaged(damaged.format("Orbax cannot read it")) from error
+            raise _damaged(path, "Orbax cannot read it") from error
         require_known_format(manifest, path)
         if checksum(arrays, manifest.get("info")) != manifest.get("sha256"):
-            raise Damaged(damaged.format("its checksum does not match"))
+            raise _damaged(path, "its checksum does not match")
         return arrays, manifest["info"]
 
     def newest(self) -> tuple[Arrays, dict[str, Any]] | None:
-        """The latest that is sound. Damaged ones are named, and set aside to be written again."""
+        """Restores the latest sound checkpoint, if any. It sets damaged ones aside, and warns."""
         for update in reversed(self.updates()):
             try:
                 return self.restore(update)
@@ -96,10 +98,15 @@ class Store:
             shutil.rmtree(path, ignore_errors=True)
 
 
+def _damaged(path: pathlib.Path, cause: str) -> Damaged:
+    return Damaged(f"The checkpoint {path} is damaged: {cause}. Copy it again, or train a new run.")
+
+
 @contextlib.contextmanager
 def _libraries_quiet() -> Iterator[None]:
-    """Orbax's threads each print a traceback for the one error that it raises."""
-    level, hook = logging.root.manager.disable, sys.unraisablehook
+    """Silences Orbax's threads, which each print a traceback for the one error that it raises."""
+    level = logging.root.manager.disable
+    hook = sys.unraisablehook
 
     def report(unraisable: Any) -> None:
         if str(unraisable.exc_value) != "Event loop is closed":
@@ -120,49 +127,56 @@ def _checkpointer() -> ocp.Checkpointer:
 
 
 def is_orbax(path: pathlib.Path) -> bool:
-    """Whether it is one checkpoint, one step of a manager with its items, or a manager's folder."""
-    return any(next(path.glob(f"{'*/' * depth}_METADATA"), None) for depth in range(3))
+    """Returns whether the path is an Orbax checkpoint, a manager's step, or a manager's folder."""
+    patterns = ("_METADATA", "*/_METADATA", "*/*/_METADATA")
+    return any(next(path.glob(pattern), None) for pattern in patterns)
 
 
 def read_foreign(path: pathlib.Path) -> dict[str, np.ndarray]:
-    """The numbers in someone else's checkpoint by path, whatever devices they were saved from."""
-    items = (
-        {"": path}
-        if (path / "_METADATA").exists()
-        else {file.parent.name: file.parent for file in path.glob("*/_METADATA")}
-    )
-    reader, trees = ocp.PyTreeCheckpointer(), {}
+    """Reads the numeric arrays of anyone's Orbax checkpoint by path, whatever devices saved it."""
+    if (path / "_METADATA").exists():
+        items = {"": path}
+    else:
+        items = {file.parent.name: file.parent for file in path.glob("*/_METADATA")}
+
+    def as_numpy(leaf: Any) -> ocp.RestoreArgs:
+        return ocp.RestoreArgs(np.ndarray if hasattr(leaf, "shape") else None)
+
+    reader = ocp.PyTreeCheckpointer()
+    trees = {}
     try:
         for name, item in items.items():
-            kinds = reader.metadata(item.absolute()).item_metadata.tree
-            as_numpy = jax.tree.map(
-                lambda leaf: ocp.RestoreArgs(np.ndarray if hasattr(leaf, "shape") else None), kinds
-            )
-            trees[name] = reader.restore(item.absolute(), restore_args=as_numpy)
+            metadata = reader.metadata(item.absolute()).item_metadata.tree
+            restore_args = jax.tree.map(as_numpy, metadata)
+            trees[name] = reader.restore(item.absolute(), restore_args=restore_args)
     except Exception as error:  # Orbax raises a bare Exception for a truncated file
         raise UsageError(f"Orbax cannot read the checkpoint {path}. Copy it again.") from error
-    arrays = _by_path(next(iter(trees.values())) if len(trees) == 1 else trees)
+    tree = next(iter(trees.values())) if len(trees) == 1 else trees
+    arrays = _numpy_by_path(tree)
+    # The kinds O, S and U are objects and text.
     return {name: array for name, array in arrays.items() if array.dtype.kind not in "OSU"}
 
 
 def checksum(tree: Any, info: dict[str, Any] | None = None) -> str:
-    """SHA-256 over every array's path, type, shape and bytes, and over `info`."""
+    """Returns a SHA-256 over every array's path, type, shape and bytes, and over `info`."""
     digest = hashlib.sha256(json.dumps(info, sort_keys=True).encode())
-    for path, array in sorted(_by_path(tree).items()):
+    for path, array in sorted(_numpy_by_path(tree).items()):
         digest.update(f"{path} {array.dtype} {array.shape}".encode() + array.tobytes())
     return digest.hexdigest()
 
 
 def fit(arrays: Arrays, template: Any) -> Any:
     """Puts stored arrays into the structure of `template`, whose shapes they must have."""
-    stored = _by_path(arrays)
+    stored = _numpy_by_path(arrays)
 
     def take(path: jax.tree_util.KeyPath, wanted: Any) -> np.ndarray:
-        array = stored.get(path_name(path))
+        name = path_name(path)
+        array = stored.get(name)
         if array is None or array.shape != wanted.shape:
+            found = "is missing" if array is None else f"has {array.shape}"
             raise UsageError(
-                f"The checkpoint does not fit this experiment: {path_name(path)} should have shape "
-                f"{wanted.shape}, but {'is missing' if array is None else f'has {array.shape}'}. "
+                f"The checkpoint does not fit this experiment: {name} should have shape "
+                f"{wanted.shape}, but {found}. "
                 "Use the model and optimizer that it was trained with."
             )
         return array
@@ -171,9 +185,9 @@ def fit(arrays: Arrays, template: Any) -> Any:
 
 
 def select(tree: Any, index: int | slice) -> Any:
-    """One seed or branch of a stacked tree."""
+    """Returns one seed or branch of a stacked tree, or a slice of them."""
     return jax.tree.map(lambda stacked: stacked[index], tree)
 
 
-def _by_path(tree: Any) -> dict[str, np.ndarray]:
-    return {path_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+def _numpy_by_path(tree: Any) -> dict[str, np.ndarray]:
+    return {path: np.asarray(leaf) for path, leaf in by_path(tree).items()}

@@ -1,9 +1,12 @@
-"""The host loop: asks what each branch does next, calls the program, records, and saves."""
+"""The host loop: asks what each branch does next, calls the program, logs, and saves.
+
+A *leg* is a branch's training up to its next evaluation. Legs are computed from the curves alone,
+and a save holds the curves with the state, so a resumed job ends where an unbroken one would.
+"""
 
 import collections
 import dataclasses
 import functools
-import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -34,11 +37,13 @@ class Job:
     """A program, and the host's side of running it.
 
     Attributes:
+        title: Starts each line of progress.
         names: The fields that identify each branch in `metrics.jsonl`.
-        next_legs: From all curves so far, what each branch does next; None once it has ended.
+        next_legs: Given all curves so far, returns each branch's next leg, or None if it has ended.
+        first_update: The update of the branch point. The clock counts from there.
         after_evaluation: Called with the clock and a function that fetches the state.
         after_save: Called with every record so far.
-        updates_after: Branch updates that follow this job, for the estimate alone.
+        updates_after: Branch updates that follow this job. Only the time estimate uses it.
     """
 
     title: str
@@ -53,14 +58,14 @@ class Job:
 
 @dataclasses.dataclass
 class Log:
-    """Everything besides the state that a save holds."""
+    """A job's progress so far. A save holds this and the state."""
 
-    records: list[list[Record]]  # by branch
-    clock: int = 0
-    branch_updates: int = 0
+    records: list[list[Record]]  # for each branch, one record for each evaluation
+    clock: int = 0  # updates since the branch point
+    branch_updates: int = 0  # updates summed over the branches
     train_seconds: float = 0.0
     compile_seconds: float = 0.0
-    resumed_from: list[int] = dataclasses.field(default_factory=list)
+    resumed_from: list[int] = dataclasses.field(default_factory=list)  # the clock at each resume
 
     @property
     def curves(self) -> list[Curve]:
@@ -68,22 +73,23 @@ class Log:
 
     @property
     def timing(self) -> dict[str, Any]:
+        """The fields that a result reports as its timing."""
         return {
             name: value for name, value in vars(self).items() if name not in ("records", "clock")
         }
 
 
 def run(job: Job, start: State, folder: RunFolder, stopper: Stopper) -> tuple[State, Log]:
-    """Runs the job to its end, from the folder's last save if there is one, else from `start`."""
+    """Runs the job to its end, from the folder's last save if there is one, else from `start`.
+
+    Returns:
+        The last state, and the log.
+
+    Raises:
+        Stopped: If the time limit or SIGTERM came first. The job is saved.
+    """
     saves = checkpoints.Store(folder.saves, latest=2)
-    state, log = start, Log([[] for _ in job.names])
-    if saved := saves.newest():
-        arrays, info = saved
-        # A release may log more than the one that saved. Such a reading starts empty.
-        arrays["readings"] = jax.tree.map(np.zeros_like, dict(start.readings)) | arrays["readings"]
-        state, log = checkpoints.fit(arrays, start), Log(**info)
-        log.resumed_from.append(log.clock)
-        say(f"{job.title}: going on from the save at update {log.clock:,}.")
+    state, log = _resume_or_start(job, start, saves)
 
     def save(state: State) -> None:
         saves.save(log.clock, state, vars(log))
@@ -100,52 +106,19 @@ def run(job: Job, start: State, folder: RunFolder, stopper: Stopper) -> tuple[St
     return state, log
 
 
-def prepare(job: Job, state: State, log: Log) -> tuple[float, str]:
-    """Compiles, times a few updates on a copy of `state`, and says how long the job may take.
-
-    Returns the seconds that one update of every live branch takes, and the estimate in words.
-    """
-    program, legs = job.program, job.next_legs(log.curves)
-    say(f"{job.title}: compiling.")
-    log.compile_seconds += program.compile(state, job.first_update)
-    devices.require_room(program.memory_bytes, program.tiles.devices)
-    live = np.array([leg is not None for leg in legs])
-    pace = time_update(program, state, live, 0.3 * _SECONDS_A_CALL)
-    rate, left = live.sum() / pace, _updates_left(legs, log.clock)
-    evaluations = live.sum() * (1 if log.clock else 2) + left // program.experiment.evaluation.every
-    total = (left + evaluations * evaluation_cost(program.experiment)) / rate
-    after = f", and up to {duration(job.updates_after / rate)} more for the test"
-    estimate = (
-        f"at most {left:,} updates over all branches, at about {float(f'{rate:.2g}'):,g} a second: "
-        f"up to {duration(total)}{after if job.updates_after else ''}"
-    )
-    say(f"{job.title}: {estimate}.")
-    return pace, estimate
-
-
-def time_update(program: Program, state: State, live: np.ndarray, least_seconds: float) -> float:
-    """The seconds that one update of every live branch takes, on a copy of `state`."""
-    placed = program.place(state)
-    # The first call warms the runtime up, so it only counts if it is long anyway.
-    for growth in itertools.count():
-        updates, started = program.block * 4**growth, time.monotonic()
-        placed, _ = program.advance(
-            placed, 0, updates, is_live=live, is_treated=live, is_due=np.zeros_like(live)
-        )
-        seconds = time.monotonic() - started
-        if seconds > (least_seconds if growth else 5 * _SECONDS_A_CALL):
-            break
-    return seconds / updates
-
-
-def try_out(program: Program, start: State, names: Sequence[Record], updates: int) -> list[Curve]:
-    """Each branch's evaluations before and after a few updates. Nothing is saved."""
-    job, log = Job("Trial", program, names, lambda _: []), Log([[] for _ in names])
-    program.compile(start, 0)
-    placed = program.place(start)
-    for until in (0, updates):
-        placed, _ = _call(job, placed, [Leg(TREATMENT, until, until)] * len(names), until, log)
-    return log.curves
+def _resume_or_start(job: Job, start: State, saves: checkpoints.Store) -> tuple[State, Log]:
+    saved = saves.newest()
+    if saved is None:
+        return start, Log([[] for _ in job.names])
+    arrays, log_fields = saved
+    # This release may log more measures than the one that saved. Those start empty.
+    empty_readings = jax.tree.map(np.zeros_like, dict(start.readings))
+    arrays["readings"] = empty_readings | arrays["readings"]
+    state = checkpoints.fit(arrays, start)
+    log = Log(**log_fields)
+    log.resumed_from.append(log.clock)
+    say(f"{job.title}: going on from the save at update {log.clock:,}.")
+    return state, log
 
 
 def _train(
@@ -153,29 +126,42 @@ def _train(
 ) -> State:
     """Trains until every branch has ended or it is time to stop."""
     program = job.program
-    pace, _ = prepare(job, state, log)
-    placed, legs = program.place(state), job.next_legs(log.curves)
-    last_save, longest_call, recent = time.monotonic(), 0.0, collections.deque[Any](maxlen=30)
-    a_call = min(_SECONDS_A_CALL, stopper.between_saves)
+    seconds_an_update, _ = prepare(job, state, log)
+    seconds_a_call = min(_SECONDS_A_CALL, stopper.between_saves)
+    placed = program.place(state)
+    legs = job.next_legs(log.curves)
+    last_save = time.monotonic()
+    longest_call = 0.0
+    recent_calls = collections.deque[tuple[int, float]](maxlen=30)  # branch updates, and seconds
+
     with Progress(job.title) as progress:
         while any(legs):
-            affordable = program.block * max(1, int(a_call / pace / program.block))
-            updates = min(affordable, *(leg.until - log.clock for leg in legs if leg))
-            started, running = time.monotonic(), sum(map(bool, legs))
+            # Train for about `seconds_a_call`, but not past any branch's next evaluation.
+            blocks = max(1, int(seconds_a_call / seconds_an_update / program.block))
+            to_evaluation = min(leg.until - log.clock for leg in legs if leg)
+            updates = min(blocks * program.block, to_evaluation)
+            running = _count_running(legs)
+
+            started = time.monotonic()
             placed, was_evaluated = _call(job, placed, legs, updates, log)
             seconds = time.monotonic() - started
             log.train_seconds += seconds
             longest_call = max(longest_call, seconds)
+
             if was_evaluated:
                 job.after_evaluation(log.clock, functools.partial(program.fetch, placed))
                 legs = job.next_legs(log.curves)
             else:
-                pace = seconds / updates
+                seconds_an_update = seconds / updates
             if not updates:
-                continue  # however short the limit, each run of the command gets further
-            recent.append((running * updates, seconds))
-            left, rate = _updates_left(legs, log.clock), np.divide(*np.sum(recent, axis=0))
+                continue  # never stop before training, so that any time limit makes progress
+
+            recent_calls.append((running * updates, seconds))
+            recent_updates, recent_seconds = np.sum(recent_calls, axis=0)
+            rate = recent_updates / recent_seconds
+            left = _updates_left(legs, log.clock)
             progress.show(_status(log, legs), log.branch_updates, left, rate)
+
             if stopper.should_stop(longest_call + _SECONDS_TO_SAVE_AND_EXIT):
                 break
             if time.monotonic() - last_save > stopper.between_saves:
@@ -187,7 +173,7 @@ def _train(
 def _call(
     job: Job, placed: Placed, legs: Sequence[Leg | None], updates: int, log: Log
 ) -> tuple[Placed, bool]:
-    """One call of the program, entered in the log."""
+    """Calls the program once, and logs it. Returns the state, and whether it evaluated a branch."""
     is_live = np.array([leg is not None for leg in legs])
     is_treated = np.array([leg is not None and leg.phase != RETENTION for leg in legs])
     is_due = np.array([leg is not None and leg.until == log.clock + updates for leg in legs])
@@ -198,10 +184,72 @@ def _call(
     log.branch_updates += updates * int(is_live.sum())
     for index, leg in enumerate(legs):
         if leg and is_due[index]:
-            values = {name: _to_json(column[index]) for name, column in metrics.items()}
             when = {"update": log.clock, "phase": leg.phase}
+            values = {name: _to_json(column[index]) for name, column in metrics.items()}
             log.records[index].append(job.names[index] | when | values)
     return placed, bool(is_due.any())
+
+
+def prepare(job: Job, state: State, log: Log) -> tuple[float, str]:
+    """Compiles, times a few updates on a copy of `state`, and says how long the job may take.
+
+    Returns:
+        The seconds that one update of every live branch takes, and the estimate in words.
+    """
+    program = job.program
+    experiment = program.experiment
+    legs = job.next_legs(log.curves)
+    say(f"{job.title}: compiling.")
+    log.compile_seconds += program.compile(state, job.first_update)
+    devices.require_room(program.memory_bytes, program.tiles.devices)
+
+    live = np.array([leg is not None for leg in legs])
+    seconds_an_update = time_update(program, state, live, 0.3 * _SECONDS_A_CALL)
+    rate = live.sum() / seconds_an_update
+    left = _updates_left(legs, log.clock)
+    # Besides the regular evaluations, a branch has one at its end, and one at clock 0.
+    evaluations = live.sum() * (1 if log.clock else 2) + left // experiment.evaluation.every
+    seconds = (left + evaluations * evaluation_cost(experiment)) / rate
+
+    rounded_rate = float(f"{rate:.2g}")
+    estimate = (
+        f"at most {left:,} updates over all branches, at about {rounded_rate:,g} a second: "
+        f"up to {duration(seconds)}"
+    )
+    if job.updates_after:
+        estimate += f", and up to {duration(job.updates_after / rate)} more for the test"
+    say(f"{job.title}: {estimate}.")
+    return seconds_an_update, estimate
+
+
+def time_update(program: Program, state: State, live: np.ndarray, least_seconds: float) -> float:
+    """Returns the seconds that one update of every live branch takes, on a copy of `state`."""
+    placed = program.place(state)
+    nobody = np.zeros_like(live)
+    updates = program.block
+    long_enough = 5 * _SECONDS_A_CALL  # the first call warms up, so it only counts if it is long
+    while True:
+        started = time.monotonic()
+        placed, _ = program.advance(
+            placed, 0, updates, is_live=live, is_treated=live, is_due=nobody
+        )
+        seconds = time.monotonic() - started
+        if seconds > long_enough:
+            return seconds / updates
+        updates *= 4
+        long_enough = least_seconds
+
+
+def try_out(program: Program, start: State, names: Sequence[Record], updates: int) -> list[Curve]:
+    """Returns each branch's evaluations before and after a few updates. Nothing is saved."""
+    job = Job("Trial", program, names, next_legs=lambda _: [])
+    log = Log([[] for _ in names])
+    program.compile(start, 0)
+    placed = program.place(start)
+    for until in (0, updates):
+        legs = [Leg(TREATMENT, until, until)] * len(names)
+        placed, _ = _call(job, placed, legs, until, log)
+    return log.curves
 
 
 def _to_json(value: np.generic) -> bool | float | None:
@@ -211,13 +259,18 @@ def _to_json(value: np.generic) -> bool | float | None:
     return float(str(value)) if math.isfinite(value.item()) else None
 
 
+def _count_running(legs: Sequence[Leg | None]) -> int:
+    return sum(leg is not None for leg in legs)
+
+
 def _updates_left(legs: Sequence[Leg | None], clock: int) -> int:
+    """Returns the most updates that are left, summed over the branches."""
     return sum(leg.latest_end - clock for leg in legs if leg)
 
 
 def _status(log: Log, legs: Sequence[Leg | None]) -> str:
-    latest = [records[-1]["accuracy"] or 0 for records in log.records]
+    accuracies = [records[-1]["accuracy"] or 0 for records in log.records]
     return (
-        f"update {log.clock:,}, {sum(map(bool, legs))}/{len(legs)} running, "
-        f"accuracy {min(latest):.2f}-{max(latest):.2f}"
+        f"update {log.clock:,}, {_count_running(legs)}/{len(legs)} running, "
+        f"accuracy {min(accuracies):.2f}-{max(accuracies):.2f}"
     )

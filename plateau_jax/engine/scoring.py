@@ -1,6 +1,6 @@
-"""The loss and its gradient, and evaluation on fixed ordinary rows.
+"""Computes the loss and its gradient, and evaluates on fixed rows that no lever touches.
 
-Shapes: B rows, L tokens a row, N slots of all rows, V logits.
+Shapes: B rows, L tokens a row, N scored positions of all rows, V logits.
 """
 
 import functools
@@ -30,7 +30,7 @@ def score(
     tap: BatchTap | None = None,
     dtype: DTypeLike = "float32",
 ) -> Metrics:
-    """The cross-entropy and the accuracies, each averaged over the whole batch."""
+    """Returns the cross-entropy and the accuracies, each averaged over the whole batch."""
     prepared = model.prepare(params, dtype, _tokens(batch))
     return _means(_tally(prepared, model, batch, tap))
 
@@ -38,7 +38,7 @@ def score(
 def plain_gradient(
     params: Params, experiment: Experiment, batch: Batch, chunk: int | None
 ) -> tuple[Params, Metrics]:
-    """The gradient of `score`'s loss with no tap, and its metrics.
+    """Returns the gradient of `score`'s loss with no tap, and its metrics.
 
     With `chunk`, it takes about so many tokens at a time and adds their gradients up, which keeps
     the activations in a CPU's cache. A GPU takes all rows at once, and so launches few kernels.
@@ -50,31 +50,36 @@ def plain_gradient(
         tally = _tally(prepared, model, part)
         return tally["loss"][0] / count, tally
 
+    differentiate = jax.grad(share_of_loss, has_aux=True)
+
     def add_chunk(total: Any, rows: Rows) -> tuple[Any, Tally]:
         gradient, tally = differentiate(prepared, (rows,))
         return jax.tree.map(jnp.add, total, gradient), tally
 
-    differentiate = jax.grad(share_of_loss, has_aux=True)
+    # `prepare` depends on the weights alone, so it runs once, forward and back, for all chunks.
     prepare = functools.partial(model.prepare, dtype=experiment.compute_type, tokens=_tokens(batch))
     prepared, pull_back = jax.vjp(prepare, params)
     if chunk and _tokens(batch) > chunk:
-        total, tallies = jax.tree.map(jnp.zeros_like, prepared), []
+        total = jax.tree.map(jnp.zeros_like, prepared)
+        tallies = []
         for rows in batch:
             total, by_chunk = jax.lax.scan(add_chunk, total, _in_chunks(rows, chunk))
             tallies.append(by_chunk)
         tally = _add_up(tallies)
     else:
         total, tally = differentiate(prepared, batch)
-    return pull_back(total)[0], _means(tally)
+    (gradient,) = pull_back(total)
+    return gradient, _means(tally)
 
 
 def evaluate(
     params: Params, experiment: Experiment, sets: EvaluationRows, chunk: int | None = None
 ) -> Metrics:
-    """`loss`, `accuracy` (the takeoff metric), and the accuracy of each kind on each set."""
-    # Chunks no larger than a training batch keep evaluation within training's memory.
-    model, most_tokens = experiment.model, _batch_tokens(experiment, sets)
+    """Returns `loss`, `accuracy` (the takeoff metric), and each kind's accuracy on each set."""
+    model = experiment.model
     prepared = model.prepare(params, experiment.compute_type, _tokens(sets[ORDINARY]))
+    # Chunks no larger than a training batch keep evaluation within training's memory.
+    most_tokens = _batch_tokens(experiment, sets)
     if chunk:
         most_tokens = min(most_tokens, chunk)
 
@@ -84,18 +89,19 @@ def evaluate(
 
     metrics = {}
     for suffix, batch in sets.items():
-        for name, (total, count) in _add_up([tally_chunks(rows) for rows in batch]).items():
+        tally = _add_up([tally_chunks(rows) for rows in batch])
+        for name, (total, count) in tally.items():
             if suffix == ORDINARY:
                 metrics[name] = total / count
             elif name.endswith("_accuracy"):
                 metrics[f"{name}_{suffix}"] = total / count
-    if kind := experiment.task.takeoff_kind:
-        metrics["accuracy"] = metrics[f"{kind}_accuracy"]
+    if experiment.task.takeoff_kind:
+        metrics["accuracy"] = metrics[f"{experiment.task.takeoff_kind}_accuracy"]
     return metrics
 
 
 def evaluation_rows(experiment: Experiment) -> EvaluationRows:
-    """The same rows for every seed, order and arm."""
+    """Returns the rows to evaluate on. They are the same for every seed, data order and arm."""
     return _draw_evaluation_rows(experiment.task, experiment.evaluation.rows)
 
 
@@ -107,15 +113,16 @@ def metric_names(experiment: Experiment) -> list[str]:
 
 
 def evaluation_cost(experiment: Experiment) -> float:
-    """About how many updates one evaluation costs: a forward pass is a third of an update."""
+    """Estimates how many updates one evaluation costs: a forward pass is a third of an update."""
     sets = evaluation_rows(experiment)
-    tokens = sum(rows.tokens.size for batch in sets.values() for rows in batch)
+    tokens = sum(_tokens(batch) for batch in sets.values())
     return tokens / (3 * _batch_tokens(experiment, sets))
 
 
 def _batch_tokens(experiment: Experiment, sets: EvaluationRows) -> int:
-    tokens = sum(rows.tokens.size for rows in sets[ORDINARY])
-    return tokens * experiment.batch_size // sum(len(rows.tokens) for rows in sets[ORDINARY])
+    """Returns the tokens in a training batch, going by the ordinary evaluation rows."""
+    row_count = sum(len(rows.tokens) for rows in sets[ORDINARY])
+    return _tokens(sets[ORDINARY]) * experiment.batch_size // row_count
 
 
 @functools.lru_cache(maxsize=4)
@@ -132,12 +139,13 @@ def _tokens(batch: Batch) -> int:
 
 
 def _at_slots(batch: Batch, field: Callable[[Rows], jax.Array]) -> jax.Array:
-    """A BxL field at the slots of all rows, in the order of the model's logits."""
+    """Gathers a BxL field at the N scored positions, in the order of the model's logits."""
     parts = [jnp.take_along_axis(field(rows), rows.slots, axis=1, mode="clip") for rows in batch]
     return jnp.concatenate(parts, axis=None)
 
 
 def _tally(prepared: Any, model: Model, batch: Batch, tap: BatchTap | None = None) -> Tally:
+    """Runs the model on a batch, and returns the sum and the count of each metric."""
     blocks = []
     for index, rows in enumerate(batch):
         own_tap = functools.partial(tap, index) if tap else None
@@ -149,7 +157,7 @@ def _tally(prepared: Any, model: Model, batch: Batch, tap: BatchTap | None = Non
     loss_N = jnp.log(jnp.exp(shifted_NxV).sum(axis=-1)) - shifted_NxV.sum(-1, where=is_target_NxV)
     is_right_N = logits_NxV.argmax(axis=-1) == target_N
 
-    def over(mask: Callable[[Rows], jax.Array], values_N: jax.Array) -> jax.Array:
+    def sum_and_count(mask: Callable[[Rows], jax.Array], values_N: jax.Array) -> jax.Array:
         mask_N = _at_slots(batch, mask)
         return jnp.array([jnp.where(mask_N, values_N, 0).sum(), mask_N.sum()], jnp.float32)
 
@@ -157,16 +165,17 @@ def _tally(prepared: Any, model: Model, batch: Batch, tap: BatchTap | None = Non
         return rows.is_answer & rows.kinds[kind]
 
     tally = {
-        "loss": over(lambda rows: rows.in_loss, loss_N),
-        "accuracy": over(lambda rows: rows.is_answer, is_right_N),
+        "loss": sum_and_count(lambda rows: rows.in_loss, loss_N),
+        "accuracy": sum_and_count(lambda rows: rows.is_answer, is_right_N),
     }
     for kind in batch[0].kinds:
-        tally[f"{kind}_accuracy"] = over(functools.partial(is_answer_of, kind), is_right_N)
+        is_answer = functools.partial(is_answer_of, kind)
+        tally[f"{kind}_accuracy"] = sum_and_count(is_answer, is_right_N)
     return tally
 
 
 def _add_up(tallies: list[Tally]) -> Tally:
-    """One tally from several, each stacked by chunk."""
+    """Adds up several tallies, each of which is stacked by chunk."""
     return dict(jax.tree.map(lambda *parts: jnp.concatenate(parts).sum(axis=0), *tallies))
 
 
@@ -175,6 +184,8 @@ def _means(tally: Tally) -> Metrics:
 
 
 def _in_chunks(rows: Rows, most_tokens: int) -> Rows:
+    """Stacks the rows in the largest equal chunks that have at most so many tokens, or one row."""
     count, length = rows.tokens.shape
-    size = max(n for n in range(1, max(1, most_tokens // length) + 1) if count % n == 0)
+    most_rows = max(1, most_tokens // length)
+    size = max(n for n in range(1, most_rows + 1) if count % n == 0)
     return jax.tree.map(lambda array: array.reshape(-1, size, *array.shape[1:]), rows)

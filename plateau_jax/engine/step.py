@@ -1,18 +1,32 @@
-"""One branch, as pure functions: leaving the branch point, and one update."""
+"""Trains one branch, as pure functions: `start_branch` once, then `step` for each update.
+
+Nothing here knows about other branches or about devices. `advance` adds those.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from plateau_jax.analysis.curves import ACTED, ACTED_AT_START, TRAIN_LOSS, TRAIN_TOKENS
-from plateau_jax.engine.acting import has_acted, has_changed
-from plateau_jax.engine.gating import Gated, Treatment, choose, copied, gate, through
+from plateau_jax.engine.gating import (
+    Gated,
+    Treatment,
+    any_fills,
+    choose,
+    copy_containers,
+    gate,
+    has_acted,
+    has_changed,
+    through,
+)
 from plateau_jax.engine.scoring import plain_gradient, score
+from plateau_jax.errors import checking_shapes
 from plateau_jax.experiment import Experiment
 from plateau_jax.keys import stream, wrap
 from plateau_jax.levers.arguments import (
@@ -25,12 +39,12 @@ from plateau_jax.levers.arguments import (
     StartMeasure,
     Trail,
 )
-from plateau_jax.levers.base import Lever, fills
+from plateau_jax.levers.base import Lever
 from plateau_jax.models.base import Model, Params, Scores, attend
 from plateau_jax.models.transformer import Transformer
 from plateau_jax.tasks.base import Batch, Knobs, Task, pad_like
 
-_Now = Callable[[Gated], Moment]
+_Now = Callable[[Gated], Moment]  # builds the `now` argument of a lever's hooks
 
 
 class State(NamedTuple):
@@ -38,9 +52,9 @@ class State(NamedTuple):
 
     params: Params
     optimizer: optax.OptState
-    levers: dict[str, Any]  # by slot
+    levers: dict[str, Any]  # each lever's own state, by slot
     readings: Mapping[str, ArrayLike]  # each measure's sum and count since the last evaluation
-    finite: ArrayLike  # whether every training loss so far was
+    finite: ArrayLike  # whether every training loss so far was finite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +62,7 @@ class Group:
     """What branches must share to be batched: rows of one shape, and the code of their levers."""
 
     experiment: Experiment
-    task: Task  # the experiment's, or a wider one
+    task: Task  # the experiment's, or a lever's version of it with longer rows
     levers: Mapping[str, Lever]  # by slot
     measures: tuple[Measure, ...]
     start_measures: tuple[StartMeasure, ...]
@@ -56,30 +70,41 @@ class Group:
     chunk: int | None  # the most tokens that the model takes at a time; None for a whole batch
 
 
-def depart(
+def start_branch(
     group: Group, params: Params, treatment: Treatment, later: Mapping[int, Params]
 ) -> State:
-    """The state that a branch starts with, bar the optimizer's."""
-    experiment = group.experiment
-    levers = gate(group.levers, treatment, stream(wrap(treatment.key), "start"), {})
+    """Runs the levers' `start` and `init` hooks at the branch point.
 
-    def start(gated: Gated, params: Params) -> Params:
+    Args:
+        later: The weights that levers borrow from later checkpoints, by update.
+
+    Returns:
+        The branch's first state. The caller fills in the optimizer's state.
+    """
+    experiment = group.experiment
+    key = stream(wrap(treatment.key), "start")
+    levers = gate(group.levers, treatment, key, needed={})
+
+    def change_params(gated: Gated, params: Params) -> Params:
         at = Start(experiment, gated.key, later)
         return gated.when_open(lambda: gated.call("start", params, at), params)
 
-    seen = Departure(experiment, through(levers, "start", params, start))
+    trail = through(levers, "start", params, change_params)
+    seen = Departure(experiment, trail)
+
+    first_readings = {}
+    for measure in group.start_measures:
+        first_readings[measure.__name__] = _sum_and_count(_call_measure(measure, seen))
     names = [TRAIN_LOSS, TRAIN_TOKENS, *(measure.__name__ for measure in group.measures)]
-    readings = {
-        measure.__name__: _reading(measure(copied(seen))) for measure in group.start_measures
-    }
     if group.is_watched:
         names.append(ACTED)
-        readings[ACTED_AT_START] = _reading(has_changed([seen.params]))
+        first_readings[ACTED_AT_START] = _sum_and_count(has_changed([trail]))
+
     return State(
-        params=seen.params.final,
+        params=trail.final,
         optimizer=(),
-        levers={gated.slot: gated.call("init", seen.params.final, experiment) for gated in levers},
-        readings=dict.fromkeys(names, jnp.zeros(2)) | readings,
+        levers={gated.slot: gated.call("init", trail.final, experiment) for gated in levers},
+        readings=dict.fromkeys(names, jnp.zeros(2)) | first_readings,
         finite=True,
     )
 
@@ -92,134 +117,137 @@ def step(
     needed: Mapping[str, Any],
     stored: Any = None,
 ) -> State:
-    """Draws the rows of this data order and update, and trains on them.
+    """Draws one batch, trains on it, and returns the next state.
 
-    `stored` holds a finite task's rows.
+    The batch depends only on the data order and the update, so there is no iterator to save.
+
+    Args:
+        clock: Updates since the branch point.
+        needed: By slot, whether any branch that is batched with this one has the lever on.
+        stored: The training rows of a finite task.
     """
     experiment = group.experiment
     update = clock + treatment.first_update
     key = jax.random.fold_in(wrap(treatment.key), update)
-    levers, lever_states = gate(group.levers, treatment, key, needed), dict(state.levers)
+    levers = gate(group.levers, treatment, key, needed)
+    lever_states = dict(state.levers)  # the hooks `gradients` and `update` replace its entries
 
     def now(gated: Gated) -> Moment:
         return Moment(experiment, clock, gated.key, lever_states[gated.slot])
 
-    # A shuffle lasts longer than an update, so its key is the data order's own.
-    source = wrap(treatment.key) if experiment.task.is_finite else key
-    rows_key, knobs, batch = _draw(group, levers, now, source, update, stored)
+    # Draw the batch. A finite task's shuffle lasts many updates, so it takes the data order's key.
+    data_key = wrap(treatment.key) if experiment.task.is_finite else key
+    rows_key, knobs, batch = _draw_batch(group, levers, now, data_key, update, stored)
     batch = jax.lax.optimization_barrier(batch)  # or XLA draws the rows again in each reader
+
+    # Run the model forward and back. `seen` collects what hooks and measures may read.
     model = experiment.model.in_training(stream(key, "dropout"))
     seen = Observation(experiment, clock, knobs.final, batch, state.params, state.optimizer, update)
-    found_gradients, found = _differentiate(group, model, seen, levers, now)
-    seen = seen._replace(untouched_gradients=found_gradients, gradients=found_gradients, **found)
-
-    def change_gradients(gated: Gated, old: Params) -> Params:
-        def call() -> Any:
-            new = gated.call("gradients", old, seen, now(gated))
-            has_no_state = jax.tree.map(jnp.shape, new) == jax.tree.map(jnp.shape, old)
-            return (new, now(gated).state) if has_no_state else new
-
-        new, lever_states[gated.slot] = gated.when_open(call, (old, now(gated).state))
-        return new
-
-    gradients = through(levers, "gradients", found_gradients, change_gradients)
+    seen = _differentiate(group, model, seen, levers, now)
+    gradients = _change_gradients(levers, seen, now, lever_states)
     seen = seen._replace(gradients=gradients.final)
-    proposed, optimizer = experiment.transform.update(
+
+    # The optimizer runs even if a lever replaces its updates, so its moments stay warm.
+    proposed, optimizer_state = experiment.transform.update(
         seen.gradients, state.optimizer, state.params, value=seen.metrics["loss"]
     )
+    updates = _change_updates(levers, proposed, seen, now, lever_states)
+    seen = seen._replace(updates=updates)
 
-    def change(gated: Gated, updates: optax.Updates) -> optax.Updates:
-        updates, lever_states[gated.slot] = gated.when_open(
-            lambda: gated.call("update", updates, seen, now(gated)), (updates, now(gated).state)
-        )
-        return updates
-
-    seen = seen._replace(updates=through(levers, "update", proposed, change))
-    values = {measure.__name__: measure(copied(seen)) for measure in group.measures}
+    # Add this update's measurements to the sums that the next evaluation reports.
+    values = {measure.__name__: _call_measure(measure, seen) for measure in group.measures}
     values[TRAIN_LOSS] = seen.metrics["loss"]
     values[TRAIN_TOKENS] = jnp.concatenate([rows.is_real for rows in batch], axis=None).sum()
     if group.is_watched:
-        values[ACTED] = has_acted(levers, seen, [rows_key, knobs, gradients, seen.updates])
-    readings = {name: _reading(value) + state.readings[name] for name, value in values.items()}
+        values[ACTED] = has_acted(levers, seen, [rows_key, knobs, gradients, updates])
+    readings = dict(state.readings)
+    for name, value in values.items():
+        readings[name] = _sum_and_count(value) + readings[name]
+
     return State(
-        params=optax.apply_updates(state.params, seen.updates.final),
-        optimizer=optimizer,
+        params=optax.apply_updates(state.params, updates.final),
+        optimizer=optimizer_state,
         levers=lever_states,
-        readings={**state.readings, **readings},
+        readings=readings,
         finite=jnp.isfinite(seen.metrics["loss"]) & state.finite,
     )
 
 
-def _reading(value: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isnan(value), 0, jnp.array([value, 1], jnp.float32))
-
-
-def _draw(
+def _draw_batch(
     group: Group,
     levers: Sequence[Gated],
     now: _Now,
-    source: jax.Array,
+    data_key: jax.Array,
     update: jax.Array,
     stored: Any,
 ) -> tuple[Trail, Trail, Batch]:
-    """The key of the rows, the knobs, and the rows."""
+    """Runs the hooks `rows_key` and `knobs`. Returns their trails, and the batch that they give."""
 
-    def turn_key(gated: Gated, key: jax.Array) -> Any:  # neither is worth a jump
-        moment = now(gated)._replace(key=stream(source, gated.lever.name))
+    # These hooks are cheap, so they use `select`: skipping one would cost more than running it.
+    def change_key(gated: Gated, key: jax.Array) -> Any:
+        moment = now(gated)._replace(key=stream(data_key, gated.lever.name))
         return gated.select(gated.call("rows_key", key, moment), key)
 
-    def turn_knobs(gated: Gated, knobs: Knobs) -> Any:
+    def change_knobs(gated: Gated, knobs: Knobs) -> Any:
         return gated.select(gated.call("knobs", knobs, now(gated)), knobs)
 
-    task, count = group.experiment.task, group.experiment.batch_size
-    key_trail = through(levers, "rows_key", stream(source, "rows"), turn_key)
-    knob_trail = through(levers, "knobs", task.knobs_at(update), turn_knobs)
-    key, knobs = key_trail.final, knob_trail.final
-    batch = (
-        task.deal(key, update, count, stored) if task.is_finite else task.draw(key, count, knobs)
-    )
-    if group.task == task:
-        return key_trail, knob_trail, batch
-    # Every arm of this group widens the rows. Its closed gate draws the control's, padded.
-    wider = group.task.draw(key, count, knobs)
-    is_treated = jnp.stack([gated.is_open for gated in levers]).any()
-    return key_trail, knob_trail, tuple(choose(is_treated, wider, pad_like(batch, wider)))
+    task = group.experiment.task
+    batch_size = group.experiment.batch_size
+    key = through(levers, "rows_key", stream(data_key, "rows"), change_key)
+    knobs = through(levers, "knobs", task.knobs_at(update), change_knobs)
+    if task.is_finite:
+        batch = task.deal(key.final, update, batch_size, stored)
+    else:
+        batch = task.draw(key.final, batch_size, knobs.final)
+
+    if group.task != task:
+        # Every arm of this group has longer rows. With its levers off, it pads the control's.
+        longer = group.task.draw(key.final, batch_size, knobs.final)
+        is_treated = jnp.stack([gated.is_open for gated in levers]).any()
+        batch = tuple(choose(is_treated, longer, pad_like(batch, longer)))
+    return key, knobs, batch
 
 
 def _differentiate(
     group: Group, model: Model, seen: Observation, levers: Sequence[Gated], now: _Now
-) -> tuple[Params, dict[str, Any]]:
-    """The gradients, and the fields of `seen` that the forward pass fills in."""
-    hooks = ("scores", "weights", "loss")
-    is_tapped = any(fills(gated.lever, hook) for gated in levers for hook in hooks)
-    if is_tapped or not isinstance(model, Transformer):
-        gradients, found = jax.grad(_loss, has_aux=True)(seen.params, model, seen, levers, now)
-        return gradients, found
-    gradients, metrics = plain_gradient(seen.params, group.experiment, seen.batch, group.chunk)
-    # This pass shows the attention. Unless a measure or a hook reads that, XLA drops it.
-    _, found = _loss(seen.params, model, seen, levers, now)
-    return gradients, found | {"metrics": metrics}
+) -> Observation:
+    """Returns `seen` with the gradients, the metrics, the attention and the added loss."""
+    if any_fills(levers, "scores", "weights", "loss") or not isinstance(model, Transformer):
+        gradients, outputs = jax.grad(_loss, has_aux=True)(seen.params, model, seen, levers, now)
+    else:
+        # No hook changes the forward pass, so the built-in model can take its faster path.
+        gradients, metrics = plain_gradient(seen.params, group.experiment, seen.batch, group.chunk)
+        # This pass only shows the attention. Unless a measure or a hook reads that, XLA drops it.
+        _, outputs = _loss(seen.params, model, seen, levers, now)
+        outputs["metrics"] = metrics
+    return seen._replace(untouched_gradients=gradients, gradients=gradients, **outputs)
 
 
 def _loss(
     params: Params, model: Model, seen: Observation, levers: Sequence[Gated], now: _Now
 ) -> tuple[jax.Array, dict[str, Any]]:
-    """The loss to descend, and the fields of `seen` that the forward pass fills in."""
-    by_block: list[list[Attention]] = [[] for _ in seen.batch]
+    """Runs the model with the hooks `scores`, `weights` and `loss`.
+
+    Returns:
+        The loss to descend, and the fields of `seen` that the forward pass fills in.
+    """
+    attention_by_block: list[list[Attention]] = [[] for _ in seen.batch]
 
     def tap(block: int, layer: Scores) -> jax.Array:
-        rows, attention = seen.batch[block], by_block[block]
+        """Turns one layer's scores on one block of rows into attention weights."""
+        rows = seen.batch[block]
+        recorded = attention_by_block[block]
 
-        def fresh(gated: Gated) -> Moment:
-            # Calls are numbered block by block, in whichever order the model makes them.
-            number = block * len(seen.experiment.tapped_layers) + len(attention)
-            return now(gated)._replace(key=jax.random.fold_in(gated.key, number))
+        def now_here(gated: Gated) -> Moment:
+            # Each call gets its own key, in whichever order the model visits blocks and layers.
+            call_number = block * len(seen.experiment.tapped_layers) + len(recorded)
+            return now(gated)._replace(key=jax.random.fold_in(gated.key, call_number))
 
         def change_scores(gated: Gated, old: jax.Array) -> Any:
-            return gated.when_open(lambda: gated.call("scores", old, visible, fresh(gated)), old)
+            return gated.when_open(lambda: gated.call("scores", old, visible, now_here(gated)), old)
 
         def change_weights(gated: Gated, old: jax.Array) -> Any:
-            return gated.when_open(lambda: gated.call("weights", old, fresh(gated)), old)
+            return gated.when_open(lambda: gated.call("weights", old, now_here(gated)), old)
 
         queries = jnp.broadcast_to(layer.queries, (len(rows.tokens), layer.queries.shape[1]))
         is_real = jnp.take_along_axis(rows.is_real, queries, axis=1)
@@ -227,16 +255,69 @@ def _loss(
         scores = through(levers, "scores", layer.values, change_scores)
         softmax = attend(layer._replace(values=scores.final))
         weights = through(levers, "weights", softmax, change_weights)
-        attention.append(Attention(rows, layer.layer, queries, visible, scores, weights))
+        recorded.append(Attention(rows, layer.layer, queries, visible, scores, weights))
         return jnp.asarray(weights.final)
 
     metrics = score(params, model, seen.batch, tap, seen.experiment.compute_type)
-    attention = [layer for block in by_block for layer in block]
+    attention = [layer for block in attention_by_block for layer in block]
     seen = seen._replace(params=params, attention=attention, metrics=metrics)
 
     def add_loss(gated: Gated, added: jax.Array) -> Any:
         return gated.when_open(lambda: gated.call("loss", added, seen, now(gated)), added)
 
     added = through(levers, "loss", jnp.zeros(()), add_loss).final
-    found = {"attention": attention, "metrics": metrics, "added_loss": added}
-    return metrics["loss"] + added, found
+    outputs = {"attention": attention, "metrics": metrics, "added_loss": added}
+    return metrics["loss"] + added, outputs
+
+
+def _change_gradients(
+    levers: Sequence[Gated], seen: Observation, now: _Now, lever_states: dict[str, Any]
+) -> Trail:
+    """Runs the hook `gradients`, and writes each lever's next state into `lever_states`."""
+
+    def change(gated: Gated, old: Params) -> Params:
+        moment = now(gated)
+
+        def call_hook() -> Any:
+            # The hook returns either the gradients alone, or the pair of them and its state.
+            result = gated.call("gradients", old, seen, moment)
+            is_alone = jax.tree.map(jnp.shape, result) == jax.tree.map(jnp.shape, old)
+            return (result, moment.state) if is_alone else result
+
+        new, lever_states[gated.slot] = gated.when_open(call_hook, (old, moment.state))
+        return new
+
+    return through(levers, "gradients", seen.gradients, change)
+
+
+def _change_updates(
+    levers: Sequence[Gated],
+    proposed: optax.Updates,
+    seen: Observation,
+    now: _Now,
+    lever_states: dict[str, Any],
+) -> Trail:
+    """Runs the hook `update`, and writes each lever's next state into `lever_states`."""
+
+    def change(gated: Gated, old: optax.Updates) -> optax.Updates:
+        moment = now(gated)
+        new, lever_states[gated.slot] = gated.when_open(
+            lambda: gated.call("update", old, seen, moment), (old, moment.state)
+        )
+        return new
+
+    return through(levers, "update", proposed, change)
+
+
+def _call_measure(measure: Callable[[Any], jax.Array], seen: Observation | Departure) -> jax.Array:
+    value = measure(copy_containers(seen))
+    with checking_shapes(
+        f"The measure {measure.__name__} returns an array. Return one number, such as its mean."
+    ):
+        chex.assert_rank([value], 0)
+    return value
+
+
+def _sum_and_count(value: jax.Array) -> jax.Array:
+    """Returns one reading as a sum and a count. NaN means no reading, and adds to neither."""
+    return jnp.where(jnp.isnan(value), 0, jnp.array([value, 1], jnp.float32))

@@ -1,5 +1,6 @@
 import dataclasses
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -13,38 +14,44 @@ from hypothesis import strategies as st
 import plateau_jax as pj
 from plateau_jax import keys
 from plateau_jax.engine import advance
+from plateau_jax.engine.advance import Tiles
+from plateau_jax.engine.checkpoints import select
+from plateau_jax.engine.program import Program
 from plateau_jax.engine.scoring import evaluation_rows
-from plateau_jax.engine.tiles import Tiles
 from plateau_jax.models.base import Model
 
 SIX = [branch(o, *levers) for levers in ((), (pj.levers.Muon(lr=3e-3),)) for o in (1, 2, 3)]
 
 
 @pytest.fixture(scope="module")
-def traced():
-    """The shapes that each trace of the step saw, and those of the `vmap` around it."""
-    return {"steps": 0, "widths": []}
+def step_vmap_widths():
+    """The width of each `vmap` around the step. The fixture `wide` fills it in."""
+    return []
 
 
 @pytest.fixture(scope="module")
-def wide(traced):
-    step, vmap = advance.step, jax.vmap
+def wide(step_vmap_widths):
+    """Six branches in one tile. It fails if the step is traced twice, whatever is live or on."""
+    chex.clear_trace_counter()
+    step_once = chex.assert_max_traces(advance.step, n=1)
+    vmap = jax.vmap
+    open_widths = []
 
-    def counting_step(*args):
-        traced["steps"] += 1
-        return step(*args)
+    def measuring_step(*args):
+        step_vmap_widths.extend(open_widths)
+        return step_once(*args)
 
     def measuring_vmap(function, *args, **kwargs):
         def mapped(*inputs):
-            before, result = traced["steps"], vmap(function, *args, **kwargs)(*inputs)
-            if traced["steps"] > before:
-                traced["widths"].append(len(jax.tree.leaves(inputs)[0]))
+            open_widths.append(len(jax.tree.leaves(inputs)[0]))
+            result = vmap(function, *args, **kwargs)(*inputs)
+            open_widths.pop()
             return result
 
         return mapped
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(advance, "step", counting_step)
+        patch.setattr(advance, "step", measuring_step)
         patch.setattr(jax, "vmap", measuring_vmap)
         driver = Driver(tiny(tile_width=6), SIX)
         for treated, live in ((True, True), (False, True), (True, [True, False] * 3)):
@@ -57,8 +64,8 @@ def narrow():
     return Driver(tiny(tile_width=1), SIX, block=5)
 
 
-def test_six_branches_are_one_vmap_of_a_step_that_is_traced_once(wide, traced):
-    assert traced == {"steps": 1, "widths": [6]}
+def test_six_branches_are_one_vmap_of_a_step_that_is_traced_once(wide, step_vmap_widths):
+    assert step_vmap_widths == [6]
 
 
 def test_a_gpu_takes_the_usual_six_branches_as_one_tile_and_a_cpu_one_a_core():
@@ -82,7 +89,7 @@ def test_cutting_a_run_into_calls_changes_no_bit(layout, request):
     driver = request.getfixturevalue(layout)
     whole = driver.run(20)
     first, _ = driver.run(5, due=False)
-    np.testing.assert_array_equal(flat(driver.run(15, first, clock=5)), flat(whole))
+    chex.assert_trees_all_equal(driver.run(15, first, clock=5), whole)
 
 
 @pytest.mark.parametrize("layout", ["wide", "narrow"])
@@ -91,7 +98,7 @@ def test_a_finished_branch_keeps_its_weights_and_disturbs_no_other(layout, reque
     everyone, some = driver.run(10)[0], driver.run(10, live=live)[0]
     for index in range(6):
         expected = everyone if live[index] else driver.start
-        np.testing.assert_array_equal(flat(some, index), flat(expected, index))
+        chex.assert_trees_all_equal(select(some, index), select(expected, index))
 
 
 @pytest.mark.parametrize("layout", ["wide", "narrow"])
@@ -104,7 +111,7 @@ def test_a_diverged_branch_is_flagged_and_disturbs_no_other(layout, request):
     (state, metrics), (healthy, _) = driver.run(10, poisoned), driver.run(10)
     assert metrics["diverged"].tolist() == [False, False, False, True, False, False]
     for index in (0, 1, 2, 4, 5):
-        np.testing.assert_array_equal(flat(state.params, index), flat(healthy.params, index))
+        chex.assert_trees_all_equal(select(state.params, index), select(healthy.params, index))
 
 
 def test_the_experiments_optimizer_stays_warm_under_an_optimizer_lever(narrow):
@@ -123,17 +130,31 @@ def test_the_state_is_donated(narrow):
 def test_evaluation_matches_numpy_on_the_whole_set():
     experiment = tiny("graded", **{"task.reported_buckets": [(2, 3)]})
     state, metrics = Driver(experiment, [branch(1)]).run(60)
-    params = jax.tree.map(lambda array: array[0], state.params)
+    params = select(state.params, 0)
     for suffix, (rows,) in evaluation_rows(experiment).items():
         everywhere = np.indices(rows.tokens.shape)[1]
-        logits = np.asarray(jax.jit(experiment.model.logits)(params, rows.tokens, everywhere))[
-            :, :-1
-        ]
-        is_right = logits.argmax(axis=-1) == rows.tokens[:, 1:]
+        logits = np.asarray(jax.jit(experiment.model.logits)(params, rows.tokens, everywhere))
+        is_right = logits[:, :-1].argmax(axis=-1) == rows.tokens[:, 1:]
         for kind, mask in rows.kinds.items():
             expected = is_right[(rows.is_answer & mask)[:, 1:]].mean()
             assert metrics[f"{kind}_accuracy_{suffix}".rstrip("_")][0] == pytest.approx(expected)
     assert metrics["accuracy"] == metrics["restatement_accuracy"] > 0
+
+
+def test_a_hook_or_a_measure_that_returns_another_shape_is_named():
+    class FirstRow(pj.Lever):
+        name = "first_row"
+
+        def start(self, params, at):
+            return jax.tree.map(lambda array: array[:1], params)
+
+    def both_losses(seen):
+        return jnp.stack([seen.metrics["loss"], seen.added_loss])
+
+    with pytest.raises(pj.UsageError, match="hook of first_row returns another structure or shape"):
+        Program(tiny(), [branch(1, FirstRow())], stops=[1]).rehearse()
+    with pytest.raises(pj.UsageError, match="measure both_losses returns an array"):
+        Program(tiny(), [branch(1)], stops=[1], measures=[both_losses]).rehearse()
 
 
 class Foreign(Model):
