@@ -1,4 +1,4 @@
-"""An experiment: a task, a model, an optimizer and the method's settings."""
+"""Defines `Experiment`: a task, a model, an optimizer, and the settings of the method."""
 
 import copy
 import dataclasses
@@ -21,16 +21,19 @@ from plateau_jax.models.base import Matrices, Model, Params, Scores, attend, sha
 from plateau_jax.models.transformer import Transformer
 from plateau_jax.optimizers import AdamW
 from plateau_jax.optimizers import probe as optimizer_probe
-from plateau_jax.optimizers.probe import CLOCKS, Adam, Behaviour, Treatment
+from plateau_jax.optimizers.probe import CLOCKS, Adam, Behaviour, LeafRule
 from plateau_jax.store.run_folder import fingerprint
 from plateau_jax.tasks.base import Batch, Task
 
-_PARTS = ("task", "model", "optimizer")
-_EXAMPLES = (
-    "pj.Task.from_sampler(sample, vocab_size)",
-    "pj.Transformer(), pj.Model.from_linen(module) or pj.Model.from_functions(init, apply)",
-    "optax.adamw(1e-3)",
-)
+# For each part of an experiment: its allowed types, and an example for the error message.
+_PARTS: dict[str, tuple[Any, str]] = {
+    "task": (Task, "pj.Task.from_sampler(sample, vocab_size)"),
+    "model": (
+        Model,
+        "pj.Transformer(), pj.Model.from_linen(module) or pj.Model.from_functions(init, apply)",
+    ),
+    "optimizer": ((AdamW, optax.GradientTransformation, optax.MultiSteps), "optax.adamw(1e-3)"),
+}
 
 
 class File(NamedTuple):
@@ -38,27 +41,59 @@ class File(NamedTuple):
 
     path: pathlib.Path
     source: bytes
-    levers: Mapping[str, Any]  # the classes that it defines, by name
-    settings: Mapping[str, Any]  # its own, before any change
+    levers: Mapping[str, Any]  # the lever classes that it defines, by name
+    settings: Mapping[str, Any]  # as the file gave them, before any override
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Experiment(Settings):
-    """Everything that the branches of one run have in common.
+    """Holds everything that the branches of one run have in common.
+
+    It is frozen, and checked when it is made. Build one from your own parts, or get one from
+    `pj.preset`. Change a setting with `override`.
+
+    A lever gets the experiment as an argument of `resolve`, `init` and `check`, and as
+    `now.experiment`, `seen.experiment` or `at.experiment` in its other hooks. It is never traced,
+    so a hook may branch on it with `if`. A lever may read the attributes below, and use `init`,
+    `shapes`, `hidden_matrices`, `tapped_layers`, `row_length`, `transform` and `stated_rate`.
+    The other members, apart from `override` and `describe`, are internal.
 
     Attributes:
-        optimizer: Any optax transform.
-        learning_rate: The transform's rate or schedule, for the levers that bring their own
-            optimizer. Their default doses and their schedules follow it. It does not change the
-            transform.
-        weight_decay: Likewise. Adam's is found without it.
-        accumulate: Likewise: how many batches make one step, under `optax.MultiSteps`.
-        precision: `tensorfloat32` lets a GPU round what goes into each product. `bfloat16` does
-            that too, and keeps the built-in model's activations in that type. Its weights, the
-            optimizer, the norms' sums, the softmax and the loss stay in float32.
-        exact_replay: Off, a GPU may use kernels whose results vary from run to run.
+        task: The `pj.Task` that rows are drawn from.
+        model: The `pj.Model` to train.
+        optimizer: Any optax transform. A preset has an AdamW whose numbers are settings, such as
+            `optimizer.learning_rate`.
+        batch_size: Rows in each update.
+        learning_rate: The rate or schedule that you gave the optax transform. It does not change
+            the transform. Levers that bring their own optimizer take their default rate and their
+            schedule from it.
+        weight_decay: The transform's weight decay, for those levers too. Adam's is found without
+            it.
+        accumulate: How many batches make one step under `optax.MultiSteps`, for those levers too.
+        evaluation: How often to evaluate, on how many rows, and how long a takeoff must hold.
+        baseline: How to train the runs that a test branches from.
+        plateau: When a run counts as stuck on the plateau.
+        test: The defaults of a branch test, such as its cap and its retention.
+        precision: `float32`, `tensorfloat32` or `bfloat16`. `tensorfloat32` lets a GPU round the
+            inputs of each matrix product. `bfloat16` does that too, and keeps the built-in model's
+            activations in that type. Its weights, the optimizer, the norms' sums, the softmax and
+            the loss stay in float32.
+        exact_replay: If false, a GPU may use kernels whose results vary from run to run.
         tile_width: How many branches share one `vmap`. None chooses by the hardware.
-        preset: The preset that the experiment started from, as a label.
+        preset: The size of the preset that the experiment started from. It is only a label.
+
+    Raises:
+        UsageError: If a part has the wrong type, a setting is out of range, or two do not fit.
+
+    Example:
+        >>> import optax
+        >>> import plateau_jax as pj
+        >>> task = pj.preset("mqar").task
+        >>> experiment = pj.Experiment(
+        ...     task, pj.Transformer(), optax.adamw(1e-3), batch_size=32, learning_rate=1e-3
+        ... )
+        >>> experiment.stated_rate
+        0.001
     """
 
     task: Task
@@ -78,10 +113,121 @@ class Experiment(Settings):
     tile_width: int | None = setting(None, at_least=1, at_most=1024)
     preset: Literal["small", "paper"] | None = None
 
+    def override(self, settings: Mapping[str, Any]) -> "Experiment":
+        """Makes a copy with some settings changed.
+
+        Args:
+            settings: The new values, by dotted path. `describe` lists the paths.
+
+        Returns:
+            The new experiment. This one is unchanged.
+
+        Raises:
+            UsageError: If a path is unknown, or a value is out of range.
+
+        Example:
+            >>> import plateau_jax as pj
+            >>> pj.preset("mqar").override({"model.width": 64}).model.width
+            64
+        """
+        return config.override(self, settings).from_file(self.file)
+
+    def describe(self) -> dict[str, Any]:
+        """Lists the settings, as a run folder records them.
+
+        Returns:
+            Every setting by its dotted path, the name of each part, and hashes that identify a
+            user's own task and model.
+
+        Example:
+            >>> import plateau_jax as pj
+            >>> pj.preset("mqar").describe()["task"]
+            'mqar'
+        """
+        names = {
+            "task": self.task.name,
+            "model": type(self.model).__name__,
+            "optimizer": type(self.optimizer).__name__,
+        }
+        hashes = {f"task.{name}": value for name, value in self.task.identity().items()}
+        if not isinstance(self.model, Transformer):
+            hashes["model.shapes"] = fingerprint(shapes_by_path(self.shapes[0]))
+        return config.flatten(self) | names | hashes
+
+    # What a lever may use.
+
+    def init(self, key: jax.Array) -> tuple[Params, optax.OptState]:
+        """Initialises the model and the optimizer.
+
+        Args:
+            key: The random key of the weights.
+
+        Returns:
+            Fresh parameters, and their optimizer state.
+
+        Raises:
+            UsageError: If the model's or the optimizer's `init` fails.
+        """
+        model = self.model
+        if not isinstance(model, Transformer):  # the built-in model's weights fit any length
+            model = model.for_rows(self.row_length)
+        with users_code("The model's init"):
+            params = model.init(key, self.task.vocab_size, self.task.output_size)
+        with users_code("The optimizer's init"):
+            return params, self.transform.init(params)
+
+    @functools.cached_property
+    def shapes(self) -> tuple[Params, optax.OptState]:
+        """The parameters and the optimizer state, with a `jax.ShapeDtypeStruct` for each array."""
+        return jax.eval_shape(lambda: self.init(keys.root("seed")))
+
+    @functools.cached_property
+    def hidden_matrices(self) -> Matrices:
+        """The rows and columns of each weight matrix between embedding and unembedding, by path.
+
+        Muon trains these, and the movement of the weights is measured on them.
+        """
+        task = self.task
+        return self.model.hidden_matrices(self.shapes[0], task.vocab_size, task.output_size)
+
+    @functools.cached_property
+    def tapped_layers(self) -> list[int]:
+        """The layers whose attention a lever can read and change."""
+        layers = []
+
+        def tap(scores: Scores) -> jax.Array:
+            layers.append(scores.layer)
+            return attend(scores)
+
+        row = jax.ShapeDtypeStruct((1, self.row_length), "int32")
+        jax.eval_shape(
+            lambda params, at: self.model.logits(params, at, at, tap), self.shapes[0], row
+        )
+        return layers
+
+    @property
+    def row_length(self) -> int:
+        """The number of tokens in the task's longest row."""
+        return max(rows.tokens.shape[1] for rows in self.batch_shapes)
+
+    @functools.cached_property
+    def transform(self) -> optax.GradientTransformationExtraArgs:
+        """The optimizer as an optax transform. Its `update` accepts the loss as `value=`."""
+        return _as_transform(self.optimizer)
+
+    @property
+    def stated_rate(self) -> float | Callable[..., Any] | None:
+        """The optimizer's learning rate or schedule, or None if the experiment does not give it."""
+        if isinstance(self.optimizer, AdamW):
+            return self.optimizer.learning_rate
+        return self.learning_rate
+
+    # Internal: checks, identity and origin.
+
     def validate(self) -> None:
-        kinds = Task, Model, AdamW | optax.GradientTransformation | optax.MultiSteps
-        for part, kind, example in zip(_PARTS, kinds, _EXAMPLES, strict=True):
-            if not isinstance(given := getattr(self, part), kind):
+        for part, (allowed, example) in _PARTS.items():
+            given = getattr(self, part)
+            if not isinstance(given, allowed):
                 raise UsageError(f"{part} must be one like {example}, not {type(given).__name__}.")
         if self.precision == "bfloat16" and not isinstance(self.model, Transformer):
             raise UsageError(
@@ -94,42 +240,44 @@ class Experiment(Settings):
             if isinstance(self.optimizer, AdamW) and getattr(self, name) is not None:
                 raise UsageError(f"{name} only describes an optax transform. Set optimizer.{name}.")
 
-    def override(self, settings: Mapping[str, Any]) -> "Experiment":
-        """A copy with other settings, as in `experiment.override({"model.width": 64})`."""
-        changed = config.override(self, settings)
-        return changed.from_file(self.file)
-
-    @functools.cached_property
-    def file(self) -> File | None:
-        """No field, so that an experiment with a part replaced does not claim to be the file's."""
-        return None
-
-    def from_file(self, file: File | None) -> "Experiment":
-        marked = copy.copy(self)
-        vars(marked)["file"] = file
-        return marked
-
-    def describe(self) -> dict[str, Any]:
-        """Every setting by its dotted path, the kind of each part, and hashes of a user's."""
-        kinds = {part: type(getattr(self, part)).__name__ for part in _PARTS}
-        own = {f"task.{name}": value for name, value in self.task.identity().items()}
-        if not isinstance(self.model, Transformer):
-            own["model.shapes"] = fingerprint(shapes_by_path(self.shapes[0]))
-        return config.flatten(self) | kinds | {"task": self.task.name} | own
-
     def identity(self) -> dict[str, Any]:
-        """What a job records of `describe()`. A new setting leaves an old folder its own job."""
+        """Returns `describe()` without the newer settings that still have their default.
+
+        This identifies a job, so a release that adds a setting still resumes old folders.
+        """
         idle = config.idle_additions(self)
         return {path: value for path, value in self.describe().items() if path not in idle}
 
     @functools.cached_property
-    def batch_shapes(self) -> Batch:
-        task, key = self.task, jax.eval_shape(lambda: keys.root("rows"))
-        return jax.eval_shape(lambda key: task.draw(key, self.batch_size, task.knobs()), key)
+    def file(self) -> File | None:
+        """The file that defined the experiment, if any.
+
+        It is not a field, so `dataclasses.replace` drops it: that copy is no longer the file's.
+        """
+        return None
+
+    def from_file(self, file: File | None) -> "Experiment":
+        """Returns a copy that is marked as coming from this file."""
+        marked = copy.copy(self)
+        vars(marked)["file"] = file
+        return marked
+
+    def with_parts(self, **parts: Any) -> "Experiment":
+        """Returns a copy, from the same file, with parts that a checkpoint has filled in."""
+        return dataclasses.replace(self, **parts).from_file(self.file)
+
+    # Internal: what follows from the settings and the parts.
+
+    def next_checkpoint(self, update: int) -> int:
+        """Returns the first update from this one on at which training keeps a checkpoint."""
+        # A checkpoint is judged by its point on the curve, so it waits for an evaluation.
+        every = self.evaluation.every
+        gap = math.ceil(self.baseline.checkpoint_every / every) * every
+        return math.ceil(update / gap) * gap
 
     @property
     def compute_type(self) -> str:
-        """The type of the built-in model's activations."""
+        """The dtype of the built-in model's activations."""
         return "bfloat16" if self.precision == "bfloat16" else "float32"
 
     @property
@@ -137,75 +285,17 @@ class Experiment(Settings):
         """JAX's setting for products of float32 arrays."""
         return "float32" if self.precision == "float32" else "tensorfloat32"
 
-    @property
-    def row_length(self) -> int:
-        """The tokens of the longest row."""
-        return max(rows.tokens.shape[1] for rows in self.batch_shapes)
-
     @functools.cached_property
-    def model_probe(self) -> list[float] | None:
-        """What tells a user's model from another of its shapes. Asking also checks it."""
-        if isinstance(self.model, Transformer):
-            return None
-        return probing.probe(self.model, self.shapes[0], self.task.vocab_size, self.row_length)
-
-    @functools.cached_property
-    def transform(self) -> optax.GradientTransformationExtraArgs:
-        """The optimizer as an optax transform, which may be told the loss as `value`."""
-        return _as_transform(self.optimizer)
-
-    @functools.cached_property
-    def behaviour(self) -> Behaviour:
-        """What the optimizer does to each array of weights."""
-        if not isinstance(adamw := self.optimizer, AdamW):
-            return optimizer_probe.probe(self.transform, self.shapes[0])
-        adam = Adam(adamw.learning_rate, adamw.b1, adamw.b2, adamw.eps)
-        each = Treatment(adam, adamw.weight_decay, np.ones(len(CLOCKS)))
-        trained = dict.fromkeys(shapes_by_path(self.shapes[0]), each)
-        return Behaviour(trained)
-
-    @property
-    def stated_rate(self) -> float | Callable[..., Any] | None:
-        """The optimizer's rate or schedule, if the experiment says."""
-        holder = self.optimizer if isinstance(self.optimizer, AdamW) else self
-        return holder.learning_rate
-
-    def with_parts(self, **parts: Any) -> "Experiment":
-        """The same experiment, from the same file, with parts that a checkpoint has filled in."""
-        return dataclasses.replace(self, **parts).from_file(self.file)
-
-    def next_checkpoint(self, update: int) -> int:
-        """The first update from this one on at which training keeps a checkpoint."""
-        # A checkpoint is judged by its point on the curve, so it waits for an evaluation.
-        every = self.evaluation.every
-        gap = math.ceil(self.baseline.checkpoint_every / every) * every
-        return math.ceil(update / gap) * gap
-
-    def init(self, key: jax.Array) -> tuple[Params, optax.OptState]:
-        """Fresh weights and their optimizer state."""
-        is_ours = isinstance(self.model, Transformer)  # its weights fit any length
-        model = self.model if is_ours else self.model.for_rows(self.row_length)
-        with users_code("The model's init"):
-            params = model.init(key, self.task.vocab_size, self.task.output_size)
-        with users_code("The optimizer's init"):
-            return params, self.transform.init(params)
-
-    @functools.cached_property
-    def shapes(self) -> tuple[Params, optax.OptState]:
-        """What `init` returns, as shapes."""
-        return jax.eval_shape(lambda: self.init(keys.root("seed")))
+    def batch_shapes(self) -> Batch:
+        """One training batch, with a `jax.ShapeDtypeStruct` for each array."""
+        task = self.task
+        key = jax.eval_shape(lambda: keys.root("rows"))
+        return jax.eval_shape(lambda key: task.draw(key, self.batch_size, task.knobs()), key)
 
     @functools.cached_property
     def variables(self) -> dict[str, Any]:
         """The shapes of the model's arrays that are not parameters, by path."""
         return dict(jax.eval_shape(lambda: self.model.variables(keys.root("seed"))))
-
-    @functools.cached_property
-    def hidden_matrices(self) -> Matrices:
-        """The weights that Muon takes, and that movement is measured on."""
-        return self.model.hidden_matrices(
-            self.shapes[0], self.task.vocab_size, self.task.output_size
-        )
 
     @property
     def hidden_weights(self) -> int:
@@ -213,22 +303,27 @@ class Experiment(Settings):
         return sum(map(math.prod, self.hidden_matrices.values()))
 
     @functools.cached_property
-    def tapped_layers(self) -> list[int]:
-        """The layers that pass their attention scores through the tap that the model is given."""
-        tapped = []
+    def model_probe(self) -> list[float] | None:
+        """Numbers that tell a user's model from another with the same shapes. None for ours.
 
-        def tap(scores: Scores) -> jax.Array:
-            tapped.append(scores.layer)
-            return attend(scores)
+        Computing them runs the model, and so raises `UsageError` if it is faulty.
+        """
+        if isinstance(self.model, Transformer):
+            return None
+        return probing.probe(self.model, self.shapes[0], self.task.vocab_size, self.row_length)
 
-        row = jax.ShapeDtypeStruct((1, self.row_length), "int32")
-        jax.eval_shape(
-            lambda params, at: self.model.logits(params, at, at, tap), self.shapes[0], row
-        )
-        return tapped
+    @functools.cached_property
+    def behaviour(self) -> Behaviour:
+        """What the optimizer does to each array of weights."""
+        optimizer = self.optimizer
+        if not isinstance(optimizer, AdamW):
+            return optimizer_probe.probe(self.transform, self.shapes[0])
+        adam = Adam(optimizer.learning_rate, optimizer.b1, optimizer.b2, optimizer.eps)
+        rule = LeafRule(adam, optimizer.weight_decay, sizes=np.ones(len(CLOCKS)))
+        return Behaviour(trained=dict.fromkeys(shapes_by_path(self.shapes[0]), rule))
 
 
-@functools.lru_cache(maxsize=8)  # so that copies of an experiment share what was found about it
+@functools.lru_cache(maxsize=8)  # copies of an experiment share a transform, and so its probe
 def _as_transform(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     given = optimizer.transform() if isinstance(optimizer, AdamW) else optimizer
     if isinstance(given, optax.MultiSteps):

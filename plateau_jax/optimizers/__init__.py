@@ -1,4 +1,7 @@
-"""Muon, and the presets' AdamW."""
+"""Defines Muon, and the AdamW of the presets.
+
+`state` finds the parts of any optax state, and `probe` finds out what a user's optimizer does.
+"""
 
 import dataclasses
 import math
@@ -12,12 +15,12 @@ import optax
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError
 
-_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the coefficients of x, x^3 and x^5
 
 
 @dataclasses.dataclass(frozen=True)
 class AdamW(Settings):
-    """AdamW as settings, so that a run folder can record it and `--set` can reach it."""
+    """AdamW as settings, so that a run folder can record it and an override can change it."""
 
     learning_rate: float = setting(1e-4, at_least=0)
     weight_decay: float = setting(0.01, at_least=0)
@@ -26,8 +29,9 @@ class AdamW(Settings):
     eps: float = setting(1e-8, above=0)
 
     def transform(self) -> optax.GradientTransformation:
-        rate = self.learning_rate
-        return optax.adamw(rate, self.b1, self.b2, self.eps, weight_decay=self.weight_decay)
+        return optax.adamw(
+            self.learning_rate, self.b1, self.b2, self.eps, weight_decay=self.weight_decay
+        )
 
 
 class MuonState(NamedTuple):
@@ -43,9 +47,10 @@ def muon(
     momentum: float = 0.95,
     steps: int = 5,
 ) -> optax.GradientTransformation:
-    """Muon (Jordan et al. 2024), by the rule of `torch.optim.Muon` with `match_rms_adamw`.
+    """Builds the Muon optimizer (Jordan et al. 2024), which orthogonalises each matrix's update.
 
-    For each matrix W with gradient g, and with no bias correction:
+    It follows `torch.optim.Muon` with `match_rms_adamw`, so its updates are about as large as
+    AdamW's at the same rate. For each matrix W with gradient g, with no bias correction:
 
         m = momentum * m + (1 - momentum) * g
         X = orthogonalised((1 - momentum) * g + momentum * m)
@@ -54,10 +59,24 @@ def muon(
     Every leaf must be 2-D. Give embeddings and norms another optimizer with `optax.partition`.
 
     Args:
-        learning_rate: A rate or a schedule.
-        weight_decay: Decoupled, as in AdamW.
-        momentum: The decay of the running mean.
-        steps: How many Newton-Schulz steps.
+        learning_rate: A rate, or an optax schedule.
+        weight_decay: Decoupled weight decay, as in AdamW.
+        momentum: The decay of the gradients' running mean.
+        steps: How many Newton-Schulz steps orthogonalise each update.
+
+    Returns:
+        An optax transform. Its `init` raises `UsageError` for a leaf that is not 2-D.
+
+    Example:
+        >>> import numpy as np
+        >>> import optax
+        >>> import plateau_jax as pj
+        >>> params = {"kernel": np.ones((4, 8), "float32"), "bias": np.zeros(8, "float32")}
+        >>> optimizer = optax.partition(
+        ...     {"matrix": pj.muon(1e-3), "other": optax.adamw(1e-3)},
+        ...     {"kernel": "matrix", "bias": "other"},
+        ... )
+        >>> state = optimizer.init(params)
     """
 
     def init(params: optax.Params) -> MuonState:
@@ -77,7 +96,8 @@ def muon(
 
     def update(gradients: optax.Updates, state: Any, params: Any = None) -> tuple[Any, MuonState]:
         means = jax.tree.map(blend, state.momentum, gradients)
-        return map_stacked(directions, jax.tree.map(blend, means, gradients)), MuonState(means)
+        nesterov = jax.tree.map(blend, means, gradients)
+        return _map_stacked(directions, nesterov), MuonState(means)
 
     return optax.chain(
         optax.GradientTransformation(init, update),
@@ -87,7 +107,7 @@ def muon(
 
 
 def orthogonalise(stack: jax.Array, steps: int = 5) -> jax.Array:
-    """Pushes each matrix's singular values toward 1 by Newton-Schulz steps. Its vectors stay."""
+    """Pushes each matrix's singular values toward 1 by Newton-Schulz steps."""
     a, b, c = _NEWTON_SCHULZ
     x = stack / jnp.maximum(jnp.linalg.norm(stack, axis=(-2, -1), keepdims=True), 1e-7)
     for _ in range(steps):
@@ -97,9 +117,9 @@ def orthogonalise(stack: jax.Array, steps: int = 5) -> jax.Array:
 
 
 def stack_by_shape(matrices: Sequence[jax.Array]) -> dict[tuple[int, ...], jax.Array]:
-    """Stacks matrices of one shape, so that one product serves them all.
+    """Stacks the matrices that have one shape, so that one product serves them all.
 
-    Each lies with its wide side last, for the smaller Gram matrix.
+    A tall matrix is transposed first, which makes its Gram matrix the smaller one.
 
     Returns:
         Each stack, by the indices of its matrices.
@@ -111,8 +131,8 @@ def stack_by_shape(matrices: Sequence[jax.Array]) -> dict[tuple[int, ...], jax.A
     return {tuple(group): jnp.stack([wide[i] for i in group]) for group in members.values()}
 
 
-def map_stacked(function: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
-    """Applies a function of a stack to a tree of matrices, and gives each its own shape back."""
+def _map_stacked(function: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
+    """Applies `function` to each stack of a tree's matrices, and returns a tree of the results."""
     matrices, structure = jax.tree.flatten(tree)
     for indices, stack in stack_by_shape(matrices).items():
         for index, result in zip(indices, jnp.unstack(function(stack)), strict=True):

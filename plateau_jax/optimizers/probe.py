@@ -1,8 +1,8 @@
-"""What a user's optax transform does, found by running it on made-up gradients.
+"""Finds out what a user's optax transform does, by running it on made-up gradients.
 
-A lever that brings its own optimizer must keep all of this, or it would differ from the control
-by more than itself. Each trial is one step from fresh moments, with one value in every gradient
-and one in every weight.
+A lever that brings its own optimizer must keep the user's schedule, clipping, accumulation, weight
+decay and frozen weights. Otherwise it would differ from the control in more than its update rule.
+Each trial is one step from fresh moments, with one value in every gradient and one in every weight.
 """
 
 import dataclasses
@@ -22,28 +22,35 @@ from plateau_jax.errors import users_code
 from plateau_jax.models.base import Params, by_path
 from plateau_jax.optimizers import state as optimizer_state
 
+# The updates at which a schedule is sampled.
 CLOCKS = np.unique(np.append(0, np.geomspace(1, MOST_UPDATES, 96)).astype(np.int32))
 _LARGE = 1e3  # a gradient that any clipping would cut
 _MOST_ACCUMULATED = 4096
+_SECOND_MOMENTS = ("nu", "sum_of_squares", "e_g", "v_row")
+# The indices of the trials that `_trials` lists.
+_SMALL_GRADIENT, _TWICE_SMALL, _WEIGHT_ONLY, _LARGE_GRADIENT, _TWICE_LARGE, _BOTH, _LATE = range(7)
 
 
 class Adam(NamedTuple):
+    """The hyperparameters of Adam."""
+
     rate: float  # at the clock `Behaviour.busiest`
     b1: float = 0.9
     b2: float = 0.999
     eps: float = 1e-8
 
 
-class Treatment(NamedTuple):
+class LeafRule(NamedTuple):
     """What the optimizer does to one array of weights.
 
     Attributes:
-        adam: None if the rule is another.
-        decay: The decoupled weight decay, or None if there is some and its size does not show.
+        adam: Adam's hyperparameters, or None if the rule is not Adam.
+        decay: The decoupled weight decay, or None if there is some but its size is unknown.
         sizes: The size of its step at each of `CLOCKS`.
         intake: Where the gradient can be read after any clipping and accumulation: in the first
             `moment`, or in the `step`. It is `raw` if nothing changes it, else `hidden`.
         gain: What the intake holds for a gradient of 1.
+        is_partly_frozen: Whether some of the array's entries never move.
     """
 
     adam: Adam | None
@@ -59,35 +66,37 @@ class Behaviour:
     """What an optimizer does.
 
     Attributes:
-        trained: By path, for each array of weights that is not frozen.
+        trained: The rule of each array of weights that is not frozen, by path.
         accumulates: How many batches make one step.
         busiest: The clock at which its steps are largest.
     """
 
-    trained: Mapping[str, Treatment]
+    trained: Mapping[str, LeafRule]
     accumulates: int = 1
     busiest: int = 0
 
     @property
     def is_adam(self) -> bool:
-        return all(treatment.adam and treatment.adam.rate for treatment in self.trained.values())
+        """Whether every trained array gets Adam, at a rate above zero."""
+        return all(rule.adam and rule.adam.rate for rule in self.trained.values())
 
     @property
     def adam(self) -> Adam:
-        """The settings of its Adam, or the usual ones."""
-        return next((each.adam for each in self.trained.values() if each.adam), Adam(0.0))
+        """The hyperparameters of its first Adam. If it has none, the usual ones at rate zero."""
+        return next((rule.adam for rule in self.trained.values() if rule.adam), Adam(0.0))
 
 
 class _Outcome(NamedTuple):
-    """Means over one array of weights. A moment that it does not have is NaN."""
+    """What a trial did to one array of weights, averaged over it. A missing moment is NaN."""
 
-    step: Any
-    least_step: Any
+    step: Any  # positive for a step against the gradient
+    least_step: Any  # the smallest absolute step of any entry
     first_moment: Any
     second_moment: Any
 
 
 def probe(optimizer: optax.GradientTransformationExtraArgs, shapes: Params) -> Behaviour:
+    """Returns what the optimizer does to parameters of these shapes. The result is cached."""
     leaves, structure = jax.tree.flatten(shapes)
     return _probe(optimizer, structure, tuple(leaves))
 
@@ -96,37 +105,51 @@ def probe(optimizer: optax.GradientTransformationExtraArgs, shapes: Params) -> B
 def _probe(optimizer: Any, structure: Any, leaves: tuple[Any, ...]) -> Behaviour:
     shapes = jax.tree.unflatten(structure, leaves)
     state = jax.eval_shape(optimizer.init, shapes)
-    clocks = CLOCKS if optimizer_state.find(state, optimizer_state.is_clock) else CLOCKS[:1]
-    small = 1e-3 / math.sqrt(sum(leaf.size for leaf in leaves))  # which no clipping cuts
-    gradients = np.array([small, 2 * small, 0, _LARGE, 2 * _LARGE, _LARGE, _LARGE], np.float32)
-    weights = np.array([0, 0, 1, 0, 0, 1, 0], np.float32)
-    ages = np.array([0, 0, 0, 0, 0, 0, MOST_UPDATES], np.int32)  # old moments correct no bias
+    has_schedule = bool(optimizer_state.find(state, optimizer_state.is_clock))
+    clocks = CLOCKS if has_schedule else CLOCKS[:1]
+    small = 1e-3 / math.sqrt(sum(leaf.size for leaf in leaves))  # a gradient that no clipping cuts
     one_step = functools.partial(_one_step, optimizer, shapes)
 
     def run_trials() -> Any:
+        # Sample the schedule, and then run every trial where the steps are largest.
         _, by_clock = jax.lax.map(lambda clock: one_step(clock, _LARGE, 1.0, 0), clocks)
-        busiest = jnp.argmax(sum(abs(outcome.step) for outcome in by_clock.values()))
-        busiest = jnp.asarray(clocks)[busiest]
-        trials = gradients, weights, ages
-        batches, by_trial = jax.lax.map(lambda trial: one_step(busiest, *trial), trials)
+        largest = jnp.argmax(sum(abs(outcome.step) for outcome in by_clock.values()))
+        busiest = jnp.asarray(clocks)[largest]
+        batches, by_trial = jax.lax.map(lambda trial: one_step(busiest, *trial), _trials(small))
         return by_clock, busiest, batches[0], by_trial
 
     with users_code("The optimizer"):
         by_clock, busiest, batches, by_trial = devices.run_once(run_trials)
+
     moments = optimizer_state.find(state, optimizer_state.is_moments)
     has_adam = {type(node) for node in moments} == {optax.ScaleByAdamState}
     trained = {}
     for path, trials in by_trial.items():
         sizes = np.broadcast_to(abs(by_clock[path].step), CLOCKS.shape)
         if sizes.any():
-            trained[path] = _read_trials(trials, sizes, small, int(batches), has_adam)
+            trained[path] = _infer_rule(trials, sizes, small, int(batches), has_adam)
     return Behaviour(trained, int(batches), int(busiest))
+
+
+def _trials(small: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns each trial's gradient, its weight, and the age of its moments in updates."""
+    trials = [
+        (small, 0, 0),
+        (2 * small, 0, 0),  # is the rule linear in the gradient?
+        (0, 1, 0),  # does it decay the weights?
+        (_LARGE, 0, 0),
+        (2 * _LARGE, 0, 0),  # does it clip?
+        (_LARGE, 1, 0),  # is the decay added to the step?
+        (_LARGE, 0, MOST_UPDATES),  # what is the step once bias correction has faded?
+    ]
+    gradients, weights, ages = zip(*trials, strict=True)
+    return np.array(gradients, np.float32), np.array(weights, np.float32), np.array(ages, np.int32)
 
 
 def _one_step(
     optimizer: Any, shapes: Params, clock: Any, gradient: Any, weight: Any, age: Any
 ) -> tuple[jax.Array, dict[str, _Outcome]]:
-    """How many batches the optimizer takes before it steps, and what that step does."""
+    """Returns how many batches the optimizer takes before it steps, and what that step does."""
 
     def filled(value: Any) -> Params:
         return jax.tree.map(lambda leaf: jnp.full(leaf.shape, value, leaf.dtype), shapes)
@@ -140,70 +163,98 @@ def _one_step(
         return (optimizer_state.batches_held(state) > 0) & (count < _MOST_ACCUMULATED)
 
     def aged(node: Any) -> Any:
-        return node._replace(count=node.count + age) if _is_adams(node) else node
+        return node._replace(count=node.count + age) if _is_adam_state(node) else node
 
     params = filled(weight)
-    start = optimizer_state.start_at(optimizer, params, clock)
-    first = take_batch((0, None, jax.tree.map(aged, start, is_leaf=_is_adams)))
-    batches, steps, state = jax.lax.while_loop(is_accumulating, take_batch, first)
+    state = optimizer_state.start_at(optimizer, params, clock)
+    state = jax.tree.map(aged, state, is_leaf=_is_adam_state)
+    after_one_batch = take_batch((0, None, state))
+    batches, steps, state = jax.lax.while_loop(is_accumulating, take_batch, after_one_batch)
+
     firsts = optimizer_state.moments_by_path(state)
-    seconds = optimizer_state.moments_by_path(state, ("nu", "sum_of_squares", "e_g", "v_row"))
+    seconds = optimizer_state.moments_by_path(state, _SECOND_MOMENTS)
     outcomes = {}
     for path, step in by_path(steps).items():
-        arrays = -step, abs(step).min(), firsts.get(path, np.nan), seconds.get(path, np.nan)
-        outcomes[path] = _Outcome(*(jnp.mean(jnp.float32(array)) for array in arrays))
+        arrays = _Outcome(
+            step=-step,
+            least_step=abs(step).min(),
+            first_moment=firsts.get(path, np.nan),
+            second_moment=seconds.get(path, np.nan),
+        )
+        outcomes[path] = jax.tree.map(lambda array: jnp.mean(jnp.float32(array)), arrays)
     return batches, outcomes
 
 
-def _read_trials(
+def _infer_rule(
     trials: _Outcome, sizes: np.ndarray, small: float, batches: int, has_adam: bool
-) -> Treatment:
-    def is_near(one: float, other: float) -> bool:
-        return math.isclose(one, other, rel_tol=1e-3)
+) -> LeafRule:
+    """Works out one array's rule. Each field of `trials` has an entry for each trial."""
+    steps = trials.step.tolist()
 
-    _, _, of_weights, of_large, _, of_both, of_late = trials.step.tolist()
+    # Where can the gradient be read, after any clipping and accumulation?
     has_moment = np.isfinite(trials.first_moment).all()
-    taken = (trials.first_moment if has_moment else trials.step).tolist()
-    gain, is_linear = taken[0] / small, bool(taken[0]) and is_near(taken[1], 2 * taken[0])
-    is_decay_in_gradient = is_linear and bool(taken[2])
-    if not is_linear:
-        is_clipped = is_near(*trials.second_moment[3:5])
-        intake = "hidden" if is_clipped or batches > 1 else "raw"
-    elif batches == 1 and not is_decay_in_gradient and is_near(taken[4], 2 * _LARGE * gain):
-        intake = "raw"
+    taken = trials.first_moment.tolist() if has_moment else steps
+    of_small = taken[_SMALL_GRADIENT]
+    gain = of_small / small
+    is_linear = bool(of_small) and _is_near(taken[_TWICE_SMALL], 2 * of_small)
+    is_decay_in_gradient = is_linear and bool(taken[_WEIGHT_ONLY])
+    if is_linear:
+        is_unclipped = _is_near(taken[_TWICE_LARGE], 2 * _LARGE * gain)
+        if is_unclipped and batches == 1 and not is_decay_in_gradient:
+            intake = "raw"
+        else:
+            intake = "moment" if has_moment else "step"
     else:
-        intake = "moment" if has_moment else "step"
+        second_moments = trials.second_moment
+        is_clipped = _is_near(second_moments[_LARGE_GRADIENT], second_moments[_TWICE_LARGE])
+        intake = "hidden" if is_clipped or batches > 1 else "raw"
 
+    # Is it Adam? Its first step gives the hyperparameters, which must then predict a late step.
     adam = _fit_adam(trials, small, gain) if has_adam and has_moment and is_linear else None
     if adam:
         rate, b1, b2, eps = adam
-        large = taken[3] / gain
-        excess = of_late / (rate * (1 - b1) * large / (math.sqrt(1 - b2) * large + eps)) - 1
-        adds_decay = is_decay_in_gradient or is_near(of_both, of_large + of_weights)
-        intake = "hidden" if excess < -0.01 else intake  # its steps are clipped
-        adam = adam if adds_decay and abs(excess) <= 0.01 else None
+        large = taken[_LARGE_GRADIENT] / gain
+        predicted = rate * (1 - b1) * large / (math.sqrt(1 - b2) * large + eps)
+        excess = steps[_LATE] / predicted - 1
+        if excess < -0.01:  # its steps are clipped
+            intake = "hidden"
+        is_decay_in_step = _is_near(steps[_BOTH], steps[_LARGE_GRADIENT] + steps[_WEIGHT_ONLY])
+        is_adam = (is_decay_in_gradient or is_decay_in_step) and abs(excess) <= 0.01
+        if not is_adam:
+            adam = None
+
     decay = None
-    if is_decay_in_gradient or not of_weights:
+    if is_decay_in_gradient or not steps[_WEIGHT_ONLY]:
         decay = 0.0
     elif adam:
-        decay = float(f"{of_weights / adam.rate:.4g}")
-    is_partly_frozen = bool(of_both and not trials.least_step[5])
-    return Treatment(adam, decay, sizes, intake, gain, is_partly_frozen)
+        decay = float(f"{steps[_WEIGHT_ONLY] / adam.rate:.4g}")
+    is_partly_frozen = bool(steps[_BOTH] and not trials.least_step[_BOTH])
+    return LeafRule(adam, decay, sizes, intake, gain, is_partly_frozen)
 
 
 def _fit_adam(trials: _Outcome, small: float, gain: float) -> Adam | None:
-    """From Adam's first step, which is `rate * g / (g + eps)`."""
-    of_small, of_large = float(trials.step[0]), float(trials.step[3])
-    large = float(trials.first_moment[3]) / gain  # after any clipping
-    b2 = 1 - float(trials.second_moment[0]) / small**2
-    if not (of_small > 0 and of_large > 0 and large > 2 * small and 0 <= b2 < 1):
+    """Solves for Adam's hyperparameters, or returns None if none fit.
+
+    Adam's first step is `rate * g / (g + eps)`. So `1 / step` is a line in `1 / g`, with the
+    intercept `1 / rate` and the slope `eps / rate`, and two gradients give both.
+    """
+    small_step = float(trials.step[_SMALL_GRADIENT])
+    large_step = float(trials.step[_LARGE_GRADIENT])
+    large = float(trials.first_moment[_LARGE_GRADIENT]) / gain  # after any clipping
+    b2 = 1 - float(trials.second_moment[_SMALL_GRADIENT]) / small**2
+    if not (small_step > 0 and large_step > 0 and large > 2 * small and 0 <= b2 < 1):
         return None
-    slope = (1 / of_small - 1 / of_large) / (1 / small - 1 / large)
-    if (inverse_rate := 1 / of_large - slope / large) <= 0:
+    slope = (1 / small_step - 1 / large_step) / (1 / small - 1 / large)
+    intercept = 1 / large_step - slope / large
+    if intercept <= 0:
         return None
-    eps = float(f"{max(slope / inverse_rate, 1e-12):.3g}")
-    return Adam(1 / inverse_rate, round(1 - gain, 5), round(b2, 7), eps)
+    eps = float(f"{max(slope / intercept, 1e-12):.3g}")
+    return Adam(rate=1 / intercept, b1=round(1 - gain, 5), b2=round(b2, 7), eps=eps)
 
 
-def _is_adams(node: Any) -> bool:
+def _is_near(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=1e-3)
+
+
+def _is_adam_state(node: Any) -> bool:
     return isinstance(node, optax.ScaleByAdamState)

@@ -1,4 +1,4 @@
-"""The parts of an optax state: moments, schedules' clocks, hyperparameters and accumulators."""
+"""Finds the parts of an optax state: moments, clocks, hyperparameters and accumulators."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from plateau_jax.models.base import path_name
+from plateau_jax.models.base import by_path
 
 _FIRST_MOMENTS = ("mu", "trace", "momentum")
 _MOMENTS = {
@@ -18,12 +18,12 @@ _MOMENTS = {
 
 
 def is_clock(node: Any) -> bool:
-    """In optax, a state that holds a count and nothing else is a schedule's clock."""
+    """Returns whether this is a schedule's clock: in optax, a state that holds only a count."""
     return _fields(node) == {"count"}
 
 
 def is_moments(node: Any) -> bool:
-    """Whether it holds running means of gradients, with at most the count that corrects them.
+    """Returns whether this holds only running means of gradients, and their bias-correcting count.
 
     A state of the user's own is left out, since its count may drive a schedule too.
     """
@@ -33,49 +33,52 @@ def is_moments(node: Any) -> bool:
 
 
 def holds_optax_arrays(node: Any) -> bool:
-    """Whether it is an optax state with more than counts in it."""
+    """Returns whether this is an optax state with more than scalars in it."""
     is_state = type(node).__module__.startswith("optax.") or is_moments(node)
     return is_state and any(leaf.ndim for leaf in jax.tree.leaves(node))
 
 
 def is_injected(node: Any) -> bool:
-    """Whether it is the state of `optax.inject_hyperparams`."""
+    """Returns whether this is the state of `optax.inject_hyperparams`."""
     return "hyperparams" in _fields(node)
 
 
 def is_accumulator(node: Any) -> bool:
+    """Returns whether this adds up the gradients of several batches."""
     return isinstance(node, optax.MultiStepsState | optax.ApplyEvery)
 
 
 def find(state: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
-    """The outermost nodes of this kind."""
+    """Returns the outermost nodes of `state` that pass the test."""
     return [node for node in jax.tree.leaves(state, is_leaf=is_wanted) if is_wanted(node)]
 
 
 def restart(optimizer: optax.GradientTransformation, state: Any, params: Any) -> Any:
-    """`state` with fresh moments. Schedules, hyperparameters and all else go on as they were."""
+    """Returns `state` with fresh moments. Schedules, hyperparameters and all else are kept."""
 
     def choose(fresh: Any, old: Any) -> Any:
         if not is_moments(fresh):
             return old
-        return fresh._replace(count_m2=old.count_m2) if "count_m2" in _fields(old) else fresh
+        if "count_m2" in _fields(old):  # it drives AdEMAMix's schedules
+            return fresh._replace(count_m2=old.count_m2)
+        return fresh
 
     return jax.tree.map(choose, optimizer.init(params), state, is_leaf=is_moments)
 
 
 def start_at(optimizer: optax.GradientTransformation, params: Any, update: Any) -> Any:
-    """A fresh state whose schedules stand at this update."""
+    """Returns a fresh state whose schedules stand at this update."""
 
-    def wind(node: Any) -> Any:
+    def set_clock(node: Any) -> Any:
         return node._replace(count=node.count + update) if is_clock(node) else node
 
-    return jax.tree.map(wind, optimizer.init(params), is_leaf=is_clock)
+    return jax.tree.map(set_clock, optimizer.init(params), is_leaf=is_clock)
 
 
 def with_hyperparameters(
     optimizer: optax.GradientTransformationExtraArgs, state: Any
 ) -> optax.GradientTransformationExtraArgs:
-    """The same optimizer, whose fresh state has the injected hyperparameters of `state`."""
+    """Returns the optimizer with an `init` that copies the injected hyperparameters of `state`."""
 
     def copy(fresh: Any, old: Any) -> Any:
         if not is_injected(fresh):
@@ -89,32 +92,31 @@ def with_hyperparameters(
 
 
 def batches_held(state: Any) -> Any:
-    """How many batches' gradients it has accumulated since its last step."""
+    """Returns how many batches' gradients have accumulated since the last step."""
     for node in find(state, is_accumulator):
         return node.mini_step if isinstance(node, optax.MultiStepsState) else node.count
     return 0
 
 
 def moments_by_path(state: Any, names: tuple[str, ...] = _FIRST_MOMENTS) -> dict[str, jax.Array]:
-    """For each parameter that has one, the first moment with one of these names."""
+    """Returns each parameter's moment by path: the first one found under any of these names."""
     moments: dict[str, jax.Array] = {}
     for node in find(state, is_moments):
         for name in names:
-            for path, leaf in jax.tree.leaves_with_path(getattr(node, name, None)):
-                moments.setdefault(path_name(path), leaf)
+            for path, leaf in by_path(getattr(node, name, None)).items():
+                moments.setdefault(path, leaf)
     return moments
 
 
 def unknown_leaves(state: Any) -> list[Any]:
-    """The arrays that are none of the parts above. They may change the rate in any way."""
+    """Returns the arrays that are none of the parts above. They may change the rate in any way."""
 
     def is_known(node: Any) -> bool:
         return is_clock(node) or is_moments(node) or is_wrapper(node)
 
     def is_wrapper(node: Any) -> bool:
-        return is_injected(node) or isinstance(
-            node, optax.MultiStepsState | optax.ApplyIfFiniteState
-        )
+        wrappers = (optax.MultiStepsState, optax.ApplyIfFiniteState)
+        return is_injected(node) or isinstance(node, wrappers)
 
     leaves = []
     for node in jax.tree.leaves(state, is_leaf=is_known):

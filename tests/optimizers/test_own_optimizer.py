@@ -2,14 +2,16 @@
 
 import itertools
 
+import chex
 import jax
 import numpy as np
 import optax
 import pytest
 import table_model
-from helpers import Driver, branch, flat, ready
+from helpers import Driver, branch, ready
 
 import plateau_jax as pj
+from plateau_jax.engine.checkpoints import select
 
 FIRST, LAST = 7, 27  # the branch point falls inside an accumulation
 FEATURES = ("schedule", "clipping", "injected", "accumulating", "frozen")
@@ -72,7 +74,7 @@ def test_the_control_is_a_plain_loop_with_and_without_an_optimizer_arm(features,
     for name, start in {"placebo": state, "muon": without_moments(state)}.items():
         test = pj.branch_test(saved, name, cap=20, retention=0, out=tmp_path / name, **options)
         expected, _ = table_model.train(optimizer, range(FIRST, LAST), (params, start), order=1)
-        np.testing.assert_allclose(flat(test.params("control", 1)), flat(expected), atol=2e-6)
+        chex.assert_trees_all_close(test.params("control", 1), expected, rtol=1e-7, atol=2e-6)
         assert test.result["fresh_optimizer"] == (name == "muon")
     assert not any(check["delivered"] is False for check in test.result["checks"])
     assert test.result["doses"]["muon"]["muon"]["lr"] in (0.06, 0.012)
@@ -97,8 +99,8 @@ def test_an_optimizer_arm_is_the_same_loop_with_its_rule_swapped_in(features):
     for index, swapped in enumerate([build(features, muon_by_hand), build(features, peak=0.06)]):
         start = params, swapped[0].init(params)
         expected, _ = table_model.train(swapped[0], range(LAST), start, order=1)
-        np.testing.assert_allclose(flat(found, index), flat(expected), atol=2e-4)
-    np.testing.assert_array_equal(flat(found, 2), flat(found, 3))
+        chex.assert_trees_all_close(select(found, index), expected, rtol=1e-7, atol=2e-4)
+    chex.assert_trees_all_equal(select(found, 2), select(found, 3))
 
 
 @pytest.mark.parametrize("momentum", [None, 0.9])
@@ -112,7 +114,8 @@ def test_a_fresh_adamw_beside_sgd_gets_the_clipped_gradients(momentum):
     driver = Driver(experiment, [branch(1, *ready(experiment, "fresh_adamw:lr=0.05"))])
     swapped, params = clipped(optax.adam(lambda count: schedule(count) / 20)), driver.shared[0]
     expected, _ = table_model.train(swapped, range(20), (params, swapped.init(params)), order=1)
-    np.testing.assert_allclose(flat(driver.run(20)[0].params), flat(expected), atol=1e-4)
+    state, _ = driver.run(20)
+    chex.assert_trees_all_close(select(state.params, 0), expected, rtol=1e-7, atol=1e-4)
 
 
 def test_no_built_in_lever_moves_a_frozen_leaf():
