@@ -1,4 +1,4 @@
-"""Frozen settings that check themselves, and dotted paths into them (`model.width`)."""
+"""Defines frozen settings that check themselves, and dotted paths into them (`model.width`)."""
 
 import ast
 import dataclasses
@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from plateau_jax.errors import UsageError, unknown
 
-OPAQUE = "<opaque>"
+OPAQUE = "<opaque>"  # stands for a value that JSON cannot hold, such as an optax transform
 _S = TypeVar("_S", bound="Settings")
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -26,11 +26,14 @@ def setting(
     typed: bool = True,
     added: bool = False,
 ) -> Any:
-    """A field with bounds.
+    """Declares a dataclass field that `Settings` holds to these bounds.
 
-    A lever's `static` field shapes the program, and its others are traced. One that is not
-    `typed` is filled in by the lever, and is no part of an arm's name. A field that a
-    release lacked must be `added`, with the default that keeps that release's behaviour.
+    Args:
+        static: For a lever, whether the field shapes the compiled program. Its others are traced.
+        typed: For a lever, whether a user types the field. If not, the lever fills it in, and it
+            is no part of an arm's name.
+        added: Whether an earlier release lacked the field. Its default must then keep that
+            release's behaviour, and while it has that default it is no part of a job's identity.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most}
     metadata = {"bounds": bounds, "static": static, "typed": typed, "added": added}
@@ -39,12 +42,13 @@ def setting(
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Coerces each field to its annotated type and holds it to its bounds."""
+    """A dataclass that converts each field to its annotated type, and checks its bounds."""
 
     def __post_init__(self) -> None:
         kinds = typing.get_type_hints(type(self))
         for field in dataclasses.fields(self):
-            value, kind = getattr(self, field.name), kinds[field.name]
+            value = getattr(self, field.name)
+            kind = kinds[field.name]
             bounds = field.metadata.get("bounds", {})
             try:
                 object.__setattr__(self, field.name, _coerce(value, kind, bounds))
@@ -58,16 +62,17 @@ class Settings:
 
 
 def parse_value(text: str) -> Any:
-    """A value as typed on a command line: a Python literal, true, false, none, or else a word."""
+    """Parses a typed value: a Python literal, true, false, none, or else plain text."""
+    text = text.strip()
     words = {"true": True, "false": False, "none": None, "null": None}
     try:
-        return ast.literal_eval(text.strip())
+        return ast.literal_eval(text)
     except (ValueError, SyntaxError):
-        return words.get(text.strip().lower(), text.strip())
+        return words.get(text.lower(), text)
 
 
 def flatten(settings: Settings) -> dict[str, Any]:
-    """Every field by its dotted path. A part that is not plain data shows as `OPAQUE`."""
+    """Returns every field by its dotted path. A value that is not plain data becomes `OPAQUE`."""
     flat: dict[str, Any] = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
@@ -79,7 +84,7 @@ def flatten(settings: Settings) -> dict[str, Any]:
 
 
 def idle_additions(settings: Settings) -> set[str]:
-    """The paths of the `added` fields that have their default, and so are no part of a job."""
+    """Returns the paths of the `added` fields that still have their default."""
     paths = set()
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
@@ -91,29 +96,34 @@ def idle_additions(settings: Settings) -> set[str]:
 
 
 def changes_from(usual: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    """Those of `flatten`'s settings that `usual` has with another value."""
-    return {path: v for path, v in flatten(settings).items() if usual.get(path, v) != v}
+    """Returns the settings, by path, that `usual` has with another value."""
+    flat = flatten(settings)
+    return {path: value for path, value in flat.items() if usual.get(path, value) != value}
 
 
 def settable(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `flatten`'s settings that `override` takes."""
+    """Keeps those of the flattened settings that `override` can change."""
     return {path: value for path, value in flat.items() if value != OPAQUE}
 
 
 def override(settings: _S, changes: Mapping[str, Any]) -> _S:
-    """A copy with the fields at these dotted paths replaced, and checked together."""
+    """Returns a copy with the fields at these dotted paths replaced. They are checked together."""
     paths = settable(flatten(settings))
-    for path in changes:
+    fields = {}
+    changes_by_part: dict[str, dict[str, Any]] = {}
+    for path, value in changes.items():
         if path not in paths:
             raise unknown("setting", path, paths)
-    fields = {path: value for path, value in changes.items() if "." not in path}
-    for part in dict.fromkeys(path.partition(".")[0] for path in changes if "." in path):
-        prefix = f"{part}."
-        inner = {p.removeprefix(prefix): v for p, v in changes.items() if p.startswith(prefix)}
+        name, _, rest = path.partition(".")
+        if rest:
+            changes_by_part.setdefault(name, {})[rest] = value
+        else:
+            fields[name] = value
+    for part, inner_changes in changes_by_part.items():
         try:
-            fields[part] = override(getattr(settings, part), inner)
+            fields[part] = override(getattr(settings, part), inner_changes)
         except UsageError as error:
-            raise UsageError(f"{prefix}{error}") from None
+            raise UsageError(f"{part}.{error}") from None
     return dataclasses.replace(settings, **fields) if fields else settings
 
 
@@ -124,7 +134,9 @@ def _is_plain(value: Any) -> bool:
 
 
 def _coerce(value: Any, kind: Any, bounds: Mapping[str, Any]) -> Any:
-    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    """Converts a value to the annotated type. Raises `TypeError` if it does not fit."""
+    origin = typing.get_origin(kind)
+    args = typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         if callable(value) and any(typing.get_origin(each) is Callable for each in args):
             return value
@@ -136,9 +148,9 @@ def _coerce(value: Any, kind: Any, bounds: Mapping[str, Any]) -> Any:
         if not _is_in_bounds(value, bounds) or (kind is int and value != int(value)):
             raise TypeError
         return kind(value)
-    if (origin is Literal and value not in args) or (
-        kind in (bool, str) and not isinstance(value, kind)
-    ):
+    if origin is Literal and value not in args:
+        raise TypeError
+    if kind in (bool, str) and not isinstance(value, kind):
         raise TypeError
     return value
 
@@ -155,12 +167,16 @@ def _is_in_bounds(value: Any, bounds: Mapping[str, Any]) -> bool:
 
 
 def _describe(kind: Any, bounds: Mapping[str, Any]) -> str:
-    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    """Says what a field accepts, as in "a whole number (at least 1)"."""
+    origin = typing.get_origin(kind)
+    args = typing.get_args(kind)
     if origin is Literal:
         return f"one of {', '.join(args)}"
     if origin is tuple:
         return f"a list, each item {_describe(args[0], bounds)}"
     if args:
         return _describe(args[0], bounds)
-    limits = [f"{k} {v:,}" for k, v in bounds.items() if v is not None]
-    return " ".join([_KIND_NAMES[kind], *([f"({', '.join(limits)})"] if limits else [])])
+    limits = [f"{words} {limit:,}" for words, limit in bounds.items() if limit is not None]
+    if not limits:
+        return _KIND_NAMES[kind]
+    return f"{_KIND_NAMES[kind]} ({', '.join(limits)})"

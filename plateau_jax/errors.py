@@ -15,18 +15,30 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 class UsageError(ValueError):
-    """Bad input. The message names the cause and the fix."""
+    """Raised for bad input. It is a `ValueError`, and its message names the cause and the fix.
+
+    Example:
+        >>> import plateau_jax as pj
+        >>> try:
+        ...     pj.preset("mqar").override({"batch_size": 0})
+        ... except pj.UsageError as error:
+        ...     print(error)
+        batch_size must be a whole number (at least 1, at most 65,536), not 0.
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__("\n".join(map(printable, message.split("\n"))))
 
 
 class Damaged(UsageError):
-    """A stored file is not what was written."""
+    """Raised when a stored file is not what was written."""
 
 
 class Stopped(RuntimeError):
-    """The job saved and stopped early. The same call goes on from there."""
+    """Raised when a job has saved and stopped early, at its time limit or on SIGTERM.
+
+    Nothing is lost: make the same call again, and it goes on from the save.
+    """
 
 
 class Terms:
@@ -75,12 +87,12 @@ def spell_command(name: str) -> str:
 
 
 def printable(text: str) -> str:
-    """The text with its control characters spelled out, so that a name cannot drive a terminal."""
+    """Escapes the control characters in a text, so that a name cannot drive a terminal."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
-    """The error for a name that is not among `choices`, with the nearest one."""
+    """Returns the error for a name that is not among `choices`. It suggests the nearest one."""
     names = list(choices)
     nearest = difflib.get_close_matches(name, names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -89,7 +101,7 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
 
 @contextlib.contextmanager
 def blaming(culprit: str) -> Iterator[None]:
-    """Names a file or an arm in the errors that it causes."""
+    """Puts the name of a file or an arm before any `UsageError` raised inside the block."""
     try:
         yield
     except UsageError as error:
@@ -97,25 +109,30 @@ def blaming(culprit: str) -> Iterator[None]:
 
 
 def is_library(filename: str) -> bool:
-    """Whether a file is ours, Python's or an installed package's, and so no code of the user's."""
+    """Returns whether a file is ours, Python's or an installed package's, and not the user's."""
     return filename.startswith((str(pathlib.Path(__file__).parent), *_LIBRARIES))
 
 
 @contextlib.contextmanager
 def users_code(what: str, fix: str = "") -> Iterator[None]:
-    """Turns whatever a user's code raises into one message, with the line of theirs that did it."""
+    """Turns whatever a user's code raises into a `UsageError` that names their file and line.
+
+    Args:
+        what: The subject of the message, as in "The model's init".
+        fix: A sentence to end it with.
+    """
     try:
         yield
     except (UsageError, OSError):
         raise
     except Exception as error:
-        theirs = [
-            f" at {frame.filename}, line {frame.lineno}"
-            for frame in traceback.extract_tb(error.__traceback__)
-            if not (is_library(frame.filename) or frame.filename.startswith("<"))
-        ]
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-        message = f"{what} failed{''.join(theirs[-1:])}: {cause.rstrip('.')}. {fix}"
+        where = ""
+        for frame in traceback.extract_tb(error.__traceback__):
+            if not (is_library(frame.filename) or frame.filename.startswith("<")):
+                where = f" at {frame.filename}, line {frame.lineno}"  # the innermost one wins
+        first_line = str(error).strip().partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line[:300]}".rstrip(".")
+        message = f"{what} failed{where}: {cause}. {fix}"
         raise UsageError(message.strip()) from error
 
 

@@ -1,4 +1,7 @@
-"""Hashes of what settings cannot describe: data, and what a user's code computes."""
+"""Hashes what settings cannot describe: data, and what a user's code computes.
+
+Run folders store these hashes to detect an edit. Changing one stops their jobs from resuming.
+"""
 
 import argparse
 import functools
@@ -19,6 +22,7 @@ from plateau_jax.errors import is_library
 
 
 def of_arrays(*trees: Any) -> str:
+    """Hashes the dtype, shape and bytes of every leaf."""
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(trees):
         is_key = jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
@@ -28,7 +32,7 @@ def of_arrays(*trees: Any) -> str:
 
 
 def as_shapes(tree: Any) -> Any:
-    """The tree with each traced array replaced by its shape. Other leaves stay."""
+    """Replaces each traced array in a tree by its shape. Other leaves stay."""
 
     def shape_of(leaf: Any) -> Any:
         is_traced = isinstance(leaf, jax.core.Tracer)
@@ -38,7 +42,7 @@ def as_shapes(tree: Any) -> Any:
 
 
 def of_computation(function: Callable[..., Any], *inputs: Any, with_gradient: bool = False) -> str:
-    """Traces the function, and compiles nothing. Another JAX may give another hash.
+    """Hashes what a function computes, by tracing it. Another JAX may give another hash.
 
     Args:
         inputs: Trees whose `jax.ShapeDtypeStruct` leaves are traced. Those that the function does
@@ -50,6 +54,7 @@ def of_computation(function: Callable[..., Any], *inputs: Any, with_gradient: bo
         if isinstance(leaf, jax.ShapeDtypeStruct):
             shapes[jax.tree_util.keystr(path)] = leaf
 
+    # The names of these two functions are in the lowered text, and so in the hash.
     def forward(arrays: dict[str, jax.Array]) -> Any:
         def fill(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
             return arrays.get(jax.tree_util.keystr(path), leaf)
@@ -57,7 +62,10 @@ def of_computation(function: Callable[..., Any], *inputs: Any, with_gradient: bo
         return function(*jax.tree.map_with_path(fill, inputs))
 
     def forward_and_back(arrays: dict[str, jax.Array]) -> Any:
-        floats = {k: arrays[k] for k in used if jnp.issubdtype(arrays[k].dtype, jnp.floating)}
+        floats = {}
+        for name in used:
+            if jnp.issubdtype(arrays[name].dtype, jnp.floating):
+                floats[name] = arrays[name]
         result, pull_back = jax.vjp(lambda floats: forward(arrays | floats), floats)
         return result, pull_back(result)
 
@@ -71,11 +79,14 @@ def of_computation(function: Callable[..., Any], *inputs: Any, with_gradient: bo
 
 
 def of_class(kind: type) -> str:
-    """Its methods that run on the host and are never traced, with the names that they use."""
+    """Hashes the bytecode of a user's class, and the values that it refers to.
+
+    This covers the methods that run on the host, which `of_computation` cannot trace.
+    """
     seen: dict[int, Any] = {}
 
     def describe(value: Any, names: Collection[str] = ()) -> Any:
-        """`names` are those that the code at hand uses, and so may look up in a module."""
+        """Turns a value into plain data. Of a module, it takes only the attributes in `names`."""
         if value is None or isinstance(value, int | float | complex | str | bytes | pathlib.Path):
             return repr(value)
         if isinstance(value, np.ndarray | np.generic | jax.Array):
@@ -83,9 +94,9 @@ def of_class(kind: type) -> str:
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_names, [*map(describe, value.co_consts)]
         if isinstance(value, types.ModuleType):
-            is_theirs = not is_library(getattr(value, "__file__", None) or np.__file__)
-            used = [name for name in names if is_theirs and name in vars(value)]
-            return [describe(vars(value)[name]) for name in used]
+            if not _is_users_module(value):
+                return []
+            return [describe(vars(value)[name]) for name in names if name in vars(value)]
         if id(value) in seen:
             return None
         seen[id(value)] = value  # kept alive, so that its id is not reused
@@ -95,28 +106,35 @@ def of_class(kind: type) -> str:
     members: dict[str, Any] = {}
     for base in reversed(kind.__mro__):
         if not base.__module__.startswith("plateau_jax."):
-            names = [name for name in vars(base) if not name.startswith("__")]
-            members |= {name: describe(getattr(kind, name)) for name in names}
+            for name in list(vars(base)):
+                if not name.startswith("__"):
+                    members[name] = describe(getattr(kind, name))
     return of_arrays(repr(sorted(members.items())).encode())
 
 
 def mentions(function: Any, name: str) -> bool:
-    """Whether a function, or one of the user's that it names, has this name in its code."""
-    waiting, seen = [function], []
+    """Returns whether this name is in a function's code, or in a user's function that it calls."""
+    waiting = [function]
+    seen = []
     while waiting:
-        seen.append(waiting.pop())
-        if name in _names_used(seen[-1]):
+        current = waiting.pop()
+        seen.append(current)
+        if name in _names_used(current):
             return True
-        waiting += [f for f in _parts_of(seen[-1]) if inspect.isfunction(f) and f not in seen]
+        for part in _parts_of(current):
+            if inspect.isfunction(part) and part not in seen:
+                waiting.append(part)
     return False
 
 
 def _parts_of(value: Any) -> list[Any]:
-    """What a function or an object holds. Our code, and libraries', holds nothing of a user's."""
+    """Returns what a container, function or object holds. It does not look inside libraries."""
     if isinstance(value, Mapping):
         return [part for item in value.items() for part in item]
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(value) if isinstance(value, list | tuple) else sorted(map(repr, value))
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, property):
@@ -124,33 +142,50 @@ def _parts_of(value: Any) -> list[Any]:
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
     if inspect.isfunction(value):
-        if is_library(value.__code__.co_filename):
-            return [getattr(value, "__wrapped__", None)]
-        named = [value.__globals__[n] for n in _names_used(value) if n in value.__globals__]
-        enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *named, *enclosed]
+        return _parts_of_function(value)
+    return _parts_of_object(value)
+
+
+def _parts_of_function(function: types.FunctionType) -> list[Any]:
+    if is_library(function.__code__.co_filename):
+        return [getattr(function, "__wrapped__", None)]  # a decorator may hold a user's function
+    scope = function.__globals__
+    named = [scope[name] for name in _names_used(function) if name in scope]
+    enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, *named, *enclosed]
+
+
+def _parts_of_object(value: Any) -> list[Any]:
+    """Returns the attributes of a namespace, or of a user's class or object, and its class."""
     kind = value if isinstance(value, type) else type(value)
-    module = sys.modules.get(kind.__module__)
-    is_theirs = kind.__module__ == "__main__" or not is_library(
-        getattr(module, "__file__", None) or np.__file__
-    )
-    holds_settings = is_theirs or isinstance(value, types.SimpleNamespace | argparse.Namespace)
-    if not holds_settings:
+    is_users = kind.__module__ == "__main__" or _is_users_module(sys.modules.get(kind.__module__))
+    if not (is_users or isinstance(value, types.SimpleNamespace | argparse.Namespace)):
         return []
-    held = getattr(value, "__dict__", {})
-    own = [{name: part for name, part in held.items() if not name.startswith(("__", "_abc"))}]
-    return [*own, kind] if is_theirs and kind is not value else own
+    attributes = {}
+    for name, part in getattr(value, "__dict__", {}).items():
+        if not name.startswith(("__", "_abc")):
+            attributes[name] = part
+    return [attributes, kind] if is_users and kind is not value else [attributes]
+
+
+def _is_users_module(module: types.ModuleType | None) -> bool:
+    file = getattr(module, "__file__", None)
+    return not is_library(file or np.__file__)  # a module with no file counts as a library
 
 
 def _names_used(value: Any) -> list[str]:
-    """The global names and attributes in a function, also in its comprehensions and lambdas."""
+    """Lists the globals and attributes that a function names, also in its nested functions."""
     code = value.__code__ if inspect.isfunction(value) else value
     if not isinstance(code, types.CodeType):
         return []
-    return [*code.co_names, *(name for inner in code.co_consts for name in _names_used(inner))]
+    names = list(code.co_names)
+    for constant in code.co_consts:
+        names += _names_used(constant)
+    return names
 
 
 def _used_inputs(jaxpr: core.Jaxpr, names: list[str]) -> list[str]:
+    """Returns the names of the inputs that the jaxpr reads."""
     read = {id(variable) for variable in jaxpr.outvars}
     for equation in jaxpr.eqns:
         read.update(map(id, equation.invars))
@@ -158,6 +193,7 @@ def _used_inputs(jaxpr: core.Jaxpr, names: list[str]) -> list[str]:
 
 
 def _constants(node: Any) -> Iterator[Any]:
+    """Yields every constant and literal in a jaxpr, and in those that it calls."""
     if isinstance(node, list | tuple):
         for item in node:
             yield from _constants(item)
@@ -166,6 +202,6 @@ def _constants(node: Any) -> Iterator[Any]:
     elif hasattr(node, "eqns"):  # a jaxpr, closed or not
         yield from getattr(node, "consts", ())
         jaxpr = getattr(node, "jaxpr", node)
-        yield from _constants(
-            [jaxpr.outvars, *([e.invars, *e.params.values()] for e in jaxpr.eqns)]
-        )
+        yield from _constants(jaxpr.outvars)
+        for equation in jaxpr.eqns:
+            yield from _constants([equation.invars, *equation.params.values()])

@@ -64,7 +64,8 @@ def test_a_relative_dose_needs_the_rate_of_an_optax_transform():
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds"), [("9m", 540), ("1h30m", 5400), ("90", 90), (2.5, 2.5)]
+    ("text", "seconds"),
+    [("9m", 540), ("1h30m", 5400), ("90", 90), (2.5, 2.5), (0, 0), (1e-05, 1e-05)],
 )
 def test_durations(text, seconds):
     assert parse_duration(text) == seconds
