@@ -64,10 +64,11 @@ def main() -> None:
 
 
 def _launch(command: str, words: str, folder: str) -> dict[str, Any]:
-    """The first update is counted as done once the test has timed a few, and said its estimate."""
+    """Runs a command and times it. Its first update counts as done when it prints its estimate."""
     line = [sys.executable, "-m", f"launch.{command}", *words.split()]
     cache = os.environ | {"PLATEAU_JAX_CACHE": f"{folder}/{command}_cache"}
-    started, said = time.perf_counter(), {}
+    started = time.perf_counter()
+    said = {}  # each line of progress, and when it came
     with subprocess.Popen(
         line, cwd=folder, env=cache, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     ) as job:

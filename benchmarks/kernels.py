@@ -45,7 +45,7 @@ class Hlo:
                 instructions[name] = Instruction(name, shape, operation, names, attributes)
 
     def loop_body(self, turns: int) -> str:
-        """The computation that the only loop of so many turns runs."""
+        """Returns the computation that the only loop of so many turns runs."""
         bodies = []
         for instructions in self._computations.values():
             for instruction in instructions.values():
@@ -55,7 +55,7 @@ class Hlo:
         return body
 
     def kernels(self, computation: str) -> Iterator[Kernel]:
-        """Each launch of one run of it. A loop of unknown length counts once."""
+        """Yields each launch in one run of it. A loop of unknown length counts once."""
         scope = self._computations[computation]
         for instruction in scope.values():
             if instruction.operation in _NESTING:
@@ -67,7 +67,7 @@ class Hlo:
                 yield Kernel(instruction, len(flops), sum(flops), moved)
 
     def waits(self, computation: str) -> int:
-        """The loops and jumps in it whose condition the host must read from the device."""
+        """Counts the loops and jumps whose condition the host must read from the device."""
         count = 0
         for instruction in self._computations[computation].values():
             if instruction.operation in _NESTING:
@@ -76,11 +76,12 @@ class Hlo:
         return count
 
     def _flops(self, instruction: Instruction, scope: dict[str, Instruction]) -> Iterator[int]:
+        contracted = _CONTRACTED.search(instruction.attributes)
         if instruction.operation == "fusion":
             inner = self._computations[_called(instruction)[0]]
             for each in inner.values():
                 yield from self._flops(each, inner)
-        elif contracted := _CONTRACTED.search(instruction.attributes):  # a dot, or cuBLAS's
+        elif contracted:  # a dot, or cuBLAS's
             left = _sizes(scope[instruction.operands[0]].shape)
             depth = math.prod(left[int(axis)] for axis in re.findall(r"\d+", contracted[1]))
             yield 2 * depth * math.prod(_sizes(instruction.shape))
@@ -90,7 +91,8 @@ class Hlo:
             return _bytes(instruction.shape)
         if instruction.operation != "fusion":
             return sum(_bytes(scope[name].shape) for name in instruction.operands)
-        inner, total = self._computations[_called(instruction)[0]].values(), 0
+        inner = self._computations[_called(instruction)[0]].values()
+        total = 0
         for parameter in inner:
             if parameter.operation == "parameter":
                 readers = [each for each in inner if parameter.name in each.operands]
@@ -111,7 +113,7 @@ def _turns(instruction: Instruction) -> int | None:
 
 
 def _sizes(shape: str) -> list[int]:
-    """Those of the first array in the shape."""
+    """Returns the dimensions of the first array in the shape."""
     return [int(size) for size in _ARRAY.findall(shape)[0][1].split(",") if size]
 
 

@@ -68,7 +68,7 @@ def main() -> None:
 
 
 def _count(task: str, arm: str, precision: str, card: Any) -> dict[str, Any]:
-    """One update of all six branches, evaluation aside."""
+    """Counts what one update of all six branches costs, leaving evaluation out."""
     experiment = pj.preset(task, "paper", {"precision": precision})
     program = program_of(experiment, [card], arm)
     program.block = _BLOCK

@@ -1,4 +1,4 @@
-"""Puts a new GPU through its paces, in pieces of under nine minutes. Repeat it until it is done.
+"""Tests and times a new GPU, in pieces of under nine minutes. Repeat it until it is done.
 
 python -m benchmarks.new_machine --out=results/h100
 
@@ -61,7 +61,8 @@ class _Failed(Exception):
 
 
 def main() -> None:
-    out, steps = pathlib.Path(OUT.value).absolute(), _steps()
+    out = pathlib.Path(OUT.value).absolute()
+    steps = _steps()
     for name in {*STEP.value} - {*steps}:
         raise unknown("step", name, steps)
     piece = _Piece(_CHECKOUT / "runs" / f"new_machine-{out.name}", time.monotonic() + _SECONDS)
@@ -84,7 +85,7 @@ def main() -> None:
 
 
 def _steps() -> dict[str, _Step]:
-    """The peer is slow to compile, so the races come after all that is about us alone."""
+    """Lists the steps in order. The races come last, since PyTorch is slow to compile."""
     steps = {"tests": _Step(_tests, 200), "replay": _Step(_replay, 240)}
     for precision in ("float32", "bfloat16"):
         alone = functools.partial(_time, ["mqar", "graded"], precision, "--nopeers")
@@ -103,7 +104,7 @@ def _tests(piece: _Piece) -> dict[str, Any]:
 
 
 def _replay(piece: _Piece) -> dict[str, Any]:
-    """Two processes that compile for themselves, one of them stopped and resumed."""
+    """Checks that two runs, compiled apart and one of them resumed, give the same metrics."""
     train = f"launch.train --preset={PRESET.value} --seeds=1,2,3 --arm=muon --cap=100".split()
     train += ["--set=evaluation.every=50", "--set=precision=bfloat16"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -117,17 +118,19 @@ def _replay(piece: _Piece) -> dict[str, Any]:
 
 
 def _time(tasks: list[str], precision: str, peers: str, piece: _Piece) -> dict[str, Any]:
-    file, cases = piece.work / "speed.json", [f"--case={task}:{PRESET.value}" for task in tasks]
+    file = piece.work / "speed.json"
+    cases = [f"--case={task}:{PRESET.value}" for task in tasks]
     options = ["--quick", peers, f"--precision={precision}", f"--json={file}"]
     print(_run(["benchmarks.speed", *options, *cases], piece))
     return dict(json.loads(file.read_text()))
 
 
 def _branch_test(arm: str, piece: _Piece) -> dict[str, Any]:
-    """The whole test, with its baseline. It saves when a piece ends, and goes on in the next."""
+    """Runs a whole test with its baseline. It saves when a piece ends, and goes on in the next."""
     words = ["launch.branch_test", f"--arm={arm}", f"--preset={PRESET.value}"]
     words.append("--set=precision=bfloat16")
-    folder, limit = piece.work / arm, int(piece.seconds_left - _SECONDS_TO_SAVE)
+    folder = piece.work / arm
+    limit = int(piece.seconds_left - _SECONDS_TO_SAVE)
     print(_run([*words, f"--out={folder}", f"--time_limit={limit}"], piece))
     result = json.loads((folder / "result.json").read_text())
     del result["branch_point"]["run"]  # a path of this machine

@@ -1,6 +1,7 @@
-"""Our side of the benchmark: the program of a real branch test, levers and measures included."""
+"""Runs our side of the benchmark: a real branch test's program, with its levers and measures."""
 
 import importlib.metadata
+import operator
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,20 +16,22 @@ from plateau_jax.commands.arms import read_arms, resolve_arms
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.scoring import evaluation_rows
 from plateau_jax.levers.base import FROM_CHECKPOINT
-from plateau_jax.models.base import path_name
+from plateau_jax.models.base import by_path
 
 ARMS = {"mqar": "repeats", "graded": "reuse_words"}  # both keep the rows' shape and the optimizer
 _BATCHES = 16
 
 
 def describe_work(task: str, preset: str, settings: dict[str, Any]) -> Work:
+    """Returns a preset's weights and rows as plain data, for the peer to train on."""
     experiment = pj.preset(task, preset, settings)
 
     def draw(key: jax.Array) -> Any:
         return experiment.task.draw(key, experiment.batch_size, experiment.task.knobs())
 
     def block(rows: Any) -> Block:
-        tokens, slots = rows.tokens.astype(np.int64), rows.slots.astype(np.int64)
+        tokens = rows.tokens.astype(np.int64)
+        slots = rows.slots.astype(np.int64)
         weight = np.take_along_axis(rows.in_loss, slots, 1).astype(np.float32)
         return Block(tokens, np.maximum(slots - 1, 0), np.take_along_axis(tokens, slots, 1), weight)
 
@@ -36,16 +39,16 @@ def describe_work(task: str, preset: str, settings: dict[str, Any]) -> Work:
         lambda: jax.lax.map(draw, jax.random.split(keys.root("rows"), _BATCHES))
     )
     params = devices.run_once(lambda: experiment.init(keys.root("weights"))[0])
-    return Work(
-        experiment.describe(),
-        {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(params)},
-        [[*map(block, jax.tree.map(lambda a, n=n: a[n], drawn))] for n in range(_BATCHES)],
-        [block(rows) for batch in evaluation_rows(experiment).values() for rows in batch],
-    )
+    batches = []
+    for index in range(_BATCHES):
+        batch = jax.tree.map(operator.itemgetter(index), drawn)
+        batches.append([block(rows) for rows in batch])
+    evaluation = [block(rows) for batch in evaluation_rows(experiment).values() for rows in batch]
+    return Work(experiment.describe(), by_path(params), batches, evaluation)
 
 
 def program_of(experiment: pj.Experiment, hardware: Sequence[Any] = (), name: str = "") -> Program:
-    """The six branches of a test of the arm `name`, or else of the task's own."""
+    """Returns the program of a six-branch test of the arm `name`, or of the task's usual arm."""
     typed = read_arms(name or ARMS[experiment.task.name], FROM_CHECKPOINT)
     (arm,) = resolve_arms(typed, experiment)
     orders = keys.raw_roots("order", range(1, BRANCHES // 2 + 1))
@@ -54,7 +57,7 @@ def program_of(experiment: pj.Experiment, hardware: Sequence[Any] = (), name: st
 
 
 class Ours:
-    """All six in one program, or with `in_turn`, a program of one branch that runs six times."""
+    """Trains six branches in one program, or with `in_turn`, one after another."""
 
     def __init__(self, task: str, preset: str, settings: dict[str, Any], in_turn: bool) -> None:
         jax.config.update("jax_enable_compilation_cache", False)  # so that compiling is timed
@@ -66,7 +69,9 @@ class Ours:
         start = program.shared_state(*devices.run_once(experiment.init, keys.root("weights")))
         program.compile(start, experiment.baseline.branch_at)
         self._states = [program.place(start) for _ in range(BRANCHES if in_turn else 1)]
-        self._program, self._clock, self.block = program, 0, program.block
+        self._program = program
+        self._clock = 0
+        self.block = program.block
 
     def train(self, updates: int) -> None:
         self._advance(updates, is_due=False)
@@ -88,21 +93,23 @@ class Ours:
 
 
 def machine(precision: str) -> dict[str, Any]:
-    """The device, and its matmul peak: the best of many large products on all of it at once."""
+    """Describes the devices. Their peak is the best of many large products, on all at once."""
     pj.setup()
-    size, each = 1024 if devices.is_cpu() else 8192, jax.local_devices()
+    size = 1024 if devices.is_cpu() else 8192
+    hardware = jax.local_devices()
     settings = pj.preset(settings={"precision": precision})
     square = jax.jit(lambda a: jax.numpy.matmul(a, a, precision=settings.matmul_precision))
     identity = jax.numpy.eye(size, dtype=settings.compute_type)
-    matrices, best = [jax.device_put(identity, device) for device in each], np.inf
+    matrices = [jax.device_put(identity, device) for device in hardware]
+    best = np.inf
     for _ in range(30):
         started = time.perf_counter()
         jax.block_until_ready([square(matrix) for matrix in matrices])
         best = min(best, time.perf_counter() - started)
     return {
         "device": devices.describe(),
-        "devices": len(each),
+        "devices": len(hardware),
         "is_gpu": not devices.is_cpu(),
         "jax": importlib.metadata.version("jax"),
-        "peak_flops": 2 * size**3 * len(each) / best,
+        "peak_flops": 2 * size**3 * len(hardware) / best,
     }

@@ -1,4 +1,4 @@
-"""What a researcher would otherwise run: the same training in PyTorch, as fast as it goes there.
+"""Runs the peer: the same training in PyTorch, as fast as it goes there.
 
 It has fused AdamW and our precision. On a GPU each update, optimizer and all, is one CUDA graph.
 """
@@ -22,11 +22,12 @@ _Update = Callable[[Batch], None]
 
 
 class Peer:
-    """So many branches in one process: one after another, or as a `vmap` ensemble."""
+    """Trains some branches in one process: one after another, or as a `vmap` ensemble."""
 
     def __init__(self, work: Work, branches: int, threads: int, device: str, style: Style) -> None:
         _configure(threads, work.settings["precision"])
-        self._device, self._ensemble = torch.device(device), style.ensemble
+        self._device = torch.device(device)
+        self._ensemble = style.ensemble
         self._is_bfloat16 = work.settings["precision"] == "bfloat16"
         networks = [Network(work, style.savings).to(device) for _ in range(branches)]
         if style.ensemble:
@@ -38,7 +39,8 @@ class Peer:
         self._copies = branches if style.ensemble else None
         self._batches = itertools.cycle([[*map(self._place, batch)] for batch in work.batches])
         self._evaluation = [[self._place(chunk)] for chunk in _chunks(work)]
-        self._forwards, self._updates = [], []
+        self._forwards = []
+        self._updates = []
         for network, parameters in runs:
             forward = torch.compile(network, dynamic=False) if style.compiled else network
             update: _Update = functools.partial(
@@ -89,7 +91,8 @@ class Peer:
 def _as_graph(update: _Update, example: Batch) -> _Update:
     """Records an update on inputs of its own, which each replay first fills."""
     inputs = [[array.clone() for array in block] for block in example]
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):  # compiling and the optimizer's set-up must precede the record
         for _ in range(3):
@@ -106,7 +109,8 @@ def _as_graph(update: _Update, example: Batch) -> _Update:
 
 
 def _adamw(work: Work, parameters: Any, device: str) -> Any:
-    rate, decay = (work.settings[f"optimizer.{n}"] for n in ("learning_rate", "weight_decay"))
+    rate = work.settings["optimizer.learning_rate"]
+    decay = work.settings["optimizer.weight_decay"]
     is_graphed = device == "cuda"
     return torch.optim.AdamW(
         parameters, rate, weight_decay=decay, fused=True, capturable=is_graphed
@@ -114,14 +118,14 @@ def _adamw(work: Work, parameters: Any, device: str) -> Any:
 
 
 def _chunks(work: Work) -> list[Block]:
-    """The evaluation rows, in pieces of about a batch's tokens, as ours are."""
-    most, chunks = sum(block.tokens.size for block in work.batches[0]), []
+    """Cuts the evaluation rows into pieces of about a batch's tokens, as our engine does."""
+    most = sum(block.tokens.size for block in work.batches[0])
+    chunks = []
     for block in work.evaluation:
         rows, length = block.tokens.shape
         size = max(n for n in range(1, max(1, most // length) + 1) if rows % n == 0)
-        chunks += [
-            Block(*(a[start : start + size] for a in block)) for start in range(0, rows, size)
-        ]
+        for start in range(0, rows, size):
+            chunks.append(Block(*(array[start : start + size] for array in block)))
     return chunks
 
 
@@ -132,9 +136,10 @@ def _configure(threads: int, precision: str) -> None:
 
 
 def machine(threads: int, device: str, precision: str) -> dict[str, Any]:
-    """PyTorch's version and its matmul peak."""
+    """Returns PyTorch's version, and its peak FLOP/s on a large matrix product."""
     _configure(threads, precision)
-    size, best = 2048 if device == "cpu" else 8192, np.inf
+    size = 2048 if device == "cpu" else 8192
+    best = np.inf
     matrix = torch.eye(
         size, device=device, dtype=torch.bfloat16 if precision == "bfloat16" else None
     )

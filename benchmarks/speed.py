@@ -10,6 +10,8 @@ import json
 import math
 import os
 import pathlib
+import platform
+import re
 import statistics
 import tempfile
 import time
@@ -18,7 +20,6 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
-from benchmarks.processor import processor_name
 from benchmarks.work import BRANCHES, Style, Work
 from benchmarks.workers import Team, call_apart
 from launch import _command
@@ -27,6 +28,7 @@ from plateau_jax.report.progress import say
 from plateau_jax.report.text import Summary, Table
 
 _CASES = ("mqar:small", "graded:small", "mqar:paper", "graded:paper")
+_PRECISIONS = ("float32", "tensorfloat32", "bfloat16")
 QUICK = flags.DEFINE_bool("quick", False, "Fewer rounds, and only the peers that have been best.")
 CASE = flags.DEFINE_multi_string("case", [], f"Only these, of {', '.join(_CASES)}. Repeatable.")
 JSON = flags.DEFINE_string("json", None, "A file to write the figures to, after each case.")
@@ -35,12 +37,14 @@ PRECISION = flags.DEFINE_string(
 )
 PEERS = flags.DEFINE_bool("peers", True, "--nopeers times our side alone, with no PyTorch.")
 
-_OURS, _IN_TURN, _INEXACT = "ours", "ours, one after another", "ours, exact replay off"
+_OURS = "ours"
+_IN_TURN = "ours, one after another"
+_INEXACT = "ours, exact replay off"
 _SECONDS_A_TURN = 1.0  # as long as a job's calls
 
 
 class _Entry(NamedTuple):
-    """A contender, before it is made."""
+    """Describes one contender: one way to do the work, in JAX or in PyTorch."""
 
     name: str
     kind: str  # its `module.Class`
@@ -51,8 +55,8 @@ class _Entry(NamedTuple):
 def main() -> None:
     for case in {*CASE.value} - {*_CASES}:
         raise unknown("case", case, _CASES)
-    if PRECISION.value not in (precisions := ("float32", "tensorfloat32", "bfloat16")):
-        raise unknown("precision", PRECISION.value, precisions)
+    if PRECISION.value not in _PRECISIONS:
+        raise unknown("precision", PRECISION.value, _PRECISIONS)
     if PEERS.value and not importlib.util.find_spec("torch"):
         raise UsageError('The peer needs PyTorch: pip install ".[benchmark]", or pass --nopeers.')
     # The peer uses one card, so we do too.
@@ -76,21 +80,32 @@ def _save(figures: dict[str, Any]) -> None:
 
 def _machine() -> dict[str, Any]:
     machine: dict[str, Any] = call_apart("ours.machine", PRECISION.value)
-    machine["processor"] = processor_name()
+    machine["processor"] = _processor_name()
     if PEERS.value:
         where = (1, "cuda") if machine["is_gpu"] else (machine["devices"], "cpu")
         theirs = call_apart("peer.machine", *where, PRECISION.value)
-        machine |= theirs | {"peak_flops": max(m["peak_flops"] for m in (machine, theirs))}
+        machine |= theirs | {"peak_flops": max(machine["peak_flops"], theirs["peak_flops"])}
     return machine
 
 
+def _processor_name() -> str:
+    """Names the CPU. A virtual machine may hide that, so on Linux its family and model come too."""
+    listing = pathlib.Path("/proc/cpuinfo")
+    text = listing.read_text() if listing.exists() else ""
+    facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", text, re.MULTILINE))
+    if len(facts) < 3:
+        return platform.processor() or platform.machine()
+    return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
+
+
 def _line_up(task: str, preset: str, work: Work, machine: dict[str, Any]) -> Iterator[_Entry]:
-    settings, is_gpu = {"precision": PRECISION.value}, machine["is_gpu"]
+    """Yields the contenders: ours, and then PyTorch's."""
+    settings = {"precision": PRECISION.value}
     flops = work.flops(saves_first=work.has_small_vocabulary, saves_last=True)
     yield _Entry(_OURS, "ours.Ours", [(task, preset, settings, False)], flops)
     if not QUICK.value:
         yield _Entry(_IN_TURN, "ours.Ours", [(task, preset, settings, True)], flops)
-    if is_gpu:
+    if machine["is_gpu"]:
         inexact = settings | {"exact_replay": False}
         yield _Entry(_INEXACT, "ours.Ours", [(task, preset, inexact, False)], flops)
     if PEERS.value:
@@ -116,8 +131,12 @@ def _peers(work: Work, machine: dict[str, Any]) -> Iterator[_Entry]:
         ]
     for style, processes in dict.fromkeys(ways):
         name = "torch.compile" if style.compiled else "eager"
-        name += ", vmap" if style.ensemble else ", a process a core" if processes > 1 else ""
-        name += "" if style.savings else ", no savings"
+        if style.ensemble:
+            name += ", vmap"
+        elif processes > 1:
+            name += ", a process a core"
+        if not style.savings:
+            name += ", no savings"
         shares = [len(range(first, BRANCHES, processes)) for first in range(processes)]
         arguments = [(work, share, cores // processes, device, style) for share in shares]
         flops = work.flops(
@@ -129,7 +148,9 @@ def _peers(work: Work, machine: dict[str, Any]) -> Iterator[_Entry]:
 
 def _measure(task: str, preset: str, *, machine: dict[str, Any]) -> dict[str, Any]:
     work = call_apart("ours.describe_work", task, preset, {"precision": PRECISION.value})
-    teams, failures, flops = {}, {}, {}
+    teams = {}
+    failures = {}
+    flops = {}
     for name, kind, shares, own_flops in _line_up(task, preset, work, machine):
         flops[name] = own_flops
         say(f"{task}, {preset}: preparing {name}.")
@@ -151,7 +172,8 @@ def _measure(task: str, preset: str, *, machine: dict[str, Any]) -> dict[str, An
             "peak_bytes": team.close(),
         }
     peers = {name: c["rate"] for name, c in contenders.items() if not name.startswith(_OURS)}
-    ours, best = contenders[_OURS]["rate"], max(peers, key=peers.__getitem__, default=None)
+    ours = contenders[_OURS]["rate"]
+    best = max(peers, key=peers.__getitem__, default=None)
     ratios = [a / b for a, b in zip(rates[_OURS], rates[best], strict=True)] if best else []
     return {
         "task": task,
@@ -168,8 +190,9 @@ def _measure(task: str, preset: str, *, machine: dict[str, Any]) -> dict[str, An
 
 
 def _race(teams: dict[str, Team], every: int) -> dict[str, list[float]]:
-    """Updates a second over all branches in each round, with an evaluation `every` so many."""
-    lengths, rates = {}, {name: list[float]() for name in teams}
+    """Returns each team's updates a second in each round, with an evaluation `every` so many."""
+    lengths = {}
+    rates: dict[str, list[float]] = {name: [] for name in teams}
     for name, team in teams.items():
         team.time("train", 2 * team.block)  # CUDA graphs are recorded in later calls than the first
         blocks = _SECONDS_A_TURN / team.time("train", team.block)
@@ -185,22 +208,25 @@ def _race(teams: dict[str, Team], every: int) -> dict[str, list[float]]:
     return rates
 
 
+def _row(name: str, contender: dict[str, Any]) -> list[str]:
+    return [
+        name,
+        f"{contender['rate']:,.1f}",
+        "{:,.1f}-{:,.1f}".format(*contender["spread"]),
+        f"{contender['compile_seconds']:.0f} s",
+        f"{contender['share_of_peak']:.0%}",
+        f"{contender['peak_bytes'] / 1e9:.2f} GB",
+    ]
+
+
 def _summarise(figures: dict[str, Any]) -> Summary:
-    machine, tables, findings = figures["machine"], [], []
+    machine = figures["machine"]
+    tables = []
+    findings = []
     header = ["", "updates/s", "spread", "compile", "of peak", "memory"]
     for case in figures["cases"]:
         title = f"{case['task']}, {case['preset']}"
-        rows = [
-            [
-                name,
-                f"{c['rate']:,.1f}",
-                "{:,.1f}-{:,.1f}".format(*c["spread"]),
-                f"{c['compile_seconds']:.0f} s",
-                f"{c['share_of_peak']:.0%}",
-                f"{c['peak_bytes'] / 1e9:.2f} GB",
-            ]
-            for name, c in case["contenders"].items()
-        ]
+        rows = [_row(name, contender) for name, contender in case["contenders"].items()]
         tables.append(Table(title, header, rows))
         findings += [f"{title}: {name} failed. {why}" for name, why in case["failures"].items()]
         if case["ratio"]:

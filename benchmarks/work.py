@@ -1,4 +1,4 @@
-"""The work that every contender does, as plain data: neither JAX nor PyTorch is imported."""
+"""Describes the work that every contender does, as plain data. It needs no JAX or PyTorch."""
 
 import dataclasses
 from typing import NamedTuple, Protocol
@@ -44,19 +44,22 @@ class Work:
         return all(2 * block.at.size <= block.tokens.size for block in self.batches[0])
 
     def flops(self, *, saves_first: bool, saves_last: bool) -> float:
-        """Those of an update's matrix products, with its share of evaluation.
+        """Counts the FLOPs of one update's matrix products, with its share of evaluation.
 
         Args:
             saves_first: Whether the first layer projects each token of the vocabulary once.
             saves_last: Whether the last layer runs only where it is scored.
         """
-        layers, width = self.settings["model.layers"], self.settings["model.width"]
+        layers = self.settings["model.layers"]
+        width = self.settings["model.width"]
         after_attention = (1 + 3 * self.settings["model.mlp_ratio"]) * width**2
         vocabulary = len(self.weights["embed/embedding"])
         logits = self.weights["unembed/kernel"].size
 
         def forward(block: Block) -> float:
-            tokens, scored, length = block.tokens.size, block.at.size, block.tokens.shape[1]
+            tokens = block.tokens.size
+            scored = block.at.size
+            length = block.tokens.shape[1]
             queries = (layers - 1) * tokens + (scored if saves_last else tokens)
             spared = tokens - vocabulary if saves_first else 0
             projections = (queries + 2 * layers * tokens - 3 * spared) * width**2
@@ -83,4 +86,4 @@ class Contender(Protocol):
     def evaluate(self) -> None: ...
 
     def device_bytes(self) -> int | None:
-        """The most that it has held on a GPU."""
+        """Returns the most bytes that it has held on a GPU, or None on a CPU."""

@@ -1,4 +1,4 @@
-"""Each contender lives in processes of its own, so that its threads and its memory are its own."""
+"""Runs each contender in processes of its own, so that it shares no threads and no memory."""
 
 import concurrent.futures
 import importlib
@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.work import Contender
 
-_contender: Contender  # a worker's
+_contender: Contender  # set in each worker process
 
 
 def call_apart(name: str, *args: Any) -> Any:
@@ -28,13 +28,14 @@ class Team:
         self._each(_load, name)  # importing is no part of compiling
         started = time.perf_counter()
         pairs = zip(self._processes, shares, strict=True)
-        self.block = max(f.result() for f in [p.submit(_make, name, args) for p, args in pairs])
+        futures = [process.submit(_make, name, args) for process, args in pairs]
+        self.block = max(future.result() for future in futures)
         self.time("train", self.block)
         self.time("evaluate")
         self.compile_seconds = time.perf_counter() - started
 
     def time(self, method: str, *args: Any) -> float:
-        """The seconds until all have done it."""
+        """Calls a method in every process, and returns the seconds until all have finished."""
         started = time.perf_counter()
         self._each(_use, method, args)
         return time.perf_counter() - started
@@ -47,9 +48,8 @@ class Team:
         return peak
 
     def _each(self, function: Any, *args: Any) -> list[Any]:
-        return [
-            f.result() for f in [process.submit(function, *args) for process in self._processes]
-        ]
+        futures = [process.submit(function, *args) for process in self._processes]
+        return [future.result() for future in futures]
 
 
 def _process() -> concurrent.futures.ProcessPoolExecutor:

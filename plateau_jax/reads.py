@@ -268,7 +268,7 @@ def _answer(params: Params, model: Model, layers: Sequence[int], questions: Ques
         rival_logit_N = logits_NxL.mean(axis=1, where=questions.is_distinct & is_rival_NxL)
 
         is_predicted_NxL = tokens_NxL == logits_NxV.argmax(axis=1, keepdims=True)
-        places = [
+        places: list[Any] = [
             questions.is_source,
             is_visible_NxL & ~questions.is_source,
             questions.is_candidate & ~questions.is_source,
