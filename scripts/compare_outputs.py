@@ -5,7 +5,7 @@ python -m scripts.compare_outputs record ../before /tmp/old
 python -m scripts.compare_outputs record . /tmp/new
 python -m scripts.compare_outputs compare /tmp/old /tmp/new
 
-Record both on one machine. Timings, the git commit and the folders' own paths are ignored.
+Record both on one machine, one after the other. Timings and the git commit are ignored.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -143,6 +144,8 @@ _TAKEOFFS = {
     "mixed": (600, 1700, 9000),
     "forgets": (300, 500, 600),
 }
+# Default folders are named by the absolute paths of their inputs, so every recording is made here.
+_SCRATCH = pathlib.Path(tempfile.gettempdir(), "plateau_jax_recording")
 _IGNORED_FIELD = re.compile(r"git_commit|.*seconds.*")
 _TIMING = re.compile(r"\d[\d,.]*\s(s|min|h|days|a second)\b")
 _TIMED_TABLE = re.compile(r"ms an update.*?(\n\n|</table>)", re.DOTALL)  # also in result.json
@@ -153,11 +156,15 @@ def record(checkout: pathlib.Path, folder: pathlib.Path) -> None:
     """Runs every command on the checkout's code, and keeps all that it writes and prints."""
     if folder.exists():
         sys.exit(f"{folder} exists. Name a new folder.")
-    _write_inputs(checkout, folder / "work")
-    (folder / "printed").mkdir()
-    _run("save_foreign", ["table.py"], checkout, folder)
+    if _SCRATCH.exists():
+        sys.exit(f"{_SCRATCH} exists. Wait for that recording, or remove it if it was cut short.")
+    _SCRATCH.mkdir()
+    (_SCRATCH / "printed").mkdir()
+    _write_inputs(checkout, _SCRATCH / "work")
+    _run("save_foreign", ["table.py"], checkout)
     for name, words in _commands().items():
-        _run(name, words, checkout, folder)
+        _run(name, words, checkout)
+    shutil.move(_SCRATCH, folder)
 
 
 def _commands() -> dict[str, list[str]]:
@@ -207,19 +214,19 @@ def _curves(is_even: bool) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _run(name: str, words: list[str], checkout: pathlib.Path, folder: pathlib.Path) -> None:
+def _run(name: str, words: list[str], checkout: pathlib.Path) -> None:
     xla_flags = "--xla_backend_optimization_level=0"  # tiny programs spend their time compiling
     if importlib.metadata.version("jax").startswith("0.10."):
         xla_flags += " --xla_cpu_use_fusion_emitters=false"
     environment = os.environ | {
         "PYTHONPATH": str(checkout),
-        "PLATEAU_JAX_CACHE": str(folder / "cache"),
+        "PLATEAU_JAX_CACHE": str(_SCRATCH / "cache"),
         "XLA_FLAGS": xla_flags,
     }
     started = time.monotonic()
     done = subprocess.run(
         [sys.executable, *words],
-        cwd=folder / "work",
+        cwd=_SCRATCH / "work",
         env=environment,
         capture_output=True,
         text=True,
@@ -230,7 +237,7 @@ def _run(name: str, words: list[str], checkout: pathlib.Path, folder: pathlib.Pa
         said = [line for line in said if line.startswith("Warning")]
     printed = f"Exit status {done.returncode}\n{done.stdout}{''.join(said)}"
     printed = printed.replace(str(checkout), "CHECKOUT")
-    (folder / "printed" / f"{name}.txt").write_text(printed)
+    (_SCRATCH / "printed" / f"{name}.txt").write_text(printed)
     print(f"{name}: status {done.returncode}, {time.monotonic() - started:.0f} s", flush=True)
 
 
@@ -265,7 +272,8 @@ def _files(folder: pathlib.Path) -> set[str]:
         name = path.relative_to(folder).as_posix()
         is_output = path.suffix in (".txt", ".json", ".jsonl", ".html", ".png")
         is_scratch = name.startswith("cache/xla/") or "commit_success" in name
-        if (is_output and not is_scratch) or name.endswith("manifest/metadata"):
+        is_manifest = path.name == "metadata" and "/resume/" not in name  # saves hold timings
+        if (is_output or is_manifest) and not is_scratch:
             names.add(name)
     return names
 
@@ -274,8 +282,8 @@ def _differences(name: str, old: pathlib.Path, new: pathlib.Path, added: set[str
     if name.endswith(".png"):
         is_same = (old / name).read_bytes() == (new / name).read_bytes()
         return [] if is_same else ["The figures differ."]
-    before = _read(old, name)
-    after = _read(new, name)
+    before = _read(old / name)
+    after = _read(new / name)
     if name.endswith((".json", "metadata")):
         kind = pathlib.Path(name).name
         return list(_changed_values(json.loads(before), json.loads(after), kind, added))
@@ -283,13 +291,10 @@ def _differences(name: str, old: pathlib.Path, new: pathlib.Path, added: set[str
     return [line for line in list(lines)[2:] if not line.startswith("@@")]
 
 
-def _read(folder: pathlib.Path, name: str) -> str:
+def _read(path: pathlib.Path) -> str:
     """Returns a file's text, without what differs from one recording to the next."""
-    text = (folder / name).read_text()
-    text = text.replace(str(folder), "FOLDER")
-    if folder.is_relative_to(pathlib.Path.home()):
-        text = text.replace(f"~/{folder.relative_to(pathlib.Path.home())}", "FOLDER")
-    if name.endswith((".txt", ".html")):
+    text = path.read_text()
+    if path.suffix in (".txt", ".html"):
         text = re.sub(r"base64,[\w+/=]+", "base64,", text)
         text = _TIMED_TABLE.sub("", _TIMING.sub("TIME", text))
     return text
