@@ -35,6 +35,9 @@ class _FlagTerms(Terms):
     def command(self, name: str) -> str:
         return "launch.report" if name == "pool" else f"launch.{name}"
 
+    def lever_list(self) -> str:
+        return "--arm=help"
+
 
 def _as_typed(value: Any) -> str:
     if isinstance(value, list | tuple):

@@ -2,8 +2,13 @@
 
 import shlex
 import sys
+import time
+from typing import Any
 
 from absl import flags
+
+from launch import _command
+from plateau_jax.engine.stopping import parse_duration
 
 PRESET = flags.DEFINE_string("preset", None, "small (the default) or paper, the post's size.")
 SEEDS = flags.DEFINE_string("seeds", None, "The seeds to train from scratch, as in 1,2,3.")
@@ -21,8 +26,17 @@ DRY_RUN = flags.DEFINE_bool(
 )
 
 
+def options() -> dict[str, Any]:
+    """Returns these flags as keyword arguments. The time limit covers the imports too."""
+    seconds_left = None
+    if TIME_LIMIT.value is not None:
+        spent = time.monotonic() - _command.STARTED
+        seconds_left = max(0.0, parse_duration(TIME_LIMIT.value) - spent)
+    return {"out": OUT.value, "time_limit": seconds_left, "dry_run": DRY_RUN.value}
+
+
 def suggest_paper_size() -> None:
-    """On a GPU the default preset is far below what the machine can do."""
+    """Points out that on a GPU the default preset is far below what the machine can do."""
     from plateau_jax import devices
 
     if not PRESET.value and not devices.is_cpu():

@@ -1,6 +1,7 @@
 """The flags of the commands that train one experiment. It imports no JAX."""
 
 from collections.abc import Callable
+from typing import Any
 
 from absl import flags
 
@@ -25,6 +26,17 @@ ARM = flags.DEFINE_multi_string(
 TENSORBOARD = flags.DEFINE_bool(
     "tensorboard", False, "Also write the curves for TensorBoard, under the run's tensorboard/."
 )
+
+
+def options() -> dict[str, Any]:
+    """Returns the flags that `train` and `branch_test` share, as keyword arguments."""
+    return _job.options() | {
+        "arms": ARM.value,
+        "experiment": EXPERIMENT.value,
+        "task": TASK.value,
+        "preset": _job.PRESET.value,
+        "tensorboard": TENSORBOARD.value,
+    }
 
 
 def run(main: Callable[[], None]) -> None:

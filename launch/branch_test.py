@@ -33,12 +33,8 @@ STOP = flags.DEFINE_string(
 
 def main() -> None:
     import plateau_jax as pj
-    from plateau_jax.commands.branch_test import preview_test, run_test
-    from plateau_jax.commands.spec import plan_test
-    from plateau_jax.engine.stopping import Stopper
 
     pj.setup()
-    stopper = Stopper(_job.TIME_LIMIT.value, started=_command.STARTED)
     shorthands = {
         "baseline.seeds": _job.SEEDS,
         "test.cap": CAP,
@@ -46,23 +42,16 @@ def main() -> None:
         "test.retention_floor": RETENTION_FLOOR,
         "test.stop": STOP,
     }
-    plan = plan_test(
+    if CHECKPOINT.value is None and _training.EXPERIMENT.value is None:
+        _job.suggest_paper_size()
+    test = pj.branch_test(
         CHECKPOINT.value,
-        _training.ARM.value,
-        experiment=_training.EXPERIMENT.value,
-        task=_training.TASK.value,
-        preset=_job.PRESET.value,
         settings=_command.settings(_job.SET, shorthands),
         orders=_command.number(ORDERS),
         first_order=_command.number(FIRST_ORDER),
-        out=_job.OUT.value,
+        **_training.options(),
     )
-    if plan.checkpoint is None and not plan.experiment.file:
-        _job.suggest_paper_size()
-    if _job.DRY_RUN.value:
-        print(preview_test(plan))
-    else:
-        print(run_test(plan, stopper, tensorboard=_training.TENSORBOARD.value))
+    print(test)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import os
 from absl import flags
 
 from launch import _command
+from plateau_jax.errors import UsageError
 
 OUT = flags.DEFINE_string(
     "out", None, "Where to write. Default: one run's own folder, or for many, one under runs/."
@@ -16,6 +17,10 @@ OUT = flags.DEFINE_string(
 
 
 def main(*runs: str) -> None:
+    if not runs:
+        raise UsageError(
+            "Name the runs to report, as in: python -m launch.report runs/screen/test_*"
+        )
     import plateau_jax as pj
 
     if len(runs) == 1 and OUT.value is None:

@@ -22,16 +22,17 @@ STOP = flags.DEFINE_string(
 
 def main() -> None:
     import plateau_jax as pj
-    from plateau_jax.engine.stopping import Stopper
-    from plateau_jax.paper.reproduce import Reproducing
 
     pj.setup()
-    stopper = Stopper(_job.TIME_LIMIT.value, started=_command.STARTED)
     shorthands = {"baseline.seeds": _job.SEEDS, "test.retention": RETENTION, "test.stop": STOP}
-    settings = _command.settings(_job.SET, shorthands)
-    campaign = Reproducing(STUDY.value, _job.PRESET.value or "small", settings, _job.OUT.value)
     _job.suggest_paper_size()
-    print(campaign.preview() if _job.DRY_RUN.value else campaign.run(stopper))
+    campaign = pj.reproduce(
+        STUDY.value,
+        preset=_job.PRESET.value or "small",
+        settings=_command.settings(_job.SET, shorthands),
+        **_job.options(),
+    )
+    print(campaign)
 
 
 if __name__ == "__main__":

@@ -22,28 +22,20 @@ EARLY_CHECK = flags.DEFINE_string(
 
 def main() -> None:
     import plateau_jax as pj
-    from plateau_jax.commands.arms import default_task, read_arms
-    from plateau_jax.commands.experiments import open_experiment
-    from plateau_jax.commands.train import Training
-    from plateau_jax.engine.stopping import Stopper
-    from plateau_jax.levers.base import FROM_SCRATCH
 
     pj.setup()
-    stopper = Stopper(_job.TIME_LIMIT.value, started=_command.STARTED)
-    settings = _command.settings(_job.SET, {"baseline.seeds": _job.SEEDS, "baseline.updates": CAP})
-    if _training.EXPERIMENT.value is not None:
-        experiment = open_experiment(_training.EXPERIMENT.value).override(settings)
-    else:
-        task = _training.TASK.value or default_task(read_arms(_training.ARM.value, FROM_SCRATCH))
-        experiment = pj.preset(task, _job.PRESET.value or "small", settings)
-    check = None if EARLY_CHECK.value is None else [*map(parse_value, EARLY_CHECK.value.split(","))]
-    training = Training(experiment, out=_job.OUT.value, arms=_training.ARM.value, early_check=check)
-    if not experiment.file:
+    early_check = None
+    if EARLY_CHECK.value is not None:
+        early_check = [parse_value(part) for part in EARLY_CHECK.value.split(",")]
+    shorthands = {"baseline.seeds": _job.SEEDS, "baseline.updates": CAP}
+    if _training.EXPERIMENT.value is None:
         _job.suggest_paper_size()
-    if _job.DRY_RUN.value:
-        print(training.preview())
-    else:
-        print(training.run(stopper, tensorboard=_training.TENSORBOARD.value))
+    run = pj.train(
+        settings=_command.settings(_job.SET, shorthands),
+        early_check=early_check,
+        **_training.options(),
+    )
+    print(run)
 
 
 if __name__ == "__main__":

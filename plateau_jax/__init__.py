@@ -22,7 +22,7 @@ _HOMES = {
     "check": "commands.check",
     "diagnose": "commands.diagnose",
     "judge": "commands.judge",
-    "load": "commands.runs",
+    "load": "loading",
     "muon": "optimizers",
     "pool": "commands.pool",
     "preset": "commands.presets",
@@ -67,12 +67,12 @@ if TYPE_CHECKING:
     from plateau_jax.commands.judge import judge
     from plateau_jax.commands.pool import pool
     from plateau_jax.commands.presets import preset
-    from plateau_jax.commands.runs import load
     from plateau_jax.commands.train import train
     from plateau_jax.devices import setup
     from plateau_jax.errors import Stopped, UsageError
     from plateau_jax.experiment import Experiment
     from plateau_jax.levers.base import Lever
+    from plateau_jax.loading import load
     from plateau_jax.models.base import Model
     from plateau_jax.models.tap import tap, tapped_attention
     from plateau_jax.models.transformer import Transformer

@@ -56,6 +56,9 @@ class Terms:
     def command(self, name: str) -> str:
         return f"pj.{name}"
 
+    def lever_list(self) -> str:
+        return "help(pj.levers)"
+
 
 _PYTHON = Terms()
 _terms = contextvars.ContextVar("terms", default=_PYTHON)
@@ -84,6 +87,11 @@ def spell_setting(path: str, value: Any) -> str:
 def spell_command(name: str) -> str:
     """Returns a public function as the caller knows it: `pj.pool`, or `launch.report`."""
     return _terms.get().command(name)
+
+
+def spell_lever_list() -> str:
+    """Returns where the caller can read about the levers."""
+    return _terms.get().lever_list()
 
 
 def printable(text: str) -> str:

@@ -101,7 +101,7 @@ class Experiment(Settings):
     optimizer: AdamW | optax.GradientTransformation
     batch_size: int = setting(64, at_least=1, at_most=65_536)
     _: dataclasses.KW_ONLY
-    learning_rate: float | Callable[..., Any] | None = setting(None, at_least=0)  # noqa: RUF009
+    learning_rate: float | Callable[..., Any] | None = setting(None, at_least=0)
     weight_decay: float | None = setting(None, at_least=0)
     accumulate: int = setting(1, at_least=1, added=True)
     evaluation: Evaluation = dataclasses.field(default_factory=Evaluation)

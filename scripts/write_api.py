@@ -22,6 +22,7 @@ from typing import Any
 import plateau_jax as pj
 from plateau_jax.commands import runs
 from plateau_jax.levers import arguments
+from plateau_jax.paper import reproduce
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "api.md"
 _INTRODUCTION = """# Python API
@@ -34,7 +35,10 @@ After `import plateau_jax as pj`, these are the public names, and the types that
 _HEADING = re.compile(r"^(Args|Attributes|Returns|Raises|Examples?|References?):\n", re.MULTILINE)
 # The other methods and properties of these classes are the engine's.
 _ONLY_THESE_METHODS = {
-    pj.Experiment: ("override",),
+    pj.Experiment: (
+        *("override", "describe", "init", "shapes", "hidden_matrices", "tapped_layers"),
+        *("row_length", "transform", "stated_rate"),
+    ),
     pj.Task: ("from_sampler", "from_rows", "from_npz"),
     pj.Model: ("from_functions", "from_linen", "from_nnx"),
     pj.Transformer: (),
@@ -45,7 +49,7 @@ def contents() -> dict[str, dict[str, Any]]:
     """Returns the functions and classes of each section, by the names that head them."""
     named = {f"pj.{name}": getattr(pj, name) for name in pj.__all__ if name != "levers"}
     lever = named.pop("pj.Lever")
-    results = [kind for kind in _classes_in(runs) if kind not in named.values()]
+    results = [*_classes_in(runs), *_classes_in(reproduce)]
     sections: dict[str, dict[str, Any]] = {
         "Functions": {name: item for name, item in named.items() if not inspect.isclass(item)},
         "Classes": {name: item for name, item in named.items() if inspect.isclass(item)},

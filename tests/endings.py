@@ -1,7 +1,9 @@
 """Made-up endings of branches, and the real verdict on them."""
 
-from plateau_jax.analysis.endings import BranchResult
-from plateau_jax.analysis.verdict import Judge
+from plateau_jax.analysis.conclude import Source, conclude
+from plateau_jax.analysis.curves import BranchId
+from plateau_jax.analysis.results import ArmInfo, BranchResult, Setup
+from plateau_jax.analysis.rules import Metric, Rules
 
 DIVERGED, CAP = "diverged", 20_000
 
@@ -20,7 +22,17 @@ def side(arm, endings):
     return [branch(order, ending) for order, ending in enumerate(endings, 1)]
 
 
+def judge_all(arms, control, floor=0.95, undelivered=None):
+    labels = ["fix", *(f"other_{number}" for number in range(1, len(arms)))]
+    endings = side("control", control)
+    for label, treated in zip(labels, arms, strict=True):
+        endings += side(label, treated)
+    setup = Setup(copy_level=0.1, arms=dict.fromkeys(labels, ArmInfo(not_delivered=undelivered)))
+    table = {BranchId(ending.arm, ending.order): ending for ending in endings}
+    retention = {"retention": 0} if floor is None else {"retention_floor": floor}
+    rules = Rules(Metric(0.1), every=1, **retention)
+    return conclude(Source({}, setup, table=table, copies={}), rules).verdicts
+
+
 def judge(treated, control, floor=0.95, undelivered=None, arms=1):
-    return Judge(0.55, floor, arms).verdict(
-        side("fix", treated), side("control", control), undelivered
-    )
+    return judge_all([treated] * arms, control, floor, undelivered)[0]

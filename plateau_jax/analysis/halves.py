@@ -1,26 +1,38 @@
-"""From a run's reads to its slow half, the controls on that answer, and the post's summaries.
+"""Finds which half of the lookup is slow, from the reads of a run's checkpoints.
 
+The match finds the right position in the row, and the copy path carries its value to the output.
 Shapes: C checkpoints, Y layers, H heads.
 """
 
 import dataclasses
-from collections.abc import Mapping
+import enum
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from plateau_jax.analysis.results import Word
 from plateau_jax.analysis.rules import ReadRule
 
-MATCH, COPY, UNCLEAR = "match", "copy", "unclear"
-TOO_EARLY = UNCLEAR, "it is too early to tell"
+
+class Half(Word):
+    """The half of the lookup that is slow."""
+
+    MATCH = enum.auto()
+    COPY = enum.auto()
+    UNCLEAR = enum.auto()
 
 
 class Reads(NamedTuple):
-    """Means over some questions. Leads are in logits, and attention in nats."""
+    """The reads of one checkpoint, as means over questions. Leads are in logits, attention in nats.
 
-    candidate_share: np.ndarray  # of predictions
-    ordinary_lead: np.ndarray
-    forced_lead: np.ndarray  # Y
+    A lead is how far a value's logit stands above the other candidates'. To force attention is to
+    put all of it on chosen positions.
+    """
+
+    candidate_share: np.ndarray  # of predictions that are some value of the row
+    ordinary_lead: np.ndarray  # the answer's, with nothing forced
+    forced_lead: np.ndarray  # Y; the answer's, forced onto its source
     wrong_lead: np.ndarray  # Y; a wrong value's, forced onto that value
     keys_lead: np.ndarray  # Y; the answer's, forced onto what is no candidate
     scaled_lead: np.ndarray  # Y; the forced lead over the spread of the candidates' logits
@@ -29,26 +41,96 @@ class Reads(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """The layer and the head are chosen on other rows than those reported."""
+    """Reads on two sets of rows, so that the layer and head are not chosen on those reported."""
 
     reported: Reads
     choosing: Reads
 
 
-class Control(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class ReadControl:
+    """One check that the forced lead really measures copying.
+
+    Attributes:
+        name: What was measured.
+        found: Its value.
+        wanted: What it should be, in words.
+        holds: Whether it was. None if there is no lead to doubt.
+    """
+
     name: str
     found: float
     wanted: str
-    holds: bool | None  # None if there is no lead to doubt
+    holds: bool | None
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointReads:
+    """The reads of one checkpoint, in the chosen layer and the best head.
+
+    Attributes:
+        update: The checkpoint's update.
+        candidate_share: The share of predictions that are some value of the row.
+        ordinary_lead: How far the answer's logit stands above the other candidates'.
+        forced_lead: The same, with attention forced onto the answer's source.
+        wrong_lead: A wrong value's lead, with attention forced onto that value.
+        keys_lead: The answer's lead, with attention forced onto what is no candidate.
+        scaled_lead: The forced lead over the spread of the candidates' logits.
+        match: Attention on the answer's source against any other position, in nats.
+        preference: The same, against the other candidates alone.
+        layers: For each layer, those reads that depend on it, with a list for the heads.
+    """
+
+    update: int
+    candidate_share: float
+    ordinary_lead: float
+    forced_lead: float
+    wrong_lead: float
+    keys_lead: float
+    scaled_lead: float
+    match: float
+    preference: float
+    layers: Sequence[Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class RunReads:
+    """One run's reads on one kind of question. A figure that its curve cannot give is None.
+
+    Attributes:
+        layer: The layer in which forcing did most.
+        compared: The first and last update at which the halves are compared.
+        controls: The checks on the forced lead.
+        forced_lead_at_start: The forced lead where the plateau starts.
+        forced_lead_at_midpoint: The same, midway from there to takeoff.
+        forced_lead_at_takeoff: The same, at takeoff.
+        rank_correlation: Spearman's, of the forced lead with time on the plateau.
+        early_share: The share of the match's rise that came in the plateau's first half.
+        late_share: The share that came just before takeoff.
+        checkpoints: The reads of each checkpoint.
+    """
+
+    layer: int
+    compared: Sequence[int]
+    controls: Sequence[ReadControl]
+    forced_lead_at_start: float | None
+    forced_lead_at_midpoint: float | None
+    forced_lead_at_takeoff: float | None
+    rank_correlation: float | None
+    early_share: float | None
+    late_share: float | None
+    checkpoints: Sequence[CheckpointReads]
 
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """One run's reads of one kind of question, in its chosen layer and best heads.
+    """One run's reads on one kind of question, as arrays over its checkpoints.
 
     Attributes:
-        every: The reported reads of every layer and head, stacked by checkpoint.
-        chosen: One number a checkpoint, for each read.
+        updates: Those of the checkpoints.
+        layer: The layer in which forcing did most.
+        every: The reported reads of every layer and head.
+        chosen: Those of that layer, and of the best head.
         stuck: The indices of the checkpoints on which the halves are compared.
     """
 
@@ -60,17 +142,16 @@ class Trace:
 
     @classmethod
     def of(cls, readings: Mapping[int, Reading], stuck: tuple[int, int]) -> "Trace":
-        """`readings` are by update, in order."""
+        """Stacks readings that are given by update. `stuck` is the stretch to compare on."""
         updates = np.array(list(readings))
-        every, choosing = (
-            Reads(*map(np.stack, zip(*side, strict=True)))
-            for side in zip(*readings.values(), strict=True)
-        )
+        every = _stack([reading.reported for reading in readings.values()])
+        choosing = _stack([reading.choosing for reading in readings.values()])
         inside = np.flatnonzero((stuck[0] <= updates) & (updates <= stuck[1]))
         if not inside.size:
             inside = np.abs(updates - np.mean(stuck)).argmin(keepdims=True)
         # The sum cancels what the model would answer anyway, and keeps what forcing did.
-        layer = int((choosing.forced_lead + choosing.wrong_lead)[inside].mean(axis=0).argmax())
+        effect_CxY = choosing.forced_lead + choosing.wrong_lead
+        layer = int(effect_CxY[inside].mean(axis=0).argmax())
 
         def choose(values: np.ndarray, guide: np.ndarray) -> np.ndarray:
             if values.ndim < 3:
@@ -81,88 +162,112 @@ class Trace:
         return cls(updates, layer, every, Reads(*map(choose, every, choosing)), inside)
 
     def ends(self, name: str) -> tuple[float, float]:
-        """A read at the first and the last of the stuck checkpoints."""
+        """Returns a read at the first and the last of the stuck checkpoints."""
         first, last = getattr(self.chosen, name)[self.stuck[[0, -1]]]
         return float(first), float(last)
 
     def at(self, name: str, update: float | None) -> float | None:
-        """A read at any update between two checkpoints, by linear interpolation."""
+        """Returns a read at any update between two checkpoints, by linear interpolation."""
         if update is None or not self.updates[0] <= update <= self.updates[-1]:
             return None
         return float(np.interp(update, self.updates, getattr(self.chosen, name)))
 
 
-def check_controls(trace: Trace, rule: ReadRule) -> list[Control]:
-    """Whether the forced lead measures copying, at the last stuck checkpoint."""
-    first, forced = trace.ends("forced_lead")
-    slack = max(rule.tolerance * abs(forced), rule.least_slack)
-    wrong = trace.ends("wrong_lead")[1]
-    gain = trace.ends("keys_lead")[1] - max(trace.ends("ordinary_lead")[1], 0)
-    was, scaled = trace.ends("scaled_lead")
-    if first >= rule.ready:  # it was ready all along, so nothing rests on a rise
-        spread = Control("scaled lead", scaled, "at least 1", scaled >= 1)
-    else:
-        holds = scaled > 1.01 * was if _is_working((first, forced), rule) else None
-        spread = Control("scaled lead", scaled, f"over its first {was:.2f}", holds)
-    near = f"within {slack:.2f} of {forced:.2f}"
-    return [
-        Control("wrong value's lead", wrong, near, abs(wrong - forced) <= slack),
-        Control("gain from keys", gain, f"at most {slack:.2f}", gain <= slack),
-        spread,
-    ]
-
-
-def slow_half(trace: Trace, rule: ReadRule) -> tuple[str, str]:
-    """The slow half and the figures, unless a control fails."""
-    if failed := [c for c in check_controls(trace, rule) if c.holds is False]:
+def slow_half(trace: Trace, rule: ReadRule) -> tuple[Half, str]:
+    """Returns the slow half and the figures behind it. It is unclear if a control fails."""
+    failed = [control for control in check_controls(trace, rule) if control.holds is False]
+    if failed:
         doubts = "; ".join(f"the {c.name} is {c.found:.2f}, not {c.wanted}" for c in failed)
-        return UNCLEAR, f"the forced read cannot be trusted: {doubts}"
+        return Half.UNCLEAR, f"the forced read cannot be trusted: {doubts}"
     return compare_halves(trace.ends("forced_lead"), trace.ends("preference"), rule)
 
 
 def compare_halves(
     copy: tuple[float, float], match: tuple[float, float], rule: ReadRule
-) -> tuple[str, str]:
-    """From each read's first and last value: the half that does not work while the other does."""
+) -> tuple[Half, str]:
+    """Returns the half that does not work while the other does, from each read's two ends."""
     figures = (
         f"the copy path {_describe(copy, rule)} logits of forced lead), and "
         f"the match {_describe(match, rule)} nats of preference)"
     )
     if _is_working(copy, rule) == _is_working(match, rule):
-        return UNCLEAR, figures
-    return MATCH if _is_working(copy, rule) else COPY, figures
+        return Half.UNCLEAR, figures
+    return Half.MATCH if _is_working(copy, rule) else Half.COPY, figures
 
 
-def post_summaries(
-    trace: Trace, start: int | None, takeoff: int | None, last_stretch: float
-) -> dict[str, Any]:
-    """The post's figures for a plateau that runs from `start` to `takeoff`."""
+def check_controls(trace: Trace, rule: ReadRule) -> list[ReadControl]:
+    """Checks that the forced lead measures copying, at the last stuck checkpoint."""
+    first, forced = trace.ends("forced_lead")
+    slack = max(rule.tolerance * abs(forced), rule.least_slack)
+    wrong = trace.ends("wrong_lead")[1]
+    gain = trace.ends("keys_lead")[1] - max(trace.ends("ordinary_lead")[1], 0)
+    first_scaled, scaled = trace.ends("scaled_lead")
+    if first >= rule.ready:  # it was ready all along, so nothing rests on a rise
+        spread = ReadControl("scaled lead", scaled, "at least 1", scaled >= 1)
+    else:
+        holds = scaled > 1.01 * first_scaled if _is_working((first, forced), rule) else None
+        spread = ReadControl("scaled lead", scaled, f"over its first {first_scaled:.2f}", holds)
+    near = f"within {slack:.2f} of {forced:.2f}"
+    return [
+        ReadControl("wrong value's lead", wrong, near, abs(wrong - forced) <= slack),
+        ReadControl("gain from keys", gain, f"at most {slack:.2f}", gain <= slack),
+        spread,
+    ]
+
+
+def summarise_reads(
+    trace: Trace, rule: ReadRule, start: int | None, takeoff: int | None, last_stretch: float
+) -> RunReads:
+    """Returns the reads with the post's figures, for a plateau from `start` to `takeoff`."""
     middle = None if start is None or takeoff is None else (start + takeoff) / 2
-    marks = {"start": start, "midpoint": middle, "takeoff": takeoff}
-    summaries = {f"forced_lead_at_{name}": trace.at("forced_lead", u) for name, u in marks.items()}
-    leads = trace.chosen.forced_lead[trace.stuck]
-    summaries["rank_correlation"] = None if start is None else _rank_correlation(leads)
-    summaries["early_share"] = summaries["late_share"] = None
-    first, halfway, last = (trace.at("match", update) for update in marks.values())
+    early_share = late_share = None
+    first, halfway, last = (trace.at("match", update) for update in (start, middle, takeoff))
     if start and takeoff and first is not None and halfway is not None and last and last > first:
         shortly_before = trace.at("match", max(start, takeoff - last_stretch)) or 0.0
-        summaries["early_share"] = (halfway - first) / (last - first)
-        summaries["late_share"] = (last - shortly_before) / (last - first)
-    return summaries
+        early_share = (halfway - first) / (last - first)
+        late_share = (last - shortly_before) / (last - first)
+    leads = trace.chosen.forced_lead[trace.stuck]
+    return RunReads(
+        layer=trace.layer,
+        compared=trace.updates[trace.stuck[[0, -1]]].tolist(),
+        controls=check_controls(trace, rule),
+        forced_lead_at_start=trace.at("forced_lead", start),
+        forced_lead_at_midpoint=trace.at("forced_lead", middle),
+        forced_lead_at_takeoff=trace.at("forced_lead", takeoff),
+        rank_correlation=None if start is None else _rank_correlation(leads),
+        early_share=early_share,
+        late_share=late_share,
+        checkpoints=[_checkpoint_reads(trace, index) for index in range(len(trace.updates))],
+    )
+
+
+def _checkpoint_reads(trace: Trace, index: int) -> CheckpointReads:
+    chosen = {name: read[index].item() for name, read in trace.chosen._asdict().items()}
+    by_layer = {name: read[index] for name, read in trace.every._asdict().items() if read.ndim > 1}
+    layers = []
+    for layer in range(trace.every.match.shape[1]):
+        layers.append({name: read[layer].tolist() for name, read in by_layer.items()})
+    return CheckpointReads(update=int(trace.updates[index]), **chosen, layers=layers)
+
+
+def _stack(reads: Sequence[Reads]) -> Reads:
+    return Reads(*map(np.stack, zip(*reads, strict=True)))
 
 
 def _is_working(ends: tuple[float, float], rule: ReadRule) -> bool:
-    return ends[1] >= rule.ready or ends[1] - ends[0] >= rule.moving
+    first, last = ends
+    return last >= rule.ready or last - first >= rule.moving
 
 
 def _describe(ends: tuple[float, float], rule: ReadRule) -> str:
     first, last = ends
     word = "ready" if last >= rule.ready else "moving" if _is_working(ends, rule) else "unready"
-    return f"is {word} ({f'{first:z.2f} to ' if first != last else ''}{last:z.2f}"
+    rise = f"{first:z.2f} to " if first != last else ""
+    return f"is {word} ({rise}{last:z.2f}"
 
 
 def _rank_correlation(values: np.ndarray) -> float | None:
-    """Spearman's, against the values' own order. Two points would always give 1 or -1."""
+    """Returns Spearman's, against the values' own order. Two points would always give 1 or -1."""
     ranks = np.sign(values[:, None] - values).sum(axis=1)
     if len(values) < 3 or not ranks.any():
         return None

@@ -1,12 +1,18 @@
-"""The settings of the method, as opposed to those of a task or a model."""
+"""The method's settings, and the rules of a test that follow from them."""
 
 import dataclasses
+import math
 from typing import Literal, NamedTuple
 
-from plateau_jax.analysis.curves import Curve, find_takeoff
+import numpy as np
+
+from plateau_jax.analysis.curves import RETENTION, TRAINING, TREATMENT, Curve
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError
 
+ALPHA = 0.05  # the largest p that passes
+FEWEST_BRANCHES = 3  # with fewer on both sides, p cannot reach ALPHA
+BRANCHES_PER_MISS = 5  # one treated branch in so many may miss the retention check
 MOST_UPDATES = 100_000_000  # several of these must add up within an int32
 MOST_BRANCHES = 1024
 MOST_ORDERS = 100  # of one arm, for the exact p
@@ -15,7 +21,13 @@ MOST_INPUT_BYTES = 2 * 10**9  # of all logs, or of unpacked rows
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation(Settings):
-    """Every `every` updates, on `rows` fixed rows. Takeoff needs `hold` good ones in a row."""
+    """How a run is evaluated.
+
+    Attributes:
+        every: The updates between two evaluations.
+        rows: How many fixed rows each evaluation scores.
+        hold: How many evaluations in a row must be above the threshold to make a takeoff.
+    """
 
     every: int = setting(250, at_least=1, at_most=MOST_UPDATES)
     rows: int = setting(512, at_least=1, at_most=65_536)
@@ -24,7 +36,14 @@ class Evaluation(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Baseline(Settings):
-    """Training from scratch, and the update that a test prefers to branch from."""
+    """Training from scratch.
+
+    Attributes:
+        seeds: One run is trained for each.
+        updates: The length of each run.
+        checkpoint_every: The updates between two checkpoints.
+        branch_at: The update that a test prefers to branch from.
+    """
 
     seeds: tuple[int, ...] = setting((1, 2, 3), at_least=0, at_most=2**31 - 1)
     updates: int = setting(10_000, at_least=1, at_most=MOST_UPDATES)
@@ -117,87 +136,133 @@ class Branching(Settings):
     stop: Literal["finished", "decided"] = "finished"
 
 
-TRAINING, TREATMENT, RETENTION = "training", "treatment", "retention"
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """The measurement that decides takeoff.
+
+    Attributes:
+        stuck: Its value on the plateau. None for a table of takeoff times, which needs none.
+        goal: Its value once the task is learned.
+        name: Its column in a curve.
+    """
+
+    stuck: float | None
+    goal: float = 1.0
+    name: str = "accuracy"
+
+    @classmethod
+    def with_threshold(cls, threshold: float | None) -> "Metric":
+        """Returns the accuracy whose threshold a stored result records."""
+        return cls(stuck=None if threshold is None else 2 * threshold - 1)
+
+    @property
+    def threshold(self) -> float:
+        """The value that takeoff must pass: midway from the stuck level to the goal."""
+        return 0.0 if self.stuck is None else (self.stuck + self.goal) / 2
+
+    def is_past(self, curve: Curve) -> np.ndarray:
+        """Marks the evaluations that are past the threshold."""
+        return curve[self.name] > self.threshold
 
 
 class Leg(NamedTuple):
-    """The stretch up to a branch's next evaluation."""
+    """What a branch does next: it trains in this phase until its next evaluation."""
 
     phase: str
     until: int
     latest_end: int  # if nothing ends the branch sooner; for the ETA
 
 
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """The rules of one test, wherever its curves come from. They hold for the controls too.
+
+    A branch is treated until a confirmed takeoff or the cap. Then its levers go off for the
+    retention check.
+
+    Attributes:
+        metric: What decides takeoff.
+        hold: How many evaluations in a row past the threshold make a takeoff.
+        every: The updates between evaluations. None if another loop chose when to evaluate.
+        cap: A takeoff must start by this update.
+        retention: The length of the retention check: 0 for none, and None if it is unknown.
+        retention_floor: The accuracy that a treated branch must end at.
+        stops_when_decided: Whether an arm ends once nothing can change its outcome.
+        accumulates: How many updates make one step of the optimizer.
+    """
+
+    metric: Metric
+    hold: int = Evaluation.hold
+    every: int | None = None
+    cap: float = math.inf
+    retention: int | None = None
+    retention_floor: float = Branching.retention_floor
+    stops_when_decided: bool = False
+    accumulates: int = 1
+
+    @classmethod
+    def from_settings(
+        cls, metric: Metric, evaluation: Evaluation, test: Branching, accumulates: int = 1
+    ) -> "Rules":
+        """Returns the rules of a test that we run."""
+        return cls(
+            metric,
+            hold=evaluation.hold,
+            every=evaluation.every,
+            cap=test.cap,
+            retention=test.retention,
+            retention_floor=test.retention_floor,
+            stops_when_decided=test.stop == "decided",
+            accumulates=accumulates,
+        )
+
+    def treatment_end(self, curve: Curve) -> int | None:
+        """Returns the update at which the levers go off, or None if that is still to come."""
+        streak = 0
+        for update, is_past in zip(curve.updates, self.metric.is_past(curve), strict=True):
+            streak = streak + 1 if is_past else 0
+            # A streak that is open at the cap runs until it is confirmed or broken.
+            if streak == self.hold or (streak == 0 and update >= self.cap):
+                return int(update)
+        return None
+
+    def next_leg(self, curve: Curve) -> Leg | None:
+        """Returns what a branch does next, or None if it has ended.
+
+        This depends on the curve alone, so a resumed test does what an unbroken one would.
+        """
+        if self.every is None:
+            return None  # we cannot continue another loop's branch
+        retention = self.retention or 0
+        end = self.treatment_end(curve)
+        if end is not None:
+            return _leg(curve, RETENTION, self.every, end + retention, end + retention)
+        now = curve.records[-1]["update"] if curve else 0
+        stop = int(self.cap) if now < self.cap else now + self.every
+        return _leg(curve, TREATMENT, self.every, stop, stop + retention)
+
+
 def training_leg(
     curve: Curve, every: int, length: int, check: EarlyCheck | None = None
 ) -> Leg | None:
-    """A run from scratch goes to its length, takeoff or not. None means that it has ended."""
-    return None if has_missed(curve, check) else _leg(curve, TRAINING, every, length, length)
+    """Returns what a run from scratch does next. It goes to its length, takeoff or not."""
+    if has_missed(curve, check):
+        return None
+    return _leg(curve, TRAINING, every, length, length)
 
 
 def has_missed(curve: Curve, check: EarlyCheck | None) -> bool:
-    """Whether the curve has come to the check's update and never reached its floor."""
+    """Says whether a run has come to the early check's update without ever reaching its floor."""
     if check is None or curve.diverged or check.update not in curve.updates:
         return False
     return not (curve.until(check.update)[check.metric] >= check.floor).any()
 
 
-@dataclasses.dataclass(frozen=True)
-class Phases:
-    """Treatment until a confirmed takeoff or the cap, then retention. Controls get the same."""
-
-    threshold: float
-    evaluation: Evaluation
-    test: Branching
-
-    def treatment_end(self, curve: Curve) -> int | None:
-        """The update at which the levers go off, once the curve has reached it."""
-        streak = 0
-        for update, accuracy in zip(curve.updates, curve["accuracy"], strict=True):
-            streak = streak + 1 if accuracy > self.threshold else 0
-            # A streak that is open at the cap runs until it is confirmed or broken.
-            if streak == self.evaluation.hold or (streak == 0 and update >= self.test.cap):
-                return int(update)
-        return None
-
-    def takeoff(self, curve: Curve) -> int | None:
-        """The confirmed takeoff. A rise during retention is none."""
-        end = self.treatment_end(curve)
-        if end is None:
-            return None
-        return find_takeoff(curve.until(end), self.threshold, self.evaluation.hold)
-
-    def waited(self, curve: Curve) -> int:
-        """The takeoff, or with none, the update that it cannot come before."""
-        if (takeoff := self.takeoff(curve)) is not None:
-            return takeoff
-        treatment = curve.until(self.treatment_end(curve) or self.test.cap)
-        low = treatment.updates[~(treatment["accuracy"] > self.threshold)]
-        return int(low.max(initial=0))
-
-    def fall(self, curve: Curve) -> int | None:
-        """The first evaluation after takeoff that is not above the threshold."""
-        takeoff = self.takeoff(curve)
-        if takeoff is None:
-            return None
-        fallen = curve.updates[(curve.updates > takeoff) & (curve["accuracy"] <= self.threshold)]
-        return int(fallen[0]) if fallen.size else None
-
-    def next_leg(self, curve: Curve) -> Leg | None:
-        """None means that the branch has ended."""
-        every, cap, retention = self.evaluation.every, self.test.cap, self.test.retention
-        end = self.treatment_end(curve)
-        if end is not None:
-            return _leg(curve, RETENTION, every, end + retention, end + retention)
-        now = curve.records[-1]["update"] if curve else 0
-        stop = cap if now < cap else now + every
-        return _leg(curve, TREATMENT, every, stop, stop + retention)
-
-
 def _leg(curve: Curve, phase: str, every: int, stop: int, latest_end: int) -> Leg | None:
     if not curve:
-        return Leg(phase, 0, latest_end)
+        return Leg(phase, 0, latest_end)  # the evaluation before any training
     now = curve.records[-1]["update"]
     if curve.diverged or now >= stop:
         return None
-    return Leg(phase, min(stop, (now // every + 1) * every), latest_end)
+    next_on_grid = (now // every + 1) * every
+    return Leg(phase, min(stop, next_on_grid), latest_end)

@@ -1,183 +1,275 @@
-"""The playbook's first step: from a curve alone, where a run has got to."""
+"""Says where a run stands: before the plateau, on it, or past it.
+
+`classify` holds the rules. Checkpoints, seeds, logs and branches all go through it.
+"""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.curves import TRAIN_LOSS, Curve, find_takeoff
-from plateau_jax.analysis.plateau import BEFORE, ON, TOOK_OFF, Plateau
+from plateau_jax.analysis.curves import TRAIN_LOSS, Curve, Record, updates_stood_still
+from plateau_jax.analysis.plateau import Plateau
+from plateau_jax.analysis.results import State
+from plateau_jax.analysis.rules import Metric, PlateauRule, Rules
+from plateau_jax.analysis.takeoff import find_takeoff
 
-SECOND_LEVEL, OTHER = "second_level", "other"
-_MOST_EVALUATIONS = 200
+# Over the first third of its wait, a steady rise covers a third of the way to the threshold.
+_EARLY_SHARE = 1 / 3
+_MOST_OF_THE_WAY = 0.3
+_CLEAR_RISE = 0.25  # of the way
+
+
+class Standing(NamedTuple):
+    """Where a run stands, and the figures that say so."""
+
+    state: State
+    reason: str
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
-    """Where a curve ends, and the updates at which it passed each mark on the way.
+class Context:
+    """What is known of a curve besides its values.
 
     Attributes:
-        state: `before_plateau`, `on_plateau`, `second_level`, `took_off` or `other`.
-        reason: The figures that say so.
-        stuck: The first and last update of the stretch on which the two halves are compared.
-        was_stopped: By an early check.
-        memorising: Its training loss falls, and evaluation does not follow.
+        metric: What decides takeoff.
+        takeoff: The update at which it took off, if it did.
+        checkpoint: The update of a checkpoint to classify. Default: the curve's end.
+        began: For a branch of a test, the state of its checkpoint.
+        expected_by: For a run from scratch, the update by which its loss should have fallen.
+        is_log: Whether another loop logged it, so it may begin late or have no loss.
     """
 
-    state: str
-    reason: str
-    stuck: tuple[int, int]
-    loss_flat_from: int | None = None
-    plateau_start: int | None = None
-    takeoff: int | None = None
-    second_level_from: int | None = None
-    was_stopped: bool = False
-    memorising: bool = False
+    metric: Metric
+    takeoff: int | None
+    checkpoint: int | None = None
+    began: State | None = None
+    expected_by: float = math.inf
+    is_log: bool = False
 
 
-def stage_of_seed(plateau: Plateau, curve: Curve, expected_by: int) -> Stage:
-    """A run from scratch, whose loss should have fallen by the update `expected_by`."""
-    line = plateau.summarise(curve)
-    stuck = _short_of_takeoff(plateau, curve, line["loss_flat_from"], expected_by)
-    return _stage(plateau, curve, line, stuck)
+def classify(curve: Curve, plateau: Plateau, context: Context) -> Standing:
+    """Returns where a run stands at the end of its curve, or at a checkpoint."""
+    so_far = curve if context.checkpoint is None else curve.until(context.checkpoint)
+    past = _past_the_plateau(so_far, plateau, context)
+    if past:
+        return past
+    if context.began is not None:
+        return _by_its_start(so_far, plateau, context.began)
+    if context.is_log and not _loss_tells(so_far, plateau):
+        return _by_accuracy(so_far, plateau)
+    return _bad_loss(so_far, plateau, context) or _by_flat_loss(curve, so_far, plateau, context)
 
 
-def stage_of_log(plateau: Plateau, curve: Curve) -> Stage:
-    """A run from elsewhere, which may have no loss, may begin late, and may be logged densely."""
-    takeoff = find_takeoff(curve, plateau.threshold, plateau.hold)
-    # Any three evaluations that are close enough together look flat.
-    stride = math.ceil(len(curve) / _MOST_EVALUATIONS)
-    curve = Curve((*curve.records[:-1:stride], curve.records[-1]))
-    line, loss = plateau.summarise(curve) | {"takeoff": takeoff}, curve["loss"]
-    if np.ptp(loss) == 0 or abs(loss[-1] - loss[0]) > plateau.rule.least_fall * loss[0]:
-        stuck = _short_of_takeoff(plateau, curve, line["loss_flat_from"], math.inf)
-    else:
-        stuck = _by_accuracy_alone(plateau, curve)
-    return _stage(plateau, curve, line, stuck)
+def classify_checkpoint(curve: Curve, plateau: Plateau, update: int) -> Standing:
+    """Returns where a run from scratch stood at one of its evaluations."""
+    takeoff = find_takeoff(curve, plateau.metric, plateau.hold, by=update)
+    state, reason = classify(curve, plateau, Context(plateau.metric, takeoff, checkpoint=update))
+    # A run whose loss has gone wrong has not reached the plateau either.
+    return Standing(State.BEFORE_PLATEAU if state == State.OTHER else state, reason)
 
 
-def _stage(
-    plateau: Plateau, curve: Curve, line: dict[str, Any], short_of_takeoff: tuple[str, str]
-) -> Stage:
-    end, second = int(curve.updates[-1]), _second_level(plateau, curve)
-    marks: dict[str, Any] = {k: line[k] for k in ("loss_flat_from", "plateau_start", "takeoff")}
-    start: int | None = max(line["loss_flat_from"] or 0, line["plateau_start"] or 0)
-    if line["loss_flat_from"] is None and np.isfinite(curve["loss"]).any():
-        start = None
-    past = _past_the_plateau(plateau, curve, plateau.threshold, line["takeoff"], second)
-    state, reason = past or short_of_takeoff
-    marks["memorising"] = reason == plateau.memorising(curve)
-    if state == SECOND_LEVEL and second:
-        stuck = second[0], end
-    elif start is None:
-        stuck = end, end
-    else:
-        # Both halves rise as a run leaves the plateau, so only its first half tells them apart.
-        stuck = start, end if state == ON else (start + (line["takeoff"] or end)) // 2
-    return Stage(state, reason, stuck, **marks, second_level_from=second and second[0])
+def choose_checkpoint(
+    curves: Mapping[int, Curve], plateau: Plateau, saved: Iterable[tuple[int, int]], preferred: int
+) -> tuple[int, int] | None:
+    """Returns the (seed, update) among `saved` to branch from, if any is on the plateau.
 
+    The preferred update comes first, then earlier ones from the latest, then later ones.
+    At each update the lowest seed wins.
+    """
 
-def stage_of_branch(
-    plateau: Plateau, curve: Curve, threshold: float, takeoff: int | None, began: str
-) -> Stage:
-    """A branch of a test, whose branch point was in the state `began`."""
-    second, loss = _second_level(plateau, curve), curve["loss"]
-    if past := _past_the_plateau(plateau, curve, threshold, takeoff, second):
-        state, reason = past
-    elif loss[-1] > (1 + plateau.rule.least_fall) * loss[0]:
-        state, reason = OTHER, f"its loss rose from {loss[0]:.3g} to {loss[-1]:.3g}"
-    elif began == BEFORE:
-        state, reason = BEFORE, "its branch point had not reached the plateau"
-    elif unmet := plateau.unmet(curve.records[-1]):
-        state, reason = OTHER, unmet
-    else:
-        state, reason = ON, plateau.beside_levels(curve["accuracy"][-1])
-    stuck, memorising = (0, int(curve.updates[-1])), reason == plateau.memorising(curve)
-    marks: dict[str, Any] = {"takeoff": takeoff, "second_level_from": second and second[0]}
-    return Stage(state, reason, stuck, **marks, memorising=memorising)
+    def rank(checkpoint: tuple[int, int]) -> tuple[bool, int, int]:
+        seed, update = checkpoint
+        return update > preferred, abs(update - preferred), seed
 
-
-def _past_the_plateau(
-    plateau: Plateau,
-    curve: Curve,
-    threshold: float,
-    takeoff: int | None,
-    second: tuple[int, int] | None,
-) -> tuple[str, str] | None:
-    """The state and its reason, if the curve ends anywhere beyond the plateau."""
-    end, accuracy = curve.updates[-1], curve["accuracy"][-1]
-    now = f"accuracy is {accuracy:.3f}"
-    if curve.diverged:
-        return OTHER, f"it diverged by update {end:,}"
-    if takeoff is not None and accuracy <= threshold:
-        return OTHER, f"it took off at update {takeoff:,} and fell back: {now}"
-    if accuracy <= threshold and (memorising := plateau.memorising(curve)):
-        return OTHER, memorising
-    if second and second[1] == end:
-        return SECOND_LEVEL, f"{now}, and has not moved since update {second[0]:,}"
-    if takeoff is not None:
-        return TOOK_OFF, f"it passed {threshold:.3f} at update {takeoff:,}, and {now}"
-    if accuracy > threshold:
-        return TOOK_OFF, f"{now}, above {threshold:.3f}, though no takeoff was confirmed"
-    if accuracy > plateau.ceiling and end >= plateau.ordinary_from:
-        more = f"more than {plateau.explained} ({plateau.ceiling:.3f})"
-        return OTHER, f"{now}, {more}: it may be leaving the plateau"
+    for seed, update in sorted(saved, key=rank):
+        if classify_checkpoint(curves[seed], plateau, update).state == State.ON_PLATEAU:
+            return seed, update
     return None
 
 
-def _short_of_takeoff(
-    plateau: Plateau, curve: Curve, flat_from: int | None, expected_by: float
-) -> tuple[str, str]:
-    loss, end, least = curve["loss"], int(curve.updates[-1]), plateau.rule.least_fall
-    if len(curve) > 1 and np.ptp(loss) == 0:
-        return OTHER, f"its loss has never moved from {loss[0]:.3g}, as at a learning rate of zero"
-    # During a curriculum the evaluation loss may rise while training goes well.
-    latest = np.fmin(loss[-1], curve[TRAIN_LOSS][-1])
-    if latest > (1 + least) * loss[0]:
-        return OTHER, f"its loss rose from {loss[0]:.3g} to {loss[-1]:.3g}: training is unstable"
-    if latest > (1 - least) * loss[0] and end >= expected_by:
-        return OTHER, f"its loss is {loss[-1]:.3g}, hardly under its first {loss[0]:.3g}"
-    state, reason = plateau.standing(curve, end)
-    if state == ON:
-        return state, reason
-    if flat_from is None or plateau.unmet(curve.records[-1]):
-        return BEFORE, reason
-    if plateau.is_flat(curve)[-plateau.rule.window :].any():  # one stray evaluation ends nothing
-        return ON, f"its loss went flat at update {flat_from:,}, and " + plateau.beside_levels(
-            curve["accuracy"][-1]
+def _past_the_plateau(curve: Curve, plateau: Plateau, context: Context) -> Standing | None:
+    end = curve.updates[-1]
+    accuracy = curve["accuracy"][-1]
+    now = f"accuracy is {accuracy:.3f}"
+    takeoff, threshold = context.takeoff, context.metric.threshold
+    is_low = accuracy <= threshold
+    if curve.diverged:
+        return Standing(State.DIVERGED, f"it diverged by update {end:,}")
+    if takeoff is not None and context.checkpoint is not None:  # whatever came of it since
+        return Standing(State.TOOK_OFF, f"it took off at update {takeoff:,}")
+    if takeoff is not None and is_low:
+        return Standing(State.OTHER, f"it took off at update {takeoff:,} and fell back: {now}")
+    if is_low and plateau.is_memorising(curve):
+        return Standing(
+            State.MEMORISING,
+            f"it is memorising its rows: the training loss has fallen to "
+            f"{curve[TRAIN_LOSS][-1]:.2f}, while the evaluation loss is {curve['loss'][-1]:.2f} "
+            f"and accuracy {accuracy:.3f}",
         )
-    return OTHER, f"its loss went flat at update {flat_from:,}, and is moving again"
+    second = plateau.find_second_level(curve) if context.checkpoint is None else None
+    if second and second[1] == end:
+        return Standing(State.SECOND_LEVEL, f"{now}, and has not moved since update {second[0]:,}")
+    if takeoff is not None:
+        reason = f"it passed {threshold:.3f} at update {takeoff:,}, and {now}"
+        return Standing(State.TOOK_OFF, reason)
+    if accuracy > threshold:
+        reason = f"{now}, above {threshold:.3f}, though no takeoff was confirmed"
+        return Standing(State.TOOK_OFF, reason)
+    if accuracy > plateau.ceiling and end >= plateau.ordinary_from:
+        stuck = "being stuck" if plateau.is_fitted else "copying"
+        more = f"more than {stuck} explains ({plateau.ceiling:.3f})"
+        return Standing(State.RISING, f"{now}, {more}: it may be leaving the plateau")
+    return None
 
 
-def _by_accuracy_alone(plateau: Plateau, curve: Curve) -> tuple[str, str]:
+def _by_its_start(curve: Curve, plateau: Plateau, began: State) -> Standing:
+    """Classifies a branch. Its loss has no fall to show, so it stays where its checkpoint was."""
+    loss = curve["loss"]
+    if loss[-1] > (1 + plateau.rule.least_fall) * loss[0]:
+        return Standing(State.OTHER, f"its loss rose from {loss[0]:.3g} to {loss[-1]:.3g}")
+    if began == State.BEFORE_PLATEAU:
+        return Standing(began, "its branch point had not reached the plateau")
+    unmet = _describe_unmet(curve.records[-1], plateau)
+    if unmet:
+        return Standing(State.OTHER, unmet)
+    return Standing(State.ON_PLATEAU, plateau.describe_accuracy(curve["accuracy"][-1]))
+
+
+def _loss_tells(curve: Curve, plateau: Plateau) -> bool:
+    """Says whether a log has a loss that clearly moved, or that never moved at all."""
+    loss = curve["loss"]
+    return bool(np.ptp(loss) == 0 or abs(loss[-1] - loss[0]) > plateau.rule.least_fall * loss[0])
+
+
+def _by_accuracy(curve: Curve, plateau: Plateau) -> Standing:
     latest = curve["accuracy"][-plateau.rule.window :]
     now = f"accuracy is {latest[-1]:.3f}"
     if len(latest) < plateau.rule.window:
-        return BEFORE, f"{now}, and the log is too short to say more"
+        return Standing(State.BEFORE_PLATEAU, f"{now}, and the log is too short to say more")
     if np.median(latest) >= plateau.floor:
-        return ON, plateau.beside_levels(latest[-1])
-    level = f"under the level of {plateau.levels.copy:.3f}"
-    return BEFORE, f"{now}, {level}, and the log shows no loss that fell and went flat"
+        return Standing(State.ON_PLATEAU, plateau.describe_accuracy(latest[-1]))
+    return Standing(
+        State.BEFORE_PLATEAU,
+        f"{now}, under the level of {plateau.levels.copy:.3f}, and the log shows no loss that "
+        "fell and went flat",
+    )
 
 
-def _second_level(plateau: Plateau, curve: Curve) -> tuple[int, int] | None:
-    """The first and last update of the latest stall between the plateau and a solved task."""
-    accuracy, length = curve["accuracy"], 2 * plateau.rule.window
-    is_between = (plateau.ceiling < accuracy) & (accuracy < plateau.rule.solved)
-    is_between &= curve.updates >= plateau.ordinary_from
+def _bad_loss(curve: Curve, plateau: Plateau, context: Context) -> Standing | None:
+    """Recognises a loss that never moved, rose, or should have fallen by now."""
+    first, last = curve["loss"][[0, -1]]
+    least = plateau.rule.least_fall
+    # During a curriculum the evaluation loss may rise while training goes well.
+    latest = np.fmin(last, curve[TRAIN_LOSS][-1])
+    if len(curve) > 1 and np.ptp(curve["loss"]) == 0:
+        reason = f"its loss has never moved from {first:.3g}, as at a learning rate of zero"
+    elif latest > (1 + least) * first:
+        reason = f"its loss rose from {first:.3g} to {last:.3g}: training is unstable"
+    elif latest > (1 - least) * first and curve.updates[-1] >= context.expected_by:
+        reason = f"its loss is {last:.3g}, hardly under its first {first:.3g}"
+    else:
+        return None
+    return Standing(State.OTHER, reason)
 
-    def is_level(stretch: slice) -> bool:
-        values = accuracy[stretch]
-        if not is_between[stretch].all():
-            return False
-        error, half = plateau.standard_error(values.mean()), len(values) // 2
-        drift = abs(values[half:].mean() - values[:half].mean())
-        return bool(np.ptp(values) <= plateau.rule.standard_errors * error and drift <= error)
 
-    for stop in range(len(curve), length - 1, -1):
-        if is_level(slice(start := stop - length, stop)):
-            while start and is_level(slice(start - 1, stop)):
-                start -= 1
-            return int(curve.updates[start]), int(curve.updates[stop - 1])
+def _by_flat_loss(whole: Curve, so_far: Curve, plateau: Plateau, context: Context) -> Standing:
+    """Classifies a run by whether its loss has fallen and gone flat."""
+    record = so_far.records[-1]
+    if record["update"] < plateau.ordinary_from:
+        reason = f"its curriculum runs until update {plateau.ordinary_from:,}"
+        return Standing(State.BEFORE_PLATEAU, reason)
+    unmet = _describe_unmet(record, plateau)
+    if unmet:
+        return Standing(State.BEFORE_PLATEAU, unmet)
+
+    # Later evaluations may show that a checkpoint lies at the start of a flat stretch.
+    is_flat = plateau.is_flat(whole)[: len(so_far)]
+    level = plateau.describe_accuracy(record["accuracy"])
+    if is_flat[-1]:
+        since = so_far.records[np.flatnonzero(~is_flat)[-1] + 1]
+        loss = f"update {since['update']:,} ({since['loss']:.2f}, now {record['loss']:.2f})"
+        met = "".join(f", and {_reading(record, metric)}" for metric in plateau.prerequisites)
+        return Standing(State.ON_PLATEAU, f"its loss levelled off at {loss}, {level}{met}")
+    if context.checkpoint is not None or not is_flat.any():
+        reason = f"its loss ({record['loss']:.2f}) has not fallen and gone flat"
+        return Standing(State.BEFORE_PLATEAU, reason)
+
+    # One stray evaluation does not end a run's plateau, though we would not branch from it.
+    went_flat = f"its loss went flat at update {so_far.updates[is_flat][0]:,}"
+    if is_flat[-plateau.rule.window :].any():
+        return Standing(State.ON_PLATEAU, f"{went_flat}, and {level}")
+    return Standing(State.OTHER, f"{went_flat}, and is moving again")
+
+
+def _describe_unmet(record: Record, plateau: Plateau) -> str | None:
+    metric = plateau.unmet_prerequisite(record)
+    return metric and f"{_reading(record, metric)}, under {plateau.prerequisites[metric]}"
+
+
+def _reading(record: Record, metric: str) -> str:
+    return f"{metric.replace('_', ' ')} is {record[metric] or 0:.3f}"
+
+
+def trusted_state(state: State, *, level_is_fitted: bool) -> State:
+    """Returns UNKNOWN where a checkpoint's curve cannot tell a plateau from a slow, steady rise."""
+    if state == State.MEMORISING or (state == State.ON_PLATEAU and level_is_fitted):
+        return State.UNKNOWN
+    return state
+
+
+def unstuck_controls(controls: Sequence[Curve], rules: Rules) -> str | None:
+    """Says how the controls show that their checkpoint was not on a plateau, if they do."""
+    usable = [curve for curve in controls if len(curve) > 1 and not curve.diverged]
+    if not usable:
+        return None
+    early = _EarlyFigures(*np.median([_early_figures(curve, rules) for curve in usable], axis=0))
+    threshold = rules.metric.threshold
+    way = threshold - early.first
+    if early.last - early.first > _CLEAR_RISE * way:
+        # Controls that were cut short are held to as much of the way as they went.
+        way = min(way, early.last - early.first)
+    if early.later - early.first > _MOST_OF_THE_WAY * way or early.first > threshold:
+        return (
+            f"the controls were not stuck: their accuracy went from {early.first:.3f} to "
+            f"{early.later:.3f} by update {early.end:,.0f}; branch from an earlier checkpoint, or "
+            "evaluate more often"
+        )
+    fall = early.first_loss - early.later_loss
+    has_levelled_off = fall > 3 * (early.later_loss - early.last_loss)
+    if fall > PlateauRule.least_fall * early.first_loss and has_levelled_off:
+        return (
+            "the controls had not reached the plateau: their loss fell from "
+            f"{early.first_loss:.3g} to {early.later_loss:.3g} before it levelled off; branch "
+            "from a later checkpoint"
+        )
     return None
+
+
+class _EarlyFigures(NamedTuple):
+    """A control over the first third of its wait."""
+
+    end: float  # the update at which that stretch ends
+    first: float  # accuracy at its start
+    later: float  # at its end
+    last: float  # and at the end of the wait
+    first_loss: float
+    later_loss: float
+    last_loss: float  # after as many updates again
+
+
+def _early_figures(curve: Curve, rules: Rules) -> _EarlyFigures:
+    updates = curve.updates
+    takeoff = find_takeoff(curve, rules.metric, rules.hold)
+    wait = (updates[-1] if takeoff is None else takeoff) - updates[0]
+    wait -= updates_stood_still(curve, 0, updates[0] + wait)  # or a schedule's end levels it off
+    end = max(updates[1], updates[0] + _EARLY_SHARE * wait)
+    accuracies = np.interp([updates[0], end, updates[0] + wait], updates, curve["accuracy"])
+    losses = np.full(3, np.nan)
+    has_loss = np.isfinite(curve["loss"])  # many loops log none at their first step
+    if has_loss.any():
+        ends = [updates[0], end, 2 * end - updates[0]]
+        losses = np.interp(ends, updates[has_loss], curve["loss"][has_loss], right=np.nan)
+    return _EarlyFigures(end, *accuracies, *losses)

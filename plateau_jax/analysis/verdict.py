@@ -1,329 +1,291 @@
-"""The outcome of one arm against the control."""
+"""Decides the outcome of one arm against its controls, from how their branches ended."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+import statistics
+from collections.abc import Callable
 
-from plateau_jax.analysis.endings import (
+from plateau_jax.analysis.curves import TREATMENT
+from plateau_jax.analysis.permutation import p_range, sooner_p_value
+from plateau_jax.analysis.results import (
     Bounds,
     BranchResult,
+    Cause,
     Finals,
     Gain,
+    Outcome,
     Side,
-    as_counted,
-    compare_finals,
-    measure_gain,
-    median_wait,
+    Status,
 )
-from plateau_jax.analysis.permutation import p_range, sooner_p_value
-from plateau_jax.analysis.rules import TREATMENT
+from plateau_jax.analysis.rules import ALPHA, BRANCHES_PER_MISS, FEWEST_BRANCHES
 
-ALPHA = 0.05
-FEWEST_BRANCHES = 3  # with fewer on both sides, p cannot reach ALPHA
-_BRANCHES_PER_MISS = 5
-
-Outcome = Literal["pass", "fail", "inconclusive", "not_delivered", "void"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Verdict:
-    """What a test says about one arm.
-
-    Attributes:
-        separated: Whether every treated takeoff was seen to come strictly before every control's.
-        retained: Whether few enough branches missed retention; None with nothing to check.
-        p_value: The exact one-sided permutation p of the takeoffs' rank sum.
-        p_family: `p_value` times the number of arms, at most 1. It does not change the outcome.
-        p_is_bound: Some takeoffs were not waited for, and p is the largest still possible.
-        notes: Reasons to read the gain with care.
-        confirm: For a pass, the command that tests the arm again on fresh data orders.
-        no_test: Why the branches make no test of a fix, as with a start off the plateau.
-    """
-
-    arm: str
-    outcome: Outcome
-    separated: bool
-    retained: bool | None
-    p_value: float
-    p_family: float
-    reason: str
-    p_is_bound: bool
-    gain: Gain
-    finals: Finals | None
-    notes: tuple[str, ...] = ()
-    confirm: str | None = None
-    no_test: str | None = None
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Verdict":
-        gain = Gain(**{name: Bounds(*ends) for name, ends in stored["gain"].items()})
-        finals = stored["finals"] and Finals(
-            Bounds(*stored["finals"]["treated"]),
-            Bounds(*stored["finals"]["control"]),
-            stored["finals"]["separated"],
-        )
-        return cls(**{**stored, "gain": gain, "finals": finals, "notes": tuple(stored["notes"])})
-
-
-def family_p(p: float, arms: int) -> float:
-    """Bonferroni's correction, which holds however the arms depend on their shared controls."""
-    return min(1.0, arms * p)
-
-
-def family_note(arms: int) -> list[str]:
-    note = f"Each p is for one arm, and p_family allows for all {arms}. "
-    return [note + "Trust a pass once it is confirmed on fresh orders."] if arms > 1 else []
-
-
-def confirming(verdict: Verdict, command: str, orders: int, first_fresh: int) -> Verdict:
-    """A pass gets the command that tests its arm alone, on as many fresh orders."""
-    if verdict.outcome != "pass":
-        return verdict
-    flags, words = " --orders={} --first_order={}", ", with orders={} and first_order={}"
-    fresh = (flags if command.startswith("python ") else words).format(orders, first_fresh)
-    return dataclasses.replace(verdict, confirm=command + fresh)
-
-
-class Fixes(NamedTuple):
-    """What an inconclusive verdict tells the user to do."""
-
-    more_branches: str = "raise --orders"
-    longer_runs: str = "raise --cap"
-    evener_runs: str = "keep the learning rate above 0 for longer"
-    retention: str = "set --retention above 0"
-    longer_retention: str = "lengthen --retention"
-    other_rows: str = "let orders differ in their rows, with a batch_size under the data set's"
+OUTCOMES = {
+    Cause.CONTROL_DIVERGED: Outcome.VOID,
+    Cause.ARM_DIVERGED: Outcome.FAIL,
+    Cause.NOT_DELIVERED: Outcome.NOT_DELIVERED,
+    Cause.NO_TEST: Outcome.INCONCLUSIVE,
+    Cause.TOO_FEW_BRANCHES: Outcome.INCONCLUSIVE,
+    Cause.TOO_MANY_COPIES: Outcome.INCONCLUSIVE,
+    Cause.UNEVEN_RUNS: Outcome.INCONCLUSIVE,
+    Cause.SHORT_RUNS: Outcome.INCONCLUSIVE,
+    Cause.LATER: Outcome.FAIL,
+    Cause.NOT_SOONER: Outcome.FAIL,
+    Cause.NO_RETENTION_CHECK: Outcome.INCONCLUSIVE,
+    Cause.STILL_IN_RETENTION: Outcome.INCONCLUSIVE,
+    Cause.FLOOR_OUT_OF_REACH: Outcome.INCONCLUSIVE,
+    Cause.NOT_RETAINED: Outcome.FAIL,
+    Cause.MOSTLY_RETAINED: Outcome.PASS,
+    Cause.RETAINED: Outcome.PASS,
+}
 
 
 @dataclasses.dataclass(frozen=True)
-class Judge:
-    """The rules of one test.
+class Comparison:
+    """One arm against its controls.
 
-    Branches that are cut short must all have been evaluated last at one update. A takeoff that is
-    unknown by then comes after every known one.
+    Any unfinished branches must have been evaluated last at the same update, so that a takeoff
+    which is unknown by then comes after every known one.
 
     Attributes:
-        floor: The accuracy that treated branches must end at; None with no retention check.
-        arms: How many treated arms share the controls.
+        treated: How the arm's branches ended.
+        control: How its controls ended.
+        threshold: The accuracy that takeoff must pass.
+        floor: The accuracy that treated branches must end at. None with no retention check.
+        not_delivered: How the arm's manipulation check failed, if it did.
         no_test: Why the branches make no test, if they make none.
-        retention: How many updates the retention check took, if that is known.
     """
 
+    treated: Side
+    control: Side
     threshold: float
     floor: float | None
-    arms: int = 1
-    fixes: Fixes = dataclasses.field(default_factory=Fixes)
+    not_delivered: str | None = None
     no_test: str | None = None
-    retention: int | None = None
 
-    def verdict(self, treated: Side, control: Side, undelivered: str | None = None) -> Verdict:
-        """Judges an arm whose outcome is decided. `undelivered` says how its check failed."""
-        decided = self.decide(treated, control, undelivered)
-        if decided is None:
-            raise ValueError(f"The outcome of {treated[0].arm} is not decided yet.")
-        treated, control = as_counted(treated, control)
-        p = _p_range(treated, control)[1]
-        is_checked = not any(branch.stopped_in for branch in treated)
-        return Verdict(
-            arm=treated[0].arm,
-            outcome=decided[0],
-            separated=max(_times(treated)) < min(_soonest(control)),
-            retained=self._is_retained(treated, control) if is_checked else None,
-            p_value=p,
-            p_family=family_p(p, self.arms),
-            reason=decided[1],
-            p_is_bound=_is_any_open(treated, control),
-            gain=measure_gain(treated, control),
-            finals=compare_finals(treated, control),
-            no_test=self.no_test,
-        )
+    def counted(self) -> "Comparison":
+        """Returns it with each run counted once, and no control waiting while it stood still."""
+        treated = [branch for branch in self.treated if branch.copy_of is None]
+        control = [_without_standstill(b) for b in self.control if b.copy_of is None]
+        return dataclasses.replace(self, treated=treated, control=control)
 
-    def decide(
-        self, treated: Side, control: Side, undelivered: str | None = None
-    ) -> tuple[Outcome, str] | None:
-        """The outcome and its reason, if they hold however the unfinished branches end."""
-        if obstacle := self._obstacle(treated, control, undelivered):
-            return obstacle
-        treated, control = as_counted(treated, control)
-        least, most = _p_range(treated, control)
-        if least > ALPHA:
-            return _not_sooner(treated, control, self.fixes)
-        if most > ALPHA:
-            return None
-        # Each rule of retention moves one way with each ending, so the extremes stand for all.
-        # The one most favourable to the arm comes first, and its reason holds for every other.
-        outcomes = [
-            self._sooner(ours, _ended(control, takes_off, final), _medians(treated, control))
-            for ours in (_ended(treated, True, 1.0), _ended(treated, True, 0.0))
-            for takes_off, final in itertools.product((False, True), (1.0, 0.0))
-        ]
-        if len({outcome for outcome, _ in outcomes}) > 1:
-            return None
-        is_unchecked = outcomes[0][0] == "pass" and any(branch.stopped_in for branch in treated)
-        return None if is_unchecked else outcomes[0]
+    def supposing(self, *, takes_off: bool, final: float, control_final: float) -> "Comparison":
+        """Returns it as it would be if the unfinished branches ended in one of the extreme ways.
 
-    def _obstacle(
-        self, treated: Side, control: Side, undelivered: str | None
-    ) -> tuple[Outcome, str] | None:
-        """What stands in the way of comparing takeoffs at all."""
-        if orders := _diverged_orders(control):
-            return "void", f"the control diverged on order {orders}"
-        if orders := _diverged_orders(treated):
-            return "fail", f"it diverged on order {orders}"
-        if undelivered:
-            return "not_delivered", undelivered
-        if self.no_test:
-            return "inconclusive", f"this is no test of a fix, since {self.no_test}"
-        if min(len(treated), len(control)) < FEWEST_BRANCHES:
-            few = f"fewer than {FEWEST_BRANCHES} branches a side; {self.fixes.more_branches}"
-            return "inconclusive", few
-        ours, theirs = map(len, as_counted(treated, control))
-        if min(ours, theirs) < FEWEST_BRANCHES:
-            return "inconclusive", (
-                f"copies of one run count once, which leaves {ours} treated and {theirs} control, "
-                f"and a side needs {FEWEST_BRANCHES}; {self.fixes.other_rows}"
-            )
-        return None
+        Treated ones take off at once and end at `final`. Controls do so if `takes_off`.
+        """
+        treated = [_finish(branch, True, final) for branch in self.treated]
+        control = [_finish(branch, takes_off, control_final) for branch in self.control]
+        return dataclasses.replace(self, treated=treated, control=control)
 
-    def _misses(self, treated: Side, control: Side) -> Side:
-        """The branches that count against retention."""
-        low = [branch for branch in treated if branch.takeoff is not None and self._is_low(branch)]
-        stuck = [branch for branch in treated if branch.takeoff is None]
-        excused = _soonest(control).count(math.inf) * len(treated) // len(control)
+    def at_best(self) -> "Comparison":
+        """Returns it as it would be if the unfinished branches ended in the arm's favour."""
+        return self.supposing(takes_off=False, final=1.0, control_final=1.0)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether some branch may still take off."""
+        return any(branch.stopped_in == TREATMENT for branch in (*self.treated, *self.control))
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a treated branch has not finished its retention check."""
+        return any(branch.stopped_in for branch in self.treated)
+
+    @property
+    def p_bounds(self) -> tuple[float, float]:
+        """The least and the most that p can become. They are equal once all takeoffs are known."""
+        treated = [branch.time for branch in self.treated]
+        control = [branch.soonest for branch in self.control]
+        if self.is_open:
+            return p_range(treated, control)
+        p = sooner_p_value(treated, control)
+        return p, p
+
+    @property
+    def is_separated(self) -> bool:
+        return max(b.time for b in self.treated) < min(b.soonest for b in self.control)
+
+    @property
+    def misses(self) -> Side:
+        """The treated branches that count against retention."""
+        low = [b for b in self.treated if b.takeoff is not None and self.ended_low(b)]
+        stuck = [branch for branch in self.treated if branch.takeoff is None]
+        # As large a share of them may stay stuck as of the controls.
+        stuck_controls = sum(branch.soonest == math.inf for branch in self.control)
+        excused = stuck_controls * len(self.treated) // len(self.control)
         return low + stuck[excused:]
 
-    def _is_low(self, branch: BranchResult) -> bool:
-        """However low the floor, a branch that is back under the threshold has lost the skill."""
-        return (branch.final or 0) < (self.floor or 0) or self._fell_back(branch)
-
-    def _fell_back(self, branch: BranchResult) -> bool:
-        return (branch.final or 0) <= self.threshold
-
-    def _is_retained(self, treated: Side, control: Side) -> bool | None:
+    @property
+    def is_retained(self) -> bool | None:
+        """Whether the skill stayed with the levers off. None with nothing to check."""
         if self.floor is None:
             return None
-        if len(self._misses(treated, control)) > len(treated) // _BRANCHES_PER_MISS:
+        if len(self.misses) > len(self.treated) // BRANCHES_PER_MISS:
             return False
-        return None if _count_stuck(treated) == len(treated) or _stood_still(treated) else True
+        if count_stuck(self.treated) == len(self.treated) or self.stood_still:
+            return None
+        return True
 
-    def _sooner(self, treated: Side, control: Side, medians: str) -> tuple[Outcome, str]:
-        sooner = f"sooner than the control ({medians})"
-        retained, misses = self._is_retained(treated, control), self._misses(treated, control)
-        if retained is None:
-            fix = self.fixes.retention
-            if self.floor is not None and _stood_still(treated):
-                fix = "the weights stood still in it, as at a rate of 0, so lengthen the schedule"
-            return "inconclusive", f"{sooner}, but with no retention check; {fix}"
-        if not misses:
-            return "pass", f"{sooner}, and {self._how_it_held(treated)}"
-        missed = (
-            f"{len(misses)} of {len(treated)} treated branches missed the retention floor of "
-            f"{self.floor:g} ({', '.join(map(self._end_of, misses))})"
-        )
-        if retained:
-            return "pass", f"{sooner}; {missed}, and one in {_BRANCHES_PER_MISS} may"
-        fell_back = any(b.takeoff is not None and self._fell_back(b) for b in treated)
-        if 2 * sum(map(self._is_low, control)) > len(control) and not fell_back:
-            return "inconclusive", (
-                f"{sooner}, but {missed}, as most controls did; the floor is out of reach, so "
-                f"{self.fixes.longer_retention} or choose another --retention_floor"
-            )
-        lost = "the skill did not stay: " if fell_back else ""
-        return "fail", f"{sooner}, but {lost}{missed}"
+    @property
+    def stood_still(self) -> bool:
+        """Whether the weights of a branch that took off did not move in its retention check."""
+        return any(b.still_in_retention for b in self.treated if b.takeoff is not None)
 
-    def _how_it_held(self, treated: Side) -> str:
-        length = (
-            f" for {self.retention:,} update{'s' * (self.retention > 1)}" if self.retention else ""
-        )
-        if fallen := [b for b in treated if b.takeoff is not None and b.fell_at is not None]:
-            falls = ", ".join(f"order {branch.order} at {branch.fell_at:,}" for branch in fallen)
-            return (
-                f"it ended at {self.floor:g} or more with the levers off{length}, though "
-                f"{len(fallen)} of {len(treated)} fell under the threshold on the way ({falls})"
-            )
-        stuck = _count_stuck(treated)
-        which = f" in the {len(treated) - stuck} of {len(treated)} that took off" if stuck else ""
-        return f"the skill stayed with the levers off{length}{which}"
+    @property
+    def lost_the_skill(self) -> bool:
+        """Whether a treated branch took off, and ended back under the threshold."""
+        return any(b.takeoff is not None and self.ended_stuck(b) for b in self.treated)
 
-    def _end_of(self, branch: BranchResult) -> str:
-        if branch.takeoff is None:
-            return f"order {branch.order} never took off"
-        # Rounded down, so that a near miss is not shown as the floor itself.
-        final = math.floor(round((branch.final or 0) * 1000, 6)) / 1000
-        under = ", back under the threshold" if self._fell_back(branch) else ""
-        return f"order {branch.order} ended at {final:.3f}{under}"
+    def ended_stuck(self, branch: BranchResult) -> bool:
+        return (branch.final or 0) <= self.threshold
+
+    def ended_low(self, branch: BranchResult) -> bool:
+        return (branch.final or 0) < (self.floor or 0) or self.ended_stuck(branch)
 
 
-def _stood_still(treated: Side) -> bool:
-    return any(branch.still_in_retention for branch in treated if branch.takeoff is not None)
+def decide(comparison: Comparison) -> Cause | None:
+    """Returns what decides the outcome, or None while unfinished branches could change it."""
+    obstacle = _find_obstacle(comparison)
+    if obstacle:
+        return obstacle
+    counted = comparison.counted()
+    least_p, most_p = counted.p_bounds
+    if least_p > ALPHA:
+        return _why_not_sooner(counted)
+    if most_p > ALPHA:
+        return None
+
+    # The arm is sooner. Each rule of retention moves one way with each branch's ending, so the
+    # extreme endings stand for all.
+    cause = _judge_retention(counted.at_best())
+    for takes_off, final, control_final in itertools.product((False, True), (1.0, 0.0), (1.0, 0.0)):
+        supposed = counted.supposing(takes_off=takes_off, final=final, control_final=control_final)
+        if OUTCOMES[_judge_retention(supposed)] != OUTCOMES[cause]:
+            return None
+    if OUTCOMES[cause] == Outcome.PASS and counted.is_cut_short:
+        return None  # a pass always waits for its retention check
+    return cause
 
 
-def _ended(side: Side, takes_off: bool, final: float) -> Side:
-    """The side as it would be if its unfinished branches ended like this."""
-
-    def end(branch: BranchResult) -> BranchResult:
-        is_new = takes_off and branch.stopped_in == TREATMENT
-        takeoff = branch.waited if is_new else branch.takeoff
-        return dataclasses.replace(branch, takeoff=takeoff, final=final)
-
-    return [end(branch) if branch.stopped_in else branch for branch in side]
-
-
-def _is_any_open(treated: Side, control: Side) -> bool:
-    return any(branch.stopped_in == TREATMENT for branch in (*treated, *control))
-
-
-def _p_range(treated: Side, control: Side) -> tuple[float, float]:
-    if _is_any_open(treated, control):
-        return p_range(_times(treated), _soonest(control))
-    p = sooner_p_value(_times(treated), _soonest(control))
-    return p, p
+def _find_obstacle(comparison: Comparison) -> Cause | None:
+    """Returns what stands in the way of comparing takeoffs at all."""
+    if any(branch.status == Status.DIVERGED for branch in comparison.control):
+        return Cause.CONTROL_DIVERGED
+    if any(branch.status == Status.DIVERGED for branch in comparison.treated):
+        return Cause.ARM_DIVERGED
+    if comparison.not_delivered:
+        return Cause.NOT_DELIVERED
+    if comparison.no_test:
+        return Cause.NO_TEST
+    if min(len(comparison.treated), len(comparison.control)) < FEWEST_BRANCHES:
+        return Cause.TOO_FEW_BRANCHES
+    counted = comparison.counted()
+    if min(len(counted.treated), len(counted.control)) < FEWEST_BRANCHES:
+        return Cause.TOO_MANY_COPIES
+    return None
 
 
-def _not_sooner(treated: Side, control: Side, fixes: Fixes) -> tuple[Outcome, str]:
-    times = _soonest(treated) + _times(control)
+def _why_not_sooner(comparison: Comparison) -> Cause:
+    treated, control = comparison.treated, comparison.control
     # At best, the censored treated branches take off next and the censored controls after them.
+    times = [branch.soonest for branch in treated] + [branch.time for branch in control]
     last = max((time for time in times if time < math.inf), default=0)
-    best = [time if time < math.inf else last + 1 + i for i, time in enumerate(times)]
+    best = [time if time < math.inf else last + 1 + index for index, time in enumerate(times)]
     if sooner_p_value(best[: len(treated)], best[len(treated) :]) <= ALPHA:
-        if doubts := [b for b in (*control, *treated) if b.doubt]:
-            named = "; ".join(f"{b.arm}, order {b.order}, {b.doubt}" for b in doubts[:3])
-            return "inconclusive", (
-                f"the runs are too short or too uneven to say ({named}"
-                f"{'; and more' if doubts[3:] else ''}); {fixes.evener_runs}"
-            )
-        return "inconclusive", (
-            f"the runs were too short: {_count_stuck(treated)} of {len(treated)} treated branches "
-            f"and {_count_stuck(control)} of {len(control)} controls never took off; "
-            f"{fixes.longer_runs}"
-        )
+        has_doubt = any(branch.doubt for branch in (*treated, *control))
+        return Cause.UNEVEN_RUNS if has_doubt else Cause.SHORT_RUNS
     by_order = {branch.order: branch.time for branch in control}
     if all(branch.soonest > by_order.get(branch.order, math.inf) for branch in treated):
-        return "fail", f"later than the control on every order ({_medians(treated, control)})"
-    return "fail", f"not clearly sooner than the control ({_medians(treated, control)})"
+        return Cause.LATER
+    return Cause.NOT_SOONER
 
 
-def _soonest(branches: Side) -> list[float]:
-    return [branch.soonest for branch in branches]
+def _judge_retention(comparison: Comparison) -> Cause:
+    is_retained = comparison.is_retained
+    if is_retained is None:
+        stood_still = comparison.floor is not None and comparison.stood_still
+        return Cause.STILL_IN_RETENTION if stood_still else Cause.NO_RETENTION_CHECK
+    if is_retained:
+        return Cause.MOSTLY_RETAINED if comparison.misses else Cause.RETAINED
+    low_controls = sum(map(comparison.ended_low, comparison.control))
+    if 2 * low_controls > len(comparison.control) and not comparison.lost_the_skill:
+        return Cause.FLOOR_OUT_OF_REACH
+    return Cause.NOT_RETAINED
 
 
-def _times(branches: Side) -> list[float]:
-    return [branch.time for branch in branches]
+def _finish(branch: BranchResult, takes_off: bool, final: float) -> BranchResult:
+    if not branch.stopped_in:
+        return branch
+    if takes_off and branch.stopped_in == TREATMENT:
+        return dataclasses.replace(branch, takeoff=branch.waited, final=final)
+    return dataclasses.replace(branch, final=final)
 
 
-def _count_stuck(branches: Side) -> int:
-    return sum(branch.takeoff is None for branch in branches)
+def _without_standstill(branch: BranchResult) -> BranchResult:
+    """Returns the branch with only the updates that moved its weights in its wait."""
+    still = branch.still_in_wait
+    if not still:
+        return branch
+    waited = _waited(branch) - still
+    tokens = branch.tokens and branch.tokens * waited // _waited(branch)
+    trained = dataclasses.replace(branch, waited=waited, tokens=tokens, still_in_wait=0)
+    if branch.takeoff is None:
+        doubt = f"stood still after {waited:,} updates of training"
+        return dataclasses.replace(trained, earliest=waited + 1, doubt=doubt)
+    earliest = branch.earliest and max(0, branch.earliest - still)
+    return dataclasses.replace(trained, takeoff=waited, earliest=earliest)
 
 
-def _diverged_orders(branches: Side) -> str:
-    return ", ".join(str(branch.order) for branch in branches if branch.status == "diverged")
+def count_stuck(side: Side) -> int:
+    return sum(branch.takeoff is None for branch in side)
 
 
-def _medians(treated: Side, control: Side) -> str:
-    ours, theirs = (
-        f"{least:,.0f}" if least == most else f"{least:,.0f} or later" if least else "not seen"
-        for least, most in map(median_wait, (treated, control))
+def _waited(branch: BranchResult) -> int:
+    return branch.waited if branch.takeoff is None else branch.takeoff
+
+
+def median_wait(side: Side, wait: Callable[[BranchResult], float] = _waited) -> tuple[float, float]:
+    """Returns the least and the most that the median wait for takeoff can be."""
+    least = [wait(branch) for branch in side]
+    most = [math.inf if branch.takeoff is None else wait(branch) for branch in side]
+    return statistics.median(least), statistics.median(most)
+
+
+def measure_gain(treated: Side, control: Side) -> Gain:
+    """Returns bounds on how much less the arm waited than the control."""
+
+    def compare(wait: Callable[[BranchResult], float]) -> tuple[Bounds, Bounds]:
+        arm_least, arm_most = median_wait(treated, wait)
+        control_least, control_most = median_wait(control, wait)
+        difference = _bounds(control_least - arm_most, control_most - arm_least)
+        low_ratio = control_least / arm_most if arm_most else math.inf
+        high_ratio = control_most / arm_least if arm_least else math.inf
+        return difference, _bounds(low_ratio, high_ratio)
+
+    if any(branch.tokens is None for branch in (*treated, *control)):
+        return Gain(*compare(_waited), Bounds(None, None), Bounds(None, None))
+    return Gain(*compare(_waited), *compare(lambda branch: branch.tokens or 0))
+
+
+def _bounds(low: float, high: float) -> Bounds:
+    return Bounds(low if math.isfinite(low) else None, high if math.isfinite(high) else None)
+
+
+def compare_finals(treated: Side, control: Side) -> Finals | None:
+    """Returns the ranges of the end accuracies. None if a branch diverged or was cut short."""
+    if any(branch.final is None or branch.stopped_in for branch in (*treated, *control)):
+        return None
+    ours = [branch.final or 0.0 for branch in treated]
+    theirs = [branch.final or 0.0 for branch in control]
+    separated = min(ours) > max(theirs) or max(ours) < min(theirs)
+    return Finals(Bounds(min(ours), max(ours)), Bounds(min(theirs), max(theirs)), separated)
+
+
+def rerun_spread(rerun: Side, control: Side) -> float:
+    """Returns the most that a rerun is known to have moved the takeoff of one data order."""
+    # Where one has no takeoff, only what it waited beyond the other is known.
+    return max(
+        max(_waited(one) - other.time, _waited(other) - one.time, 0)
+        for one, other in zip(rerun, control, strict=True)
     )
-    return f"median takeoff {ours} against {theirs}"

@@ -1,41 +1,41 @@
-"""What to do after a diagnosis. All that is said here of fixes is the post's experience."""
+"""Says what to do after a diagnosis. All that is said here of fixes is the post's experience."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
 from plateau_jax.analysis.curves import CONTROL
-from plateau_jax.analysis.halves import COPY, MATCH, UNCLEAR
-from plateau_jax.analysis.plateau import BEFORE, ON, Plateau
-from plateau_jax.analysis.states import SECOND_LEVEL
-from plateau_jax.commands import flags as commands
-from plateau_jax.commands import recording
+from plateau_jax.analysis.diagnosis import DiagnosisResult, NextStep, RunDiagnosis
+from plateau_jax.analysis.halves import Half
+from plateau_jax.analysis.plateau import Plateau
+from plateau_jax.analysis.results import Result, State
+from plateau_jax.commands import flags, jobs
 from plateau_jax.commands.arms import read_arms, resolve_arms
-from plateau_jax.commands.catalogue import Catalogue
-from plateau_jax.commands.provenance import spell
+from plateau_jax.commands.start import Catalogue, Start
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.base import FROM_CHECKPOINT, FROM_SCRATCH
-from plateau_jax.reads import ALL
+from plateau_jax.levers.base import FROM_CHECKPOINT
+from plateau_jax.store.provenance import as_flags, shell_command
 from plateau_jax.store.run_folder import RunFolder
 
-_Json = Mapping[str, Any]
-_Command = tuple[str, str]  # what it is for, and the command
-
 _FEEDS = {
-    MATCH: {
+    Half.MATCH: {
         "repeats": "gives the match more events in a row",
         "muon": "gives small directions more of each step",
         "length_ramp": "starts with an easier match",
     },
-    COPY: {
+    Half.COPY: {
         "muon": "gives small directions more of each step",
         "half_rate:half=copy": "trains the copy path faster",
     },
-    UNCLEAR: {"muon": "acts on both halves"},
+    Half.UNCLEAR: {"muon": "acts on both halves"},
 }
-_AIMS = {MATCH: "To feed the match", COPY: "To feed the copy path", UNCLEAR: "With no clear half"}
+_AIMS = {
+    Half.MATCH: "To feed the match",
+    Half.COPY: "To feed the copy path",
+    Half.UNCLEAR: "With no clear half",
+}
 _FAILED = (
     "The post saw these fail: weight_noise, score_noise, attention_dropout, shrink_perturb, "
     "sharpen, short_rows, fixed_map, staged_length, half_rate and a higher AdamW rate on MQAR; "
@@ -48,135 +48,168 @@ _EVIDENCE = (
 )
 
 
-def advise(
-    run: RunFolder,
-    experiment: Experiment | None,
-    diagnoses: Sequence[_Json],
-    guess_share: float | None,
-) -> dict[str, Any]:
-    """The `advice`, `commands` and `notes` of a diagnosis."""
-    advice, next_steps = list(_remarks(diagnoses, guess_share)), list[_Command]()
-    config, controls = run.require_config(), [d for d in diagnoses if d["arm"] == CONTROL]
-    notes = recording.setting_notes(experiment) if experiment else []
-    if config["job"]["kind"] == "branch_test":
-        notes.insert(
-            0, "Each branch is read at the branch point and at its end, after any retention."
-        )
-        advice += _against_the_control(diagnoses, config["takeoff_kind"] or ALL)
-        next_steps += _diagnose_baseline(run)
+def with_advice(
+    result: DiagnosisResult, run: RunFolder, experiment: Experiment | None
+) -> DiagnosisResult:
+    """Fills in the `advice`, `commands` and `notes` of a diagnosis of this run."""
+    advice = _remarks(result)
+    steps = []
+    notes = jobs.setting_notes(experiment) if experiment else []
+    if run.kind == "branch_test":
+        ends = "Each branch is read at the branch point and at its end, after any retention."
+        notes.insert(0, ends)
+        advice += _against_the_control(result)
+        steps += _diagnose_baseline(run)
     elif experiment:
-        has_checkpoints = run.checkpoints.is_dir() and any(
-            d["update"] >= experiment.next_checkpoint(1) for d in controls
-        )
-        if tests := has_checkpoints and list(_tests(run, experiment, controls)):
+        tests = _tests(run, experiment, [each for each in result.diagnoses if each.arm == CONTROL])
+        if tests:
             advice += [sentence for sentence, _ in tests]
-            next_steps += [command for _, command in tests]
+            steps += [step for _, step in tests]
             notes = [_FAILED, _EVIDENCE, *notes]
-        next_steps += _more_training(run, experiment, diagnoses)
-    shown = [{"purpose": purpose, "command": command} for purpose, command in next_steps]
-    return {"advice": advice, "commands": shown, "notes": notes}
+        steps += _more_training(run, experiment, result.diagnoses)
+    return dataclasses.replace(result, advice=advice, commands=steps, notes=notes)
 
 
-def _remarks(diagnoses: Sequence[_Json], guess_share: float | None) -> Iterator[str]:
-    shares = [d["candidate_share"] for d in diagnoses if d["state"] == ON and d["reads"]]
-    if guess_share is not None and shares and min(shares) < (1 + guess_share) / 2:
-        yield (
+def _remarks(result: DiagnosisResult) -> list[str]:
+    runs = result.diagnoses
+    remarks = []
+    shares = [
+        run.candidate_share or 0 for run in runs if run.state == State.ON_PLATEAU and run.reads
+    ]
+    if result.guess_share is not None and shares and min(shares) < (1 + result.guess_share) / 2:
+        remarks.append(
             "Where few predictions come from the row, the model guesses and does not yet copy. "
             "That is the plateau's early stretch, or a collapse. If it lasts, lower the rate."
         )
-    if any(d["state"] == SECOND_LEVEL for d in diagnoses):
-        yield (
+    if any(run.state == State.SECOND_LEVEL for run in runs):
+        remarks.append(
             "A second level near the one-word or partial-match level may be a match on part of "
             "the description. The post saw one near 0.77, and has no fix for it."
         )
-    if any(d["memorising"] for d in diagnoses):
-        yield "Memorising is not the plateau, and needs other fixes. Add rows, or regularise."
-    if any(d["trusted"] is False for d in diagnoses):
-        yield "Where a control fails, forcing does not isolate the copy path: ignore that lead."
+    if any(run.memorising for run in runs):
+        remarks.append(
+            "Memorising is not the plateau, and needs other fixes. Add rows, or regularise."
+        )
+    if any(run.trusted is False for run in runs):
+        remarks.append(
+            "Where a control fails, forcing does not isolate the copy path: ignore that lead."
+        )
+    return remarks
 
 
-def _against_the_control(diagnoses: Sequence[_Json], kind: str) -> Iterator[str]:
-    """How fast each half moved in each arm. Branches end at different updates, hence a rate."""
+def _against_the_control(result: DiagnosisResult) -> list[str]:
+    """Says how fast each half moved in each arm. Branches end at different times, hence a rate."""
     rises: dict[str, list[list[float]]] = {}
-    for reads, arm in ((d["reads"][kind], d["arm"]) for d in diagnoses if d["reads"]):
-        first, last = reads["checkpoints"][0], reads["checkpoints"][-1]
-        if thousands := (last["update"] - first["update"]) / 1000:
-            rise = [
-                (last[name] - first[name]) / thousands for name in ("forced_lead", "preference")
-            ]
-            rises.setdefault(arm, []).append(rise)
+    for run in result.diagnoses:
+        checkpoints = run.reads[str(result.kind)].checkpoints if run.reads else ()
+        if len(checkpoints) > 1:
+            first, last = checkpoints[0], checkpoints[-1]
+            thousands = (last.update - first.update) / 1000
+            lead = (last.forced_lead - first.forced_lead) / thousands
+            preference = (last.preference - first.preference) / thousands
+            rises.setdefault(run.arm, []).append([lead, preference])
     medians = {arm: np.median(each, axis=0) for arm, each in rises.items()}
-    if (control := medians.pop(CONTROL, None)) is not None:
-        for arm, (lead, preference) in medians.items():
-            yield (
-                f"Under {arm}, the forced lead rose by {lead:z.2f} each 1,000 updates (control: "
-                f"{control[0]:z.2f}), and the preference by {preference:z.2f} ({control[1]:z.2f})."
-            )
+    control = medians.pop(CONTROL, None)
+    if control is None:
+        return []
+    return [
+        f"Under {arm}, the forced lead rose by {lead:z.2f} each 1,000 updates (control: "
+        f"{control[0]:z.2f}), and the preference by {preference:z.2f} ({control[1]:z.2f})."
+        for arm, (lead, preference) in medians.items()
+    ]
 
 
 def _tests(
-    run: RunFolder, experiment: Experiment, controls: Sequence[_Json]
-) -> Iterator[tuple[str, _Command]]:
-    """For each slow half, a test from the first seed that has it, and one still stuck if any is."""
-    found = [d for d in controls if d["loss_flat_from"] is not None and not d["memorising"]]
-    stuck = [d for d in found if d["state"] == ON] or found
-    for half in [h for h in (MATCH, COPY) if any(d["slow_half"] == h for d in stuck)] or [UNCLEAR]:
-        starts = (
-            Catalogue(
-                run.path, until=d["update"], preferred=experiment.baseline.branch_at
-            ).on_plateau(d["seed"])
-            for d in stuck
-            if d["slow_half"] == half
-        )
-        # An optax transform hides the rate that Muon's default follows.
-        dose = "" if experiment.stated_rate is not None else ":lr=1e-3"
-        feeds = {arm + dose * (arm == "muon"): why for arm, why in _FEEDS[half].items()}
-        arms = {arm: why for arm, why in feeds.items() if _fits(arm, experiment)}
-        if arms and (start := next(filter(None, starts), None)):
-            if flags := commands.checkpoint_flags(start, experiment):
-                command = spell(FROM_CHECKPOINT, [*flags, *(f"--arm={a}" for a in arms)])
-            else:
-                command = f"pj.branch_test({str(start)!r}, {list(arms)}, experiment=experiment)"
-            reasons = "; ".join(f"{arm} {why}" for arm, why in arms.items())
-            purpose = f"To test that from seed {start.seed}'s plateau:"
-            yield f"{_AIMS[half]}: {reasons}.", (purpose, command)
+    run: RunFolder, experiment: Experiment, controls: Sequence[RunDiagnosis]
+) -> list[tuple[str, NextStep]]:
+    """Proposes a test for each slow half, from the first seed that has it."""
+    first_checkpoint = experiment.next_checkpoint(1)
+    if not run.checkpoints.is_dir() or all(seed.update < first_checkpoint for seed in controls):
+        return []
+    were_flat = [
+        seed for seed in controls if seed.loss_flat_from is not None and not seed.memorising
+    ]
+    stuck = [seed for seed in were_flat if seed.state == State.ON_PLATEAU] or were_flat
+    found = {seed.slow_half for seed in stuck}
+    tests = []
+    for half in [half for half in Half if half in found - {Half.UNCLEAR}] or [Half.UNCLEAR]:
+        arms = _arms_that_feed(half, experiment)
+        seeds = [seed for seed in stuck if seed.slow_half == half]
+        start = _first_start(run, experiment, seeds) if arms else None
+        if start is None:
+            continue
+        words = flags.for_checkpoint(start, experiment)
+        if words:
+            command = shell_command("branch_test", [*words, *(f"--arm={arm}" for arm in arms)])
+        else:
+            command = f"pj.branch_test({str(start)!r}, {list(arms)}, experiment=experiment)"
+        reasons = "; ".join(f"{arm} {why}" for arm, why in arms.items())
+        purpose = f"To test that from seed {start.seed}'s plateau:"
+        tests.append((f"{_AIMS[half]}: {reasons}.", NextStep(purpose, command)))
+    return tests
 
 
-def _fits(arm: str, experiment: Experiment) -> bool:
-    try:
-        resolve_arms(read_arms(arm, FROM_CHECKPOINT), experiment)
-    except UsageError:
-        return False
-    return True
+def _first_start(
+    run: RunFolder, experiment: Experiment, seeds: Sequence[RunDiagnosis]
+) -> Start | None:
+    for seed in seeds:
+        catalogue = Catalogue(run.path, until=seed.update, preferred=experiment.baseline.branch_at)
+        start = catalogue.on_plateau(seed.seed)
+        if start:
+            return start
+    return None
+
+
+def _arms_that_feed(half: Half, experiment: Experiment) -> dict[str, str]:
+    """Returns those that fit the experiment, each with what it does."""
+    arms = {}
+    for arm, why in _FEEDS[half].items():
+        if arm == "muon" and experiment.stated_rate is None:
+            arm = "muon:lr=1e-3"  # an optax transform hides the rate that Muon's default follows
+        try:
+            resolve_arms(read_arms(arm, FROM_CHECKPOINT), experiment)
+        except UsageError:
+            continue
+        arms[arm] = why
+    return arms
 
 
 def _more_training(
-    run: RunFolder, experiment: Experiment, diagnoses: Sequence[_Json]
-) -> Iterator[_Command]:
-    early = [d for d in diagnoses if d["state"] == BEFORE]
-    flags, task = commands.training_flags(experiment), experiment.task
-    if not (early and flags):
-        return
-    job, records = run.require_config()["job"], run.records()
-    reached = max(record["update"] for record in records)
-    if any(d["update"] == reached and not d["was_stopped"] for d in early):
+    run: RunFolder, experiment: Experiment, diagnoses: Sequence[RunDiagnosis]
+) -> list[NextStep]:
+    """Proposes how to bring the seeds that are not yet on the plateau to it."""
+    early = {(d.arm, d.seed): d for d in diagnoses if d.state == State.BEFORE_PLATEAU}
+    words = flags.for_training(experiment)
+    if not (early and words):
+        return []
+    config = run.require_config()
+    curves = run.curves()
+    reached = max(int(curve.updates[-1]) for curve in curves)
+    steps = []
+    if any(seed.update == reached and not seed.was_stopped for seed in early.values()):
+        job = config["job"]
+        same = flags.for_training(experiment, job["arms"], job.get("early_check")) or []
         cap = max(experiment.baseline.branch_at, 2 * reached)
-        same = commands.training_flags(experiment, job["arms"], job.get("early_check")) or []
-        command = spell(FROM_SCRATCH, [*same, f"--cap={cap}", f"--out={run.path}"])
-        yield "To train on, toward the plateau:", command
-    ends = {(d["arm"], d["seed"], d["update"]) for d in early if d["update"] > task.ordinary_from}
-    plateau = Plateau.from_json(run.require_config()["plateau"])
-    if any(plateau.unmet(r) for r in records if (r["arm"], r["seed"], r["update"]) in ends):
-        yield (
-            "The post's runs did best if they finished verbatim first. To try that:",
-            spell(FROM_SCRATCH, [*flags, "--arm=mastery_gate", f"--cap={2 * reached}"]),
-        )
+        command = shell_command("train", [*same, f"--cap={cap}", f"--out={run.path}"])
+        steps.append(NextStep("To train on, toward the plateau:", command))
+    plateau = run.parse(Plateau, config["plateau"])
+    for curve in curves:
+        seed = early.get((curve.arm, curve.number))
+        if seed is None or seed.update <= experiment.task.ordinary_from:
+            continue
+        if plateau.unmet_prerequisite(curve.until(seed.update).records[-1]):
+            gated = [*words, "--arm=mastery_gate", f"--cap={2 * reached}"]
+            purpose = "The post's runs did best if they finished verbatim first. To try that:"
+            return [*steps, NextStep(purpose, shell_command("train", gated))]
+    return steps
 
 
-def _diagnose_baseline(test: RunFolder) -> Iterator[_Command]:
-    origin = (test.result() or {})["branch_point"]
-    if RunFolder(origin["run"]).is_run:
-        name = f"{origin['run']}:seed={origin['seed']}"
-        file = test.require_config()["source"]["file"]
-        words = [name, *([f"--experiment={file}"] if file else [])]
-        yield "For the reads of the run that it came from:", spell("diagnose", words)
+def _diagnose_baseline(test: RunFolder) -> list[NextStep]:
+    result = test.result(Result)
+    origin = result.branch_point if result else None
+    if origin is None or not RunFolder(origin.run).is_run:
+        return []
+    words = [f"{origin.run}:seed={origin.seed}"]
+    words += as_flags({"experiment": test.require_config()["source"]["file"]})
+    command = shell_command("diagnose", words)
+    return [NextStep("For the reads of the run that it came from:", command)]

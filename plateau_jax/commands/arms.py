@@ -122,11 +122,11 @@ def update_states(arms: Sequence[Arm], experiment: Experiment) -> list[tuple[Lev
     states = []
     for lever in _levers_of(arms):
         if not levers.is_ours(lever) and fills(lever, "update"):
-            states.append((lever, state_of(lever, experiment)))
+            states.append((lever, _state_of(lever, experiment)))
     return states
 
 
-def state_of(lever: Lever, experiment: Experiment) -> Any:
+def _state_of(lever: Lever, experiment: Experiment) -> Any:
     """Returns the shapes of the state that a lever carries."""
     with users_code(f"The init of {lever.name}"):
         return jax.eval_shape(lambda params: lever.init(params, experiment), experiment.shapes[0])

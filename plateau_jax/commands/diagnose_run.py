@@ -1,183 +1,313 @@
-"""The playbook on a stored run: is this the plateau, which half is slow, and what to try."""
+"""Diagnoses a run of ours, whose checkpoints can be read as well as its curves."""
 
 import dataclasses
+import functools
 import math
+import os
 import pathlib
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from plateau_jax import config, devices
-from plateau_jax.analysis.curves import CONTROL, split_curves
+from plateau_jax.analysis.curves import CONTROL, Curve
+from plateau_jax.analysis.diagnosis import (
+    DiagnosisResult,
+    RunDiagnosis,
+    diagnose_curve,
+    with_reads,
+)
 from plateau_jax.analysis.halves import Reading
-from plateau_jax.analysis.plateau import ON, Plateau
-from plateau_jax.analysis.rules import DiagnosisRules
-from plateau_jax.commands import catalogue, presets, recording
-from plateau_jax.commands import experiments as origins
-from plateau_jax.commands.advice import advise
-from plateau_jax.commands.catalogue import Checkpoint
-from plateau_jax.commands.experiments import open_experiment
-from plateau_jax.commands.findings import describe_subject
-from plateau_jax.commands.provenance import as_flags, as_settings, provenance
-from plateau_jax.commands.runs import Diagnosis, Run, finish
-from plateau_jax.commands.subjects import Saved, Subject, find_subjects, load_weights
+from plateau_jax.analysis.plateau import Plateau
+from plateau_jax.analysis.results import Result, State
+from plateau_jax.analysis.rules import DiagnosisRules, EarlyCheck, Metric, has_missed
+from plateau_jax.analysis.states import Context
+from plateau_jax.analysis.takeoff import find_takeoff
+from plateau_jax.commands import experiments, jobs, presets
+from plateau_jax.commands.advice import with_advice
+from plateau_jax.commands.runs import Diagnosis, Run, write_run
+from plateau_jax.commands.start import Start, split_name
 from plateau_jax.engine import checkpoints
-from plateau_jax.errors import UsageError
+from plateau_jax.errors import UsageError, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.reads import ALL, Quiz, attention_maps, draw_quiz, read_each
 from plateau_jax.report.diagnosis import name_of
 from plateau_jax.report.progress import Progress, say
+from plateau_jax.store.formats import to_json
+from plateau_jax.store.provenance import as_flags, as_settings, provenance
 from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder, fingerprint
 
 _MOST_TOKENS_MAPPED = 256
 
 
+class _Place(NamedTuple):
+    """Where one set of weights is stored."""
+
+    store: checkpoints.Store
+    number: int
+    branch: int | None  # its index in a checkpoint that stacks several branches
+
+
+class _Subject(NamedTuple):
+    """One seed or branch."""
+
+    diagnosis: RunDiagnosis  # from its curve alone
+    curve: Curve
+    weights: dict[int, _Place]  # by update, in order, without those that diverged
+
+
 def diagnose_run(
-    run: Run | Checkpoint | PathLike,
+    run: Any,
     arm: str | None,
     given: Experiment | PathLike | None,
     settings: Mapping[str, Any],
     out: PathLike | None,
 ) -> Diagnosis:
     """Takes the arguments of `diagnose`."""
-    source, named, own = _open(run)
+    source, named, own_experiment = _open(run)
     stored = source.require_config()
-    if stored["job"]["kind"] not in ("train", "branch_test"):
+    if source.kind not in ("train", "branch_test"):
         raise UsageError(f"{source.path} trained nothing. Pass a train run, a branch test or logs.")
-    experiment = own if given is None else origins.as_trained(open_experiment(given), source.path)
-    task = stored["source"]["task"]
-    if (
-        experiment is None
-        and task
-        and (task in presets.TASKS or pathlib.Path(task).expanduser().exists())
-    ):
-        experiment = origins.rebuild(source.path)
-    plateau = Plateau.from_json(stored["plateau"])
+    experiment = _find_experiment(source, given, own_experiment)
+    curves = source.curves()
+    plateau = source.parse(Plateau, stored["plateau"])
     rules = config.override(DiagnosisRules(plateau.rule), settings)
-    controls = [c for (label, _), c in split_curves(source.records()).items() if label == CONTROL]
-    plateau = dataclasses.replace(plateau, rule=rules.plateau).fitted_to(controls)
-    subjects = find_subjects(source, plateau, named, arm)
+    plateau = dataclasses.replace(plateau, rule=rules.plateau)
+    plateau = plateau.fitted_to(curve for curve in curves if curve.arm == CONTROL)
+    subjects = _find_subjects(source, curves, plateau, named, arm)
+
     job = {"kind": "diagnose", "of": fingerprint(stored["job"]), "arm": arm, **named}
     job |= config.flatten(rules)
-    default = default_folder(f"diagnosis-{source.path.resolve().name}", job)
-    folder = RunFolder(default if out is None else out)
-
-    say(f"Device: {devices.describe()}. Task: {stored['title']}.")
+    if out is None:
+        out = default_folder(f"diagnosis-{source.path.resolve().name}", job)
+    folder = RunFolder(out)
+    jobs.announce(stored["title"])
     with folder.claim(job):
-        obstacle, kind = _obstacle(source, experiment, subjects), stored["takeoff_kind"] or ALL
-        quiz, readings, shown = None, {}, None
-        if experiment and not obstacle:
-            quiz = draw_quiz(experiment, rules.reads.questions)
-            readings = _read(experiment, quiz, subjects)
-            shown = _attention(experiment, quiz, kind, subjects)
-        diagnoses = [
-            describe_subject(subject, readings, obstacle, plateau, rules.reads, stored)
-            for subject in subjects
-        ]
-        guess_share = quiz and quiz.guess_share
-        result = {
-            "run": str(source.path),
-            "kind": kind,
-            **plateau.to_result(),
-            "partial_match_level": plateau.levels.partial_match,
-            "one_word_level": plateau.levels.one_word,
-            "threshold": (source.result() or {}).get("threshold", plateau.threshold),
-            "guess_share": guess_share,
-            "diagnoses": diagnoses,
-            **advise(source, experiment, diagnoses, guess_share),
-        }
-        described = {name: stored[name] for name in ("title", "experiment", "takeoff_kind")}
+        result, attention = _diagnose(source, experiment, subjects, plateau, rules)
         within = ",".join(f"{key}={number}" for key, number in named.items())
         flags = {"arm": arm, "experiment": experiment and experiment.file and experiment.file.path}
         words = [f"{source.path}:{within}".rstrip(":"), *as_flags(flags), *as_settings(settings)]
-        described |= provenance("diagnose", words) | recording.platform()
-        described |= {"job": job, "plateau": plateau.to_json()}
-        _write(folder, described, subjects, result, shown)
+        described = {name: stored[name] for name in ("title", "experiment", "takeoff_kind")}
+        described |= provenance("diagnose", words) | jobs.platform()
+        folder.begin(described | {"job": job, "plateau": to_json(plateau)})
+        (folder.path / "attention.json").unlink(missing_ok=True)
+        if attention:
+            folder.write_json("attention.json", attention)
+        write_run(Diagnosis(folder.path), result, [subject.curve for subject in subjects])
     return Diagnosis(folder.path)
 
 
-def _open(run: Run | Checkpoint | PathLike) -> tuple[RunFolder, dict[str, int], Experiment | None]:
-    """The folder, what was named within it, and its experiment if this process trained it."""
-    if isinstance(run, Checkpoint):
-        return RunFolder(run.run), {"seed": run.seed, "update": run.update}, run.experiment
+def _open(run: Any) -> tuple[RunFolder, dict[str, Any], Experiment | None]:
+    """Returns the folder, what was named within it, and its experiment if this process has it."""
+    if isinstance(run, Start):
+        return RunFolder(run.run), {"seed": run.seed, "update": run.update}, run._experiment
     if isinstance(run, Run):
         return RunFolder(run.path), {}, run._experiment
-    if not isinstance(run, str) and not hasattr(run, "__fspath__"):
+    if not isinstance(run, str | os.PathLike):
         raise UsageError(f"run must be a run, a checkpoint or a path, not {type(run).__name__}.")
-    path, named = catalogue.split_name(run, ("seed", "update", "order"))
+    path, named = split_name(run, ("seed", "update", "order"))
     return RunFolder(path), named, None
 
 
+def _find_experiment(
+    run: RunFolder, given: Experiment | PathLike | None, own: Experiment | None
+) -> Experiment | None:
+    if given is not None:
+        return experiments.as_trained(experiments.open_experiment(given), run.path)
+    task = run.require_config()["source"]["task"]
+    can_rebuild = task and (task in presets.TASKS or pathlib.Path(task).expanduser().exists())
+    return own or (experiments.rebuild(run.path) if can_rebuild else None)
+
+
+def _find_subjects(
+    run: RunFolder,
+    curves: Sequence[Curve],
+    plateau: Plateau,
+    named: Mapping[str, int],
+    arm: str | None,
+) -> list[_Subject]:
+    """Returns those that `arm` and a named seed or order pick, as they stood at a named update."""
+    is_test = run.kind == "branch_test"
+    allowed = ["order"] if is_test else ["seed", "update"]
+    for key in named:
+        if key not in allowed:
+            raise UsageError(f"{run.path} has no {key} to choose. Name {' or '.join(allowed)}.")
+    test = run.result(Result) if is_test else None
+    if not curves or (is_test and test is None):
+        raise UsageError(f"{run.path} has not got far enough. Repeat its command to go on.")
+
+    of_arm = {index: curve for index, curve in enumerate(curves) if arm in (None, curve.arm)}
+    if not of_arm:
+        raise unknown("arm", str(arm), dict.fromkeys(curve.arm for curve in curves))
+    number = named.get(allowed[0])
+    chosen = {index: curve for index, curve in of_arm.items() if number in (None, curve.number)}
+    if not chosen:
+        numbers = dict.fromkeys(str(curve.number) for curve in of_arm.values())
+        raise unknown(allowed[0], str(number), numbers)
+    if "update" in named:
+        _require_evaluation(list(chosen.values()), named["update"])
+        chosen = {index: curve.until(named["update"]) for index, curve in chosen.items()}
+    return _branches(run, chosen, plateau, test) if test else _seeds(run, chosen, plateau)
+
+
+def _require_evaluation(curves: Sequence[Curve], update: int) -> None:
+    evaluated = {int(each) for curve in curves for each in curve.updates}
+    if update not in evaluated:
+        nearest = min(evaluated, key=lambda each: abs(each - update))
+        raise UsageError(f"The run has no evaluation at update={update}. The nearest: {nearest}.")
+
+
+def _seeds(run: RunFolder, curves: Mapping[int, Curve], plateau: Plateau) -> list[_Subject]:
+    stored = run.require_config()
+    check = stored["job"].get("early_check") and EarlyCheck(*stored["job"]["early_check"])
+    expected_by = stored["experiment"]["baseline.branch_at"]
+    store = checkpoints.Store(run.checkpoints)
+    subjects = []
+    for index, curve in curves.items():
+        takeoff = find_takeoff(curve, plateau.metric, plateau.hold)
+        context = Context(plateau.metric, takeoff, expected_by=expected_by)
+        diagnosis = diagnose_curve(curve, plateau, context, arm=curve.arm, seed=curve.number)
+        if has_missed(curve, check):
+            reason = f"{diagnosis.reason}; it missed the early check, and was stopped"
+            diagnosis = dataclasses.replace(diagnosis, reason=reason, was_stopped=True)
+        finite = curve.updates[:-1] if curve.diverged else curve.updates
+        weights = {at: _Place(store, at, index) for at in store.updates() if at in finite}
+        subjects.append(_Subject(diagnosis, curve, weights))
+    return subjects
+
+
+def _branches(
+    run: RunFolder, curves: Mapping[int, Curve], plateau: Plateau, test: Result
+) -> list[_Subject]:
+    origin = test.branch_point
+    assert origin  # every test that we ran has one
+    first = checkpoints.Store(run.branch_point)
+    last = checkpoints.Store(run.final_weights)
+    subjects = []
+    for index, curve in curves.items():
+        takeoff = test.branches[index].takeoff
+        context = Context(Metric.with_threshold(test.threshold), takeoff, began=origin.state)
+        diagnosis = diagnose_curve(
+            curve, plateau, context, arm=curve.arm, seed=origin.seed, order=curve.number
+        )
+        weights = {}
+        if first.updates() and last.updates() and not curve.diverged:
+            weights[0] = _Place(first, first.updates()[0], None)
+            weights[diagnosis.update] = _Place(last, last.updates()[0], index)
+        subjects.append(_Subject(diagnosis, curve, weights))
+    return subjects
+
+
+def _diagnose(
+    run: RunFolder,
+    experiment: Experiment | None,
+    subjects: Sequence[_Subject],
+    plateau: Plateau,
+    rules: DiagnosisRules,
+) -> tuple[DiagnosisResult, dict[str, Any] | None]:
+    """Reads the subjects' weights, if it can. Returns the result, and one's attention maps."""
+    stored = run.require_config()
+    kind = stored["takeoff_kind"] or ALL
+    obstacle = _obstacle(run, experiment, subjects, plateau)
+    readings: dict[_Place, dict[str, Reading]] = {}
+    guess_share = attention = None
+    if experiment and not obstacle:
+        quiz = draw_quiz(experiment, rules.reads.questions)
+        guess_share = quiz.guess_share
+        readings = _read(experiment, quiz, subjects)
+        attention = _map_attention(experiment, quiz, kind, subjects)
+
+    diagnoses = []
+    for diagnosis, curve, weights in subjects:
+        own = {update: readings[place] for update, place in weights.items() if place in readings}
+        if own:
+            wait = stored["experiment"]["test.usual_wait"]
+            diagnosis = with_reads(diagnosis, curve, own, rules.reads, kind=kind, usual_wait=wait)
+        else:
+            reason = obstacle or "it has no checkpoint with finite weights to read"
+            diagnosis = dataclasses.replace(diagnosis, slow_half_reason=reason)
+        diagnoses.append(diagnosis)
+    threshold = (run.read_json("result.json") or {}).get("threshold", plateau.metric.threshold)
+    result = DiagnosisResult(
+        run=str(run.path),
+        kind=kind,
+        copy_level=plateau.levels.copy,
+        shortcut_level=plateau.shortcut_level,
+        level_is_fitted=plateau.is_fitted,
+        threshold=threshold,
+        partial_match_level=plateau.levels.partial_match,
+        one_word_level=plateau.levels.one_word,
+        guess_share=guess_share,
+        diagnoses=diagnoses,
+    )
+    return with_advice(result, run, experiment), attention
+
+
 def _obstacle(
-    run: RunFolder, experiment: Experiment | None, subjects: Sequence[Subject]
+    run: RunFolder, experiment: Experiment | None, subjects: Sequence[_Subject], plateau: Plateau
 ) -> str | None:
-    """Why nothing can be read, so that the curves have to do."""
-    if run.require_config()["plateau"]["is_fitted"]:
+    """Says why no weights can be read, so that the curves have to do."""
+    if plateau.is_fitted:
         return "the reads need a task that gives roles, in a third array, `referent`"
     if experiment is None:
-        return f"the reads need the run's own code or rows: {origins.how_to_supply(run.path)}"
+        return f"the reads need the run's own code or rows: {experiments.how_to_supply(run.path)}"
     if not experiment.tapped_layers:
         return "the reads need a model that gets its attention weights from pj.tap(scores)"
-    if not any(subject.saved for subject in subjects):
-        if any(subject.curve.diverged for subject in subjects):
-            return "the reads need a checkpoint with finite weights, and there is none"
-        return "the reads need a checkpoint, and the folder has none that early"
-    return None
+    if any(subject.weights for subject in subjects):
+        return None
+    if any(subject.curve.diverged for subject in subjects):
+        return "the reads need a checkpoint with finite weights, and there is none"
+    return "the reads need a checkpoint, and the folder has none that early"
 
 
 def _read(
-    experiment: Experiment, quiz: Quiz, subjects: Sequence[Subject]
-) -> dict[Saved, dict[str, Reading]]:
-    places = sorted(
-        dict.fromkeys(place for subject in subjects for place in subject.saved.values()),
-        key=lambda place: (place.store.folder, place.number),
-    )
-    weights = (checkpoints.fit(arrays, experiment.shapes[0]) for arrays in load_weights(places))
+    experiment: Experiment, quiz: Quiz, subjects: Sequence[_Subject]
+) -> dict[_Place, dict[str, Reading]]:
+    """Reads every set of weights, and returns the readings that are finite."""
+    places = list(dict.fromkeys(place for each in subjects for place in each.weights.values()))
+    places.sort(key=lambda place: (place.store.folder, place.number))
     say(f"Reading {len(places):,} sets of weights.")
-    readings, started = {}, time.monotonic()
+    readings = {}
+    started = time.monotonic()
     with Progress("Reading") as progress:
-        for place, reading in zip(places, read_each(experiment, quiz, weights), strict=True):
-            readings[place] = reading
-            done, seconds = len(readings), time.monotonic() - started
-            progress.show(f"{done:,} read", done, len(places) - done, done / seconds)
+        for done, reading in enumerate(read_each(experiment, quiz, _load(experiment, places)), 1):
+            if all(np.isfinite(read).all() for read in jax.tree.leaves(reading)):
+                readings[places[done - 1]] = reading
+            rate = done / (time.monotonic() - started)
+            progress.show(f"{done:,} read", done, len(places) - done, rate)
     return readings
 
 
-def _attention(
-    experiment: Experiment, quiz: Quiz, kind: str, subjects: Sequence[Subject]
+def _load(experiment: Experiment, places: Sequence[_Place]) -> Iterator[Any]:
+    """Yields weights. A checkpoint is restored once for the places in it that stand together."""
+    restore = functools.lru_cache(1)(lambda store, number: store.restore(number)[0]["params"])
+    for store, number, branch in places:
+        params = restore(store, number)
+        own = params if branch is None else checkpoints.select(params, branch)
+        yield checkpoints.fit(own, experiment.shapes[0])
+
+
+def _map_attention(
+    experiment: Experiment, quiz: Quiz, kind: str, subjects: Sequence[_Subject]
 ) -> dict[str, Any] | None:
-    """The maps of one subject's last checkpoint, on one question's row. A stuck one is best."""
-    subject = min((s for s in subjects if s.saved), key=lambda s: s.stage.state != ON)
-    update, place = list(subject.saved.items())[-1]
+    """Returns `attention.json`: one subject's last checkpoint, on one row. A stuck one is best."""
+    readable = [subject for subject in subjects if subject.weights]
+    subject = min(readable, key=lambda each: each.diagnosis.state != State.ON_PLATEAU)
+    update, place = list(subject.weights.items())[-1]
     tokens, sources = quiz.example(kind)
     if len(tokens) > _MOST_TOKENS_MAPPED:
         return None
-    params = checkpoints.fit(next(load_weights([place])), experiment.shapes[0])
+    params = next(_load(experiment, [place]))
     weights = devices.run_once(lambda p: attention_maps(p, experiment.model, tokens), params)
     if not math.isfinite(weights.sum()):
         return None
     return {
-        "name": name_of(subject.name, [each.name for each in subjects]),
+        "name": name_of(subject.diagnosis, [each.diagnosis for each in subjects]),
         "update": update,
         "tokens": tokens.tolist(),
         "sources": sources.tolist(),
         "weights": np.round(weights.astype(float), 4).tolist(),
     }
-
-
-def _write(
-    folder: RunFolder,
-    described: Mapping[str, Any],
-    subjects: Sequence[Subject],
-    result: dict[str, Any],
-    shown: Mapping[str, Any] | None,
-) -> None:
-    for outdated in ("result.json", "attention.json"):
-        (folder.path / outdated).unlink(missing_ok=True)
-    folder.write_json("config.json", described)
-    folder.write_records(record for subject in subjects for record in subject.curve.records)
-    if shown:
-        folder.write_json("attention.json", shown)
-    finish(folder, result)

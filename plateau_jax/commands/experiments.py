@@ -13,14 +13,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from plateau_jax import config, levers
+from plateau_jax.analysis.plateau import Plateau
 from plateau_jax.commands import presets
 from plateau_jax.engine import checkpoints
+from plateau_jax.engine.scoring import ORDINARY, evaluation_rows
 from plateau_jax.errors import UsageError, spell_argument, users_code
 from plateau_jax.experiment import Experiment, File
 from plateau_jax.levers.base import Lever
 from plateau_jax.models import probing
 from plateau_jax.models.base import by_path
 from plateau_jax.store.run_folder import PathLike, RunFolder, differences
+from plateau_jax.tasks.levels import measure_levels
 
 
 def open_experiment(given: Any) -> Experiment:
@@ -171,3 +174,17 @@ def require_fit(run: PathLike, experiment: Experiment) -> None:
 def _task_and_model(settings: Mapping[str, Any]) -> dict[str, Any]:
     parts = ("task", "model")
     return {path: value for path, value in settings.items() if path.partition(".")[0] in parts}
+
+
+def plateau_of(experiment: Experiment) -> Plateau:
+    """Returns what it means to be stuck in this experiment, measured on its evaluation rows."""
+    task = experiment.task
+    return Plateau(
+        levels=measure_levels(evaluation_rows(experiment)[ORDINARY], task),
+        rule=experiment.plateau,
+        hold=experiment.evaluation.hold,
+        prerequisites=task.prerequisites,
+        ordinary_from=task.ordinary_from,
+        is_fitted=not task.has_roles,
+        may_memorise=task.is_finite,
+    )

@@ -39,8 +39,8 @@ _STEP_FOLDER = re.compile(r"(?:(?:step|checkpoint|ckpt)[-_]?)?(\d+)")
 
 
 @dataclasses.dataclass(frozen=True)
-class ForeignCheckpoint:
-    """A user's checkpoint. Unlike one of ours, it has no seed and no curve that led to it.
+class Contents:
+    """What was found in a user's checkpoint.
 
     Attributes:
         run: Its folder.
@@ -53,17 +53,9 @@ class ForeignCheckpoint:
     update: int
     arrays: dict[str, Any]
     has_optimizer: bool
-    reason: str = ""
-    seed: None = None
-    state: str = "unknown"
-
-    def __str__(self) -> str:
-        return f"{self.run}:update={self.update}"
 
 
-def read_foreign(
-    path: pathlib.Path, update: int | None, experiment: Experiment
-) -> ForeignCheckpoint:
+def read_foreign(path: pathlib.Path, update: int | None, experiment: Experiment) -> Contents:
     """Reads a user's checkpoint into the structure of the experiment's model and optimizer.
 
     Args:
@@ -94,7 +86,7 @@ def read_foreign(
     variables = _take_variables(stored, experiment, path)
     if variables:
         arrays["variables"] = traverse_util.unflatten_dict(variables, sep="/")
-    return ForeignCheckpoint(path, update or 0, arrays, has_optimizer)
+    return Contents(path, update or 0, arrays, has_optimizer)
 
 
 def _managed_checkpoints(path: pathlib.Path) -> dict[int, pathlib.Path]:

@@ -18,12 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from plateau_jax import config, fingerprints, keys
-from plateau_jax.commands import presets, recording, validation
+from plateau_jax.commands import presets, validation
 from plateau_jax.commands.arms import Arm
 from plateau_jax.errors import UsageError, spell_argument, users_code
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import following, is_ours
-from plateau_jax.levers.arguments import Departure, Moment, Observation, Start
+from plateau_jax.levers.arguments import Departure, Moment, Observation, StartContext
 from plateau_jax.levers.base import OPTIMIZER, Lever, code_key, fills, traced_doses, with_doses
 from plateau_jax.models import probing
 from plateau_jax.models.base import OwnModel, by_path
@@ -32,6 +32,7 @@ from plateau_jax.optimizers import AdamW
 from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.optimizers.state import is_clock, is_moments
 from plateau_jax.report.progress import say
+from plateau_jax.store.provenance import software
 from plateau_jax.store.run_folder import (
     PathLike,
     RunFolder,
@@ -82,7 +83,7 @@ def code_of(experiment: Experiment, arms: Sequence[Arm], *, with_file: bool) -> 
         return {}
     if users_levers:
         validation.require_own_names(experiment, arms)
-    plain_update = validation.vet_update(experiment, ())
+    plain_update = validation.trace_update(experiment, ())
     code: dict[str, Any] = {
         "task_code": experiment.task.code(),
         "model_code": _hash_model(experiment),
@@ -149,7 +150,7 @@ def _hash_arms(
     for arm in arms:
         kind = tuple(map(code_key, arm.levers))
         if kind not in updates:
-            updates[kind] = validation.vet_update(experiment, arm.levers)
+            updates[kind] = validation.trace_update(experiment, arm.levers)
         hashes = [_hash_lever(lever, updates[kind]) for lever in _users_levers([arm])]
         if hashes:
             by_arm[arm.label] = fingerprint({"levers": hashes})
@@ -192,7 +193,7 @@ def _hook_calls(lever: Lever, doses: dict[str, Any], seen: Observation) -> list[
     now = Moment(experiment, seen.clock, key, jax.eval_shape(init, doses, seen.params))
     borrowed = {lever.borrows: seen.params} if lever.borrows else {}
     calls: list[tuple[Any, ...]] = [
-        ("start", seen.params, Start(experiment, key, borrowed)),
+        ("start", seen.params, StartContext(experiment, key, borrowed)),
         ("init", seen.params, experiment),
         ("rows_key", key, now),
         ("knobs", seen.knobs, now),
@@ -287,7 +288,7 @@ def find_folder(
         stored = _config_if_only_hashes_differ(candidate, job)
         if stored is None:
             continue
-        software_changes = differences(_versions(stored), _versions(recording.platform()))
+        software_changes = differences(_versions(stored), _versions(software()))
         if not software_changes:  # so the code itself differs
             continue
         if stored["job"].get(RULE) != job.get(RULE):

@@ -1,126 +1,181 @@
-"""Run folders as Python objects. Opening one needs no JAX until its weights are asked for."""
+"""Writes a run folder, and opens one as a Python object. Only its weights need JAX."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pathlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from plateau_jax.analysis.curves import Record, split_curves
-from plateau_jax.analysis.endings import BranchResult
-from plateau_jax.analysis.marks import marks_by_arm, with_marks
-from plateau_jax.analysis.verdict import Verdict
-from plateau_jax.errors import Damaged, UsageError, printable, unknown
-from plateau_jax.paper import evidence, figures, post
-from plateau_jax.paper.post import summarise_campaign
-from plateau_jax.report import figure, page, read_figures
+from plateau_jax.analysis.curves import Curve, join_curves
+from plateau_jax.analysis.diagnosis import DiagnosisResult
+from plateau_jax.analysis.results import BranchResult, PoolResult, Result, Verdict
+from plateau_jax.analysis.seeds import TrainResult
+from plateau_jax.errors import UsageError, printable, unknown
+from plateau_jax.report import figures, page, summary
 from plateau_jax.report.diagnosis import summarise_diagnosis
-from plateau_jax.report.summary import summarise, summarise_pool
 from plateau_jax.report.text import Summary
+from plateau_jax.store.formats import marks_of_arm, to_json
 from plateau_jax.store.run_folder import OWN_RUN, PathLike, RunFolder, without_home
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from plateau_jax.commands.catalogue import Catalogue, Checkpoint
+    from plateau_jax.commands.start import Catalogue, Start
     from plateau_jax.experiment import Experiment
 
+_Result = TypeVar("_Result")
 
-class Run:
-    """A run folder, finished or not.
+
+def write_run(
+    run: Run[_Result], result: _Result, curves: Sequence[Curve] | None, *, with_report: bool = True
+) -> None:
+    """Finishes a run folder that is claimed and has its `config.json`. Every command ends here.
+
+    It writes the curves, the figures and the page. `result.json` comes last, since it marks the run
+    as finished.
+    """
+    stored = without_home(to_json(result) | {"lines": sum(map(len, curves or ()))})
+    run.result = stored
+    run._curves = list(curves or ())
+    if curves is not None:
+        run._folder.write_curves(curves, run._folder.tests_in(stored))
+    if with_report:
+        run._publish()
+    run._folder.write_json("result.json", stored)
+
+
+class Run(Generic[_Result]):
+    """A run folder, finished or not. It prints as its report, and a notebook shows its page.
 
     Attributes:
         path: The folder.
-        config: `config.json`.
-        result: `result.json`, or None until the run has finished.
+        config: `config.json`, as a dictionary.
+        result: `result.json`, as a dictionary. None until the run has finished.
     """
+
+    _result_type: ClassVar[Any]
 
     def __init__(self, path: PathLike, experiment: Experiment | None = None) -> None:
         self._experiment = experiment  # a folder cannot rebuild one that was defined in Python
         self._folder = RunFolder(pathlib.Path(path).expanduser().absolute())
         self.path = pathlib.Path(path)
         self.config = self._folder.require_config()
-        self.result = self._folder.result()
+        self.result: dict[str, Any] | None = self._folder.read_json("result.json")
 
     @functools.cached_property
-    def _records(self) -> list[Record]:
-        return self._folder.records()
+    def details(self) -> _Result:
+        """The whole result as typed objects, with the same names as in `result.json`."""
+        if self.result is None:
+            raise UsageError(f"{self.path} has not finished. Repeat its command to go on.")
+        parsed: _Result = self._folder.parse(self._result_type, self.result)
+        return parsed
 
     def to_frame(self) -> pd.DataFrame:
-        """`metrics.jsonl`: one row for each evaluation of each branch."""
+        """Reads the curves.
+
+        Returns:
+            `metrics.jsonl`, with a row for each evaluation of each branch.
+        """
         import pandas as pd
 
-        frame = pd.DataFrame(self._records)
+        frame = pd.DataFrame(join_curves(self._curves))
         frame.attrs[OWN_RUN] = str(self._folder.path)  # so that `judge` goes by this run's rules
         return frame
 
     def plot(self) -> Figure:
-        """The curves, with the copy level and the threshold drawn in."""
-        return figure.draw(self.config, list(split_curves(self._records).values()), self.result)
+        """Draws the curves, with the copy level and the threshold.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        if self.result is not None:
+            return self._plot_finished()
+        plateau = self.config["plateau"]
+        level = None if plateau["is_fitted"] else plateau["levels"]["copy"]
+        return figures.draw_curves(self._frame(copy_level=level), self._curves)
 
     def redraw(self) -> None:
         """Writes `report.html` and the figures again."""
-        with self._folder.claim(self.config["job"]):
-            try:
-                self._folder.mend_records()
-                self._publish()
-            except KeyError as error:
-                raise Damaged(
-                    f"{self.path} is damaged: its files have no {error}. Copy it again."
-                ) from error
-
-    def _publish(self) -> None:
-        page.publish(self._folder, self._summary(), self._figures())
+        with self._folder.claim(self.config["job"]), self._folder.reading_keys():
+            self._curves = self._folder.curves(mend=True)
+            self._publish()
 
     def __repr__(self) -> str:
-        drawn = [f"Figure: {path}" for path in sorted(self.path.glob("figures/*.png"))]
-        places = map(printable, [f"Run folder: {self.path}", *drawn])
-        return "\n".join([self._summary().to_text(), "", *places])
+        places = [f"Run folder: {self.path}"]
+        places += [f"Figure: {path}" for path in sorted(self.path.glob("figures/*.png"))]
+        return "\n".join([self._summary().to_text(), "", *map(printable, places)])
 
     def _repr_html_(self) -> str:
         return page.fragment(self._summary(), self._figures())
 
+    @functools.cached_property
+    def _curves(self) -> list[Curve]:
+        return self._folder.curves()
+
+    def _publish(self) -> None:
+        page.publish(self._folder, self._summary(), self._figures())
+
     def _summary(self) -> Summary:
-        return summarise(self.config, [] if self.result else self._records, self.result)
+        raise NotImplementedError
+
+    def _plot_finished(self) -> Figure:
+        raise NotImplementedError
 
     def _figures(self) -> dict[str, Figure]:
         return {"curves": self.plot()}
 
-    def _finished(self) -> dict[str, Any]:
-        if self.result is None:
-            raise UsageError(f"{self.path} has not finished. Repeat its command to go on.")
-        return self.result
+    def _frame(self, **levels: Any) -> figures.Frame:
+        is_test = self.config["job"]["kind"] in ("branch_test", "judge")
+        return figures.Frame(self.config["title"], is_test, self.config["takeoff_kind"], **levels)
 
 
-class Judgement(Run):
-    """What `judge` returns."""
+class Judgement(Run[Result]):
+    """What `judge` returns. Its `details` are a `Result`."""
+
+    _result_type = Result
+    _heading = "Verdict"
 
     @property
     def verdicts(self) -> list[Verdict]:
         """One for each treated arm."""
-        return [Verdict.from_json(verdict) for verdict in self._listed("verdicts")]
+        return list(self.details.verdicts)
 
     @property
     def branches(self) -> list[BranchResult]:
         """How each branch ended, the controls first."""
-        branches = []
-        for test in self._finished().get("tests", [self._finished()]):
-            marks = marks_by_arm(test)
-            for branch in test["branches"]:
-                fields = {name: value for name, value in branch.items() if name != "run"}
-                branches.append(BranchResult(**fields | marks.get(branch["arm"], {})))
-        return branches
+        return _marked_branches(self.details)
 
-    def _listed(self, name: str) -> list[dict[str, Any]]:
-        return list(self._finished()[name])
+    def _summary(self) -> Summary:
+        title = f"{self._heading} on {self.config['title']}"
+        if self.result is None:
+            return summary.summarise_unfinished(title, self._curves, "order")
+        return summary.summarise_test(title, self.details)
+
+    def _plot_finished(self) -> Figure:
+        frame = self._frame(**_levels(self.details))
+        if not self._curves:
+            return figures.draw_takeoffs(frame, self.details.branches)
+        return figures.draw_curves(frame, self._curves, self.details.branches)
 
 
 class BranchTest(Judgement):
-    """What `branch_test` returns."""
+    """What `branch_test` returns. Its `details` are a `Result`."""
+
+    _heading = "Branch test"
 
     def params(self, arm: str, order: int) -> dict[str, Any]:
-        """A branch's final weights, as nested dictionaries of NumPy arrays."""
+        """Reads a branch's final weights.
+
+        Args:
+            arm: The label of its arm, or `"control"`.
+            order: The number of its data order.
+
+        Returns:
+            Nested dictionaries of NumPy arrays.
+        """
         from plateau_jax.engine import checkpoints
 
         names = [(branch.arm, branch.order) for branch in self.branches]
@@ -133,146 +188,182 @@ class BranchTest(Judgement):
         return dict(checkpoints.select(arrays["params"], names.index((arm, order))))
 
 
-class Pooled(Judgement):
-    """What `pool` returns. `verdicts` and `branches` list those of each test in turn."""
+class Pooled(Run[PoolResult]):
+    """What `pool` returns. Its `details` are a `PoolResult`."""
+
+    _result_type = PoolResult
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """Those of each test in turn."""
+        return [verdict for test in self.details.tests for verdict in test.verdicts]
+
+    @property
+    def branches(self) -> list[BranchResult]:
+        """How each branch ended, as if one job had run each test. `details` has their folders."""
+        branches = [branch for test in self.details.tests for branch in _marked_branches(test)]
+        return [dataclasses.replace(branch, run=None) for branch in branches]
 
     def plot(self, test: int = 1) -> Figure:
-        """The curves of one test, counted from 1."""
-        if not 1 <= test <= len(tests := self._finished()["tests"]):
-            raise unknown("test", str(test), (str(n + 1) for n in range(len(tests))))
-        records = (record for record in self._records if record["test"] == test)
-        shown = tests[test - 1] | {"job": {"kind": "branch_test"}}
-        return figure.draw(shown, list(split_curves(records, "run").values()), shown)
+        """Draws the curves of one test.
 
-    def _listed(self, name: str) -> list[dict[str, Any]]:
-        entries = (entry for test in self._finished()["tests"] for entry in test[name])
-        return [{key: value for key, value in e.items() if key != "run"} for e in entries]
+        Args:
+            test: Its number, counted from 1.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        numbers = range(1, len(self.details.tests) + 1)
+        if test not in numbers:
+            raise unknown("test", str(test), map(str, numbers))
+        result = self.details.tests[test - 1]
+        curves = [curve for curve in self._curves if curve.records[0]["test"] == test]
+        frame = figures.Frame(str(result.title), True, result.takeoff_kind, **_levels(result))
+        return figures.draw_curves(frame, curves, result.branches)
 
     def _summary(self) -> Summary:
-        return summarise_pool(self.config, self._finished())
+        return summary.summarise_pool(f"Report on {self.config['title']}", self.details)
 
     def _figures(self) -> dict[str, Figure]:
         sections = enumerate(self._summary().sections, 1)
         return {section.figures[0]: self.plot(number) for number, section in sections}
 
 
-class TrainRun(Run):
-    """What `train` returns."""
+class TrainRun(Run[TrainResult]):
+    """What `train` returns. Its `details` are a `TrainResult`."""
+
+    _result_type = TrainResult
 
     @property
     def runs(self) -> list[dict[str, Any]]:
-        """For each arm and seed: where its loss went flat, its plateau's start, and its takeoff."""
-        return list(self._finished()["runs"])
+        """For each arm and seed, the fields of its `SeedResult`."""
+        return [to_json(run) for run in self.details.runs]
 
-    def plateau_checkpoint(self, seed: int | None = None) -> Checkpoint:
-        """A checkpoint on the plateau, of this seed or of any, with the reason for it."""
+    def plateau_checkpoint(self, seed: int | None = None) -> Start:
+        """Chooses a checkpoint on the plateau, as near `baseline.branch_at` as there is one.
+
+        Args:
+            seed: The seed to take it from. Default: any.
+
+        Returns:
+            The checkpoint, with the reason for it.
+
+        Raises:
+            UsageError: If none is on the plateau.
+        """
         return self._catalogue().pick(seed)
 
-    def checkpoint(self, seed: int, update: int) -> Checkpoint:
-        """The checkpoint of this seed and update, on the plateau or not."""
+    def checkpoint(self, seed: int, update: int) -> Start:
+        """Finds one checkpoint, whether it is on the plateau or not.
+
+        Args:
+            seed: Its seed.
+            update: The update at which it was saved.
+
+        Returns:
+            The checkpoint, with its state.
+        """
         return self._catalogue().pick(seed, update)
 
     def _catalogue(self) -> Catalogue:
-        from plateau_jax.commands.catalogue import Catalogue
+        from plateau_jax.commands.start import Catalogue
 
         return Catalogue(self._folder.path, self._experiment)
 
+    def _summary(self) -> Summary:
+        title = f"Training on {self.config['title']}"
+        if self.result is None:
+            return summary.summarise_unfinished(title, self._curves, "seed")
+        return summary.summarise_training(title, self.details)
 
-class Diagnosis(Run):
-    """What `diagnose` returns."""
+    def _plot_finished(self) -> Figure:
+        frame = self._frame(**_levels(self.details))
+        return figures.draw_curves(frame, self._curves, self.details.runs)
+
+
+class Diagnosis(Run[DiagnosisResult]):
+    """What `diagnose` returns. Its `details` are a `DiagnosisResult`."""
+
+    _result_type = DiagnosisResult
 
     @property
     def diagnoses(self) -> list[dict[str, Any]]:
-        """For each seed or branch: its `state` and `slow_half`, and the `reads` behind them."""
-        return list(self._finished()["diagnoses"])
+        """For each seed or branch, the fields of its `RunDiagnosis`."""
+        return [to_json(run) for run in self.details.diagnoses]
 
     def to_frame(self) -> pd.DataFrame:
-        """The reads: a row for each seed or branch, kind of question and checkpoint.
+        """Tabulates the reads.
 
-        A diagnosis of logs has none, and gives the curves as they were read.
+        Returns:
+            A row for each seed or branch, kind of question and checkpoint. A diagnosis of logs has
+            no reads, and gives the curves as they were read.
         """
         import pandas as pd
 
-        if "read" in self._finished():
+        if self.details.read:
             return super().to_frame()
-        return pd.DataFrame(
-            {name: diagnosis[name] for name in ("arm", "seed", "order") if name in diagnosis}
-            | {"kind": kind, "layer": reads["layer"]}
-            | {name: value for name, value in checkpoint.items() if name != "layers"}
-            for diagnosis in self.diagnoses
-            for kind, reads in diagnosis["reads"].items()
-            for checkpoint in reads["checkpoints"]
-        )
+        rows = []
+        for run in self.details.diagnoses:
+            name = {"arm": run.arm, "seed": run.seed}
+            name |= {} if run.order is None else {"order": run.order}
+            for kind, reads in run.reads.items():
+                where = name | {"kind": kind, "layer": reads.layer}
+                rows += [where | vars(checkpoint) for checkpoint in reads.checkpoints]
+        return pd.DataFrame(rows).drop(columns="layers", errors="ignore")
 
     def plot(self) -> Figure:
-        """Accuracy, the match and the forced lead on one time axis."""
-        if "read" in self._finished():  # logs have no checkpoints to read
-            return super().plot()
-        return read_figures.draw_reads(self.config, self._records, self._finished())
+        """Draws accuracy, the match and the forced lead on one time axis. Logs have only curves.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        runs = self.details.diagnoses
+        frame = self._frame(**_levels(self.details))
+        if self.details.read:
+            return figures.draw_curves(frame, self._curves, runs)
+        frame = dataclasses.replace(frame, is_test=runs[0].order is not None)
+        return figures.draw_reads(frame, self._curves, self.details)
 
     def plot_attention(self) -> Figure:
-        """Each head's attention on one row, at the last checkpoint of one seed or branch."""
-        if shown := self._folder.read_json("attention.json"):
-            return read_figures.draw_attention(shown)
-        raise UsageError(f"{self.path} has no attention maps: no short enough row could be read.")
+        """Draws each head's attention on one row, at the last checkpoint of one seed or branch.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        shown = self._folder.read_json("attention.json")
+        if not shown:
+            raise UsageError(
+                f"{self.path} has no attention maps: no short enough row could be read."
+            )
+        return figures.draw_attention(shown)
 
     def _summary(self) -> Summary:
-        return summarise_diagnosis(self.config, self._finished())
+        return summarise_diagnosis(self.config["title"], self.details)
 
     def _figures(self) -> dict[str, Figure]:
-        has_maps = (self._folder.path / "attention.json").exists()
-        name = "curves" if "read" in self._finished() else "reads"
-        return {name: self.plot()} | ({"attention": self.plot_attention()} if has_maps else {})
+        drawn = {"curves" if self.details.read else "reads": self.plot()}
+        if (self._folder.path / "attention.json").exists():
+            drawn["attention"] = self.plot_attention()
+        return drawn
 
 
-class Reproduction(Run):
-    """What `reproduce` returns."""
-
-    @property
-    def claims(self) -> list[dict[str, Any]]:
-        """For each: its `study`, `claim`, the `published` figure, `ours`, and the `outcome`."""
-        if stored := self._folder.read_json("claims.json"):
-            return list(stored["claims"])
-        return post.decide(self._digests, self.config["job"]["preset"])
-
-    def to_frame(self) -> pd.DataFrame:
-        """The claims, a row each."""
-        import pandas as pd
-
-        return pd.DataFrame(self.claims)
-
-    def plot(self, name: str = "lottery") -> Figure:
-        """Our version of one of the post's figures."""
-        if name not in (available := figures.available(self._digests)):
-            raise unknown("figure for the jobs that have run,", name, available)
-        return figures.draw(name, self._digests)
-
-    @functools.cached_property
-    def _digests(self) -> dict[str, evidence.Digest]:
-        return evidence.stored(self._folder, post.JOBS)
-
-    def _summary(self) -> Summary:
-        return summarise_campaign(self.config, self.claims, figures.available(self._digests))
-
-    def _figures(self) -> dict[str, Figure]:
-        return {name: self.plot(name) for name in figures.available(self._digests)}
+# By the `kind` in a folder's job.
+RUN_TYPES: dict[str, type[Run[Any]]] = {
+    "train": TrainRun,
+    "branch_test": BranchTest,
+    "judge": Judgement,
+    "report": Pooled,
+    "diagnose": Diagnosis,
+}
 
 
-def load(path: PathLike) -> Any:
-    """Opens a run folder, finished or not, with or without its checkpoints."""
-    kinds = {"train": TrainRun, "branch_test": BranchTest, "judge": Judgement, "report": Pooled}
-    kinds |= {"diagnose": Diagnosis, "reproduce": Reproduction}
-    if (kind := RunFolder(path).require_config()["job"]["kind"]) not in kinds:
-        raise UsageError(f"{path} is a run of an unknown kind, {kind!r}. Upgrade plateau_jax.")
-    return kinds[kind](path)
+def _levels(result: Result | TrainResult | DiagnosisResult) -> dict[str, Any]:
+    return {
+        "copy_level": result.copy_level,
+        "level_is_fitted": result.level_is_fitted,
+        "threshold": result.threshold,
+    }
 
 
-def finish(folder: RunFolder, result: dict[str, Any]) -> None:
-    """Writes the figures and the page, and `result.json` last: it marks the run as finished."""
-    run = load(folder.path)
-    records = with_marks(run._records, result)
-    if records != run._records:
-        folder.write_records(records)
-    run.result = result = without_home(result | {"lines": len(records)})
-    run._publish()
-    folder.write_json("result.json", result)
+def _marked_branches(test: Result) -> list[BranchResult]:
+    return [dataclasses.replace(b, **marks_of_arm(test, b.arm)) for b in test.branches]

@@ -1,4 +1,4 @@
-"""From names and flags to the branches of a test. Bad input is refused here, before training."""
+"""A `Spec` is everything that a job is. Bad input is refused here, before any training."""
 
 import dataclasses
 import functools
@@ -6,13 +6,9 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plateau_jax.analysis.curves import CONTROL
-from plateau_jax.analysis.rules import MOST_BRANCHES, MOST_ORDERS
-from plateau_jax.commands import experiments as origins
-from plateau_jax.commands import identity, presets
-from plateau_jax.commands import identity as recognising
-from plateau_jax.commands import start as branch_point
-from plateau_jax.commands import validation as vetting
+from plateau_jax.analysis.curves import CONTROL, Record
+from plateau_jax.analysis.rules import MOST_BRANCHES, MOST_ORDERS, EarlyCheck
+from plateau_jax.commands import experiments, flags, identity, presets, validation
 from plateau_jax.commands.arms import (
     Arm,
     ArmLike,
@@ -22,16 +18,98 @@ from plateau_jax.commands.arms import (
     read_arms,
     resolve_arms,
 )
-from plateau_jax.commands.experiments import open_experiment
-from plateau_jax.commands.flags import Retest, Start
+from plateau_jax.commands.start import (
+    Start,
+    is_foreign,
+    later_start,
+    open_foreign_start,
+    open_start,
+)
 from plateau_jax.config import Settings, setting
 from plateau_jax.engine import checkpoints
-from plateau_jax.errors import UsageError
+from plateau_jax.engine.scoring import metric_names
+from plateau_jax.errors import UsageError, blaming, spell_argument, spell_lever_list, unknown
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.base import FROM_CHECKPOINT, OPTIMIZER, Lever
+from plateau_jax.levers.base import FROM_CHECKPOINT, FROM_SCRATCH, OPTIMIZER, Lever
 from plateau_jax.models import probing
 from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.store.run_folder import PathLike, RunFolder
+
+Arms = Sequence[ArmLike] | str | Lever
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """A branch test or a run from scratch, checked and ready to run.
+
+    Attributes:
+        experiment: What is trained, and the method's settings.
+        arms: The treated arms, with every dose resolved.
+        job: All that shapes the result, as JSON. Its hash names the default folder, and a folder
+            resumes only the job that it holds.
+        folder: Where it runs.
+        orders: The data orders of a test. None for a run from scratch, which has seeds.
+        start: The checkpoint of a test. None if a baseline will supply it.
+        early_check: What stops a seed from scratch early.
+    """
+
+    experiment: Experiment
+    arms: Sequence[Arm]
+    job: Mapping[str, Any]
+    folder: RunFolder
+    orders: range | None = None
+    start: Start | None = None
+    early_check: EarlyCheck | None = None
+
+    @property
+    def branches(self) -> list[tuple[Arm, int]]:
+        """Each arm with each order or seed, the control first."""
+        numbers = self.orders or self.experiment.baseline.seeds
+        return [(arm, number) for arm in (Arm(CONTROL), *self.arms) for number in numbers]
+
+    @property
+    def names(self) -> list[Record]:
+        """The fields that identify each branch in `metrics.jsonl`."""
+        counted_by = "order" if self.orders else "seed"
+        return [{"arm": arm.label, counted_by: number} for arm, number in self.branches]
+
+    @property
+    def borrowed(self) -> list[int]:
+        """The updates of the later checkpoints that arms take weights from."""
+        return sorted({lever.borrows for arm in self.arms for lever in arm.levers if lever.borrows})
+
+    @property
+    def flags(self) -> list[str] | None:
+        """The launcher's flags for this job. None if it has parts that only Python can name."""
+        if self.orders:
+            words = flags.for_test(self.experiment, self.start, self.arms)
+            size = [f"--orders={len(self.orders)}", f"--first_order={self.orders[0]}"]
+        elif flags.can_name(self.arms, self.experiment):
+            labels = [arm.label for arm in self.arms]
+            words = flags.for_training(self.experiment, labels, self.job.get("early_check"))
+            size = [f"--cap={self.experiment.baseline.updates}"]
+        else:
+            return None
+        return words and [*words, *size]
+
+    @functools.cached_property
+    def accumulates(self) -> int:
+        """How many updates make one step of the optimizer."""
+        if optimizer_state.find(self.experiment.shapes[1], optimizer_state.is_accumulator):
+            return self.experiment.behaviour.accumulates
+        return 1
+
+    @functools.cached_property
+    def has_one_order(self) -> bool:
+        """Whether every order trains alike: on the whole data set at each step, with no dropout."""
+        experiment = self.experiment
+        if not experiment.task.is_finite:
+            return False
+        rows = experiment.task.training_rows.tokens
+        batches, spare = divmod(len(rows), experiment.batch_size)
+        if spare or self.accumulates % batches:
+            return False
+        return not probing.has_dropout(experiment.model, experiment.shapes[0], rows[:16])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,141 +118,119 @@ class _Orders(Settings):
     first_order: int = setting(at_least=0, at_most=1_000_000_000)
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """A test, checked and ready to run.
-
-    Attributes:
-        checkpoint: None if a baseline will supply it.
-        arms: The treated ones.
-        job: All that shapes the result. A folder resumes only the job that it holds.
-    """
-
-    experiment: Experiment
-    checkpoint: Start | None
-    arms: Sequence[Arm]
-    orders: range
-    job: Mapping[str, Any]
-    folder: RunFolder
-
-    @property
-    def branches(self) -> list[tuple[Arm, int]]:
-        return [(arm, order) for arm in (Arm(CONTROL), *self.arms) for order in self.orders]
-
-    @functools.cached_property
-    def has_one_order(self) -> bool:
-        """Whether every order trains alike: on the whole data set at each step, with no dropout."""
-        experiment, task = self.experiment, self.experiment.task
-        if not task.is_finite:
-            return False
-        batches, spare = divmod(len(task.training_rows.tokens), experiment.batch_size)
-        if spare or self.accumulates % batches:
-            return False
-        rows = task.training_rows.tokens[:16]
-        return not probing.has_dropout(experiment.model, experiment.shapes[0], rows)
-
-    @functools.cached_property
-    def accumulates(self) -> int:
-        """How many updates make one step of the optimizer."""
-        does = optimizer_state.find(self.experiment.shapes[1], optimizer_state.is_accumulator)
-        return self.experiment.behaviour.accumulates if does else 1
-
-    @functools.cached_property
-    def retest(self) -> Retest:
-        return Retest(self.experiment, self.checkpoint)
-
-    @property
-    def flags(self) -> list[str] | None:
-        """Those of `launch.branch_test` that give this test."""
-        flags = self.retest.flags(self.arms)
-        return flags and [*flags, f"--orders={len(self.orders)}", f"--first_order={self.orders[0]}"]
-
-    @property
-    def borrowed(self) -> list[int]:
-        """The updates of the later checkpoints that arms take weights from."""
-        return sorted({v.borrows for arm in self.arms for v in arm.levers if v.borrows})
-
-
-def plan_test(
-    checkpoint: branch_point.CheckpointLike | None,
-    arms: Sequence[ArmLike] | str | Lever,
+def specify_test(
+    checkpoint: Start | PathLike | None,
+    arms: Arms,
     *,
     experiment: Experiment | PathLike | None = None,
     task: str | None = None,
     preset: str | None = None,
-    settings: Mapping[str, Any],
-    orders: int,
-    first_order: int,
-    out: PathLike | None,
-) -> Plan:
-    """Takes the arguments of `branch_test`."""
-    counted, is_foreign = _Orders(orders, first_order), branch_point.is_foreign(checkpoint)
-    ours = None if checkpoint is None or is_foreign else branch_point.find_checkpoint(checkpoint)
-    given = getattr(ours, "experiment", None) if experiment is None else open_experiment(experiment)
-    if given is None and ours:
-        given = origins.rebuild(ours.run, task)
-    elif experiment is not None and given and ours:
-        given = origins.as_trained(given, ours.run)
-    typed_arms = read_arms(arms, FROM_CHECKPOINT, given)
-    if not typed_arms:
-        raise UsageError(
-            f"A branch test needs an arm: pass --arm. Choices: {', '.join(known_levers(given))}. "
-            "--arm=help describes them."
-        )
-    if (branches := (len(typed_arms) + 1) * counted.orders) > MOST_BRANCHES:
-        raise UsageError(f"A job takes at most {MOST_BRANCHES} branches. Split the arms or orders.")
-    if is_foreign and not (given or task):
+    settings: Mapping[str, Any] | None = None,
+    orders: int = 3,
+    first_order: int = 1,
+    out: PathLike | None = None,
+) -> Spec:
+    """Checks the arguments of `branch_test`, and returns the job that they describe."""
+    settings = settings or {}
+    counted = _Orders(orders, first_order)
+    numbers = range(counted.first_order, counted.first_order + counted.orders)
+    from_elsewhere = is_foreign(checkpoint)
+    start = None if checkpoint is None or from_elsewhere else open_start(checkpoint)
+    given = _given_experiment(experiment, start, task)
+    typed_arms = _read_test_arms(arms, given, len(numbers))
+    if from_elsewhere and not (given or task):
         raise UsageError(
             f"{checkpoint} is an Orbax checkpoint from elsewhere, so it cannot say what its model "
-            "and task are. Pass --experiment=FILE.py."
+            f"and task are. Pass {spell_argument('experiment', 'FILE.py')}."
         )
-    experiment = _choose_experiment(given, typed_arms, task, preset).override(settings)
-    vetting.vet_experiment(experiment)
-    vetting.require_room(experiment, branches)
-    start: Start | None = ours
-    if is_foreign:
-        start, experiment = branch_point.foreign_checkpoint(checkpoint, experiment)
-    if ours:
-        origins.require_fit(ours.run, experiment)
-    if start and (unused := [p for p in settings if p.startswith(("baseline.", "plateau."))]):
-        raise UsageError(
-            f"{unused[0]} shapes a baseline, and this test has a checkpoint. "
-            f"To choose within its run, name one: --checkpoint={start}"
-        )
-    branch_at = start.update if start else experiment.next_checkpoint(experiment.baseline.branch_at)
-    if start and any(OPTIMIZER in lever.sets for arm in typed_arms for lever in arm.levers):
-        experiment = branch_point.with_saved_hyperparameters(experiment, start)
-    resolved = resolve_arms(typed_arms, experiment.override({"baseline.branch_at": branch_at or 1}))
-    vetting.require_no_second_schedule(experiment, resolved)
-    if experiment.test.fresh_optimizer is None:
-        restarts = changes_optimizer(resolved, experiment)
-        if restarts:
-            vetting.require_restartable(experiment)
-        experiment = experiment.override({"test.fresh_optimizer": restarts})
 
-    numbers = range(counted.first_order, counted.first_order + counted.orders)
-    job = {
-        "kind": "branch_test",
-        "arms": [arm.label for arm in resolved],
-        "orders": list(numbers),
-        # By content, so that the checkpoint's run can be moved, and cannot be swapped.
-        "checkpoint": checkpoints.checksum(branch_point.arrays_of(start)) if start else "baseline",
-    } | experiment.identity()
+    experiment = _choose_experiment(given, typed_arms, task, preset).override(settings)
+    validation.check_experiment(experiment)
+    validation.require_room(experiment, (len(typed_arms) + 1) * len(numbers))
+    if from_elsewhere:
+        start, experiment = open_foreign_start(checkpoint, experiment)
+    elif start:
+        experiments.require_fit(start.run, experiment)
+    if start:
+        _refuse_baseline_settings(settings, start)
+        if any(OPTIMIZER in lever.sets for arm in typed_arms for lever in arm.levers):
+            experiment = _with_saved_hyperparameters(experiment, start)
+
+    branch_at = start.update if start else experiment.next_checkpoint(experiment.baseline.branch_at)
+    resolved = resolve_arms(typed_arms, experiment.override({"baseline.branch_at": branch_at or 1}))
+    validation.require_no_second_schedule(experiment, resolved)
+    experiment = _decide_restart(experiment, resolved)
+
+    labels = [arm.label for arm in resolved]
+    job: dict[str, Any] = {"kind": "branch_test", "arms": labels, "orders": list(numbers)}
+    # By content, so that the checkpoint's run can be moved, and cannot be swapped.
+    job["checkpoint"] = checkpoints.checksum(start.arrays) if start else "baseline"
+    job |= experiment.identity()
     job |= identity.code_of(experiment, resolved, with_file=True)
     job |= identity.rule_of(experiment, resolved, restarts=bool(experiment.test.fresh_optimizer))
-    if is_foreign:
+    if from_elsewhere:
         job["first_update"] = branch_at
-    name = "-".join(arm.label for arm in resolved)
-    job, folder = recognising.find_folder(job, experiment, resolved, name=name, out=out)
-    plan = Plan(experiment, start, resolved, numbers, job, folder)
-    for update in plan.borrowed:
-        if start:
-            branch_point.later_checkpoint(start, update)
-        elif update != (kept := experiment.next_checkpoint(update)):
-            raise UsageError(
-                f"The baseline keeps no checkpoint at {update}. The next is at={kept}."
-            )
-    return plan
+    job, folder = identity.find_folder(job, experiment, resolved, name="-".join(labels), out=out)
+    spec = Spec(experiment, resolved, job, folder, orders=numbers, start=start)
+    _require_borrowed_weights(spec)
+    return spec
+
+
+def specify_training(
+    experiment: Experiment | PathLike | None,
+    arms: Arms = (),
+    *,
+    task: str | None = None,
+    preset: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    early_check: Sequence[Any] | None = None,
+    out: PathLike | None = None,
+) -> Spec:
+    """Checks the arguments of `train`, and returns the job that they describe."""
+    given = None if experiment is None else experiments.open_experiment(experiment)
+    typed_arms = read_arms(arms, FROM_SCRATCH, given)
+    experiment = _choose_experiment(given, typed_arms, task, preset).override(settings or {})
+    branches = (len(typed_arms) + 1) * len(experiment.baseline.seeds)
+    if branches > MOST_BRANCHES:
+        raise UsageError(f"A job takes at most {MOST_BRANCHES} runs. Split the seeds or arms.")
+    validation.check_experiment(experiment)
+    validation.require_room(experiment, branches)
+    resolved = resolve_arms(typed_arms, experiment)
+    check = None if early_check is None else _read_early_check(early_check, experiment)
+
+    doses = {arm.label: [identity.doses_of(lever) for lever in arm.levers] for arm in resolved}
+    job: dict[str, Any] = {"kind": "train", "arms": doses}
+    # The length is left out, so that a run can be extended. So is what only a test reads.
+    unused = ("test.", "baseline.updates", "baseline.branch_at")
+    job |= {path: v for path, v in experiment.identity().items() if not path.startswith(unused)}
+    if check:
+        job["early_check"] = dataclasses.astuple(check)
+    job |= identity.code_of(experiment, resolved, with_file=False)
+    job |= identity.rule_of(experiment, resolved, restarts=False)
+    job, folder = identity.find_folder(
+        job, experiment, resolved, name=experiment.task.name, out=out
+    )
+    return Spec(experiment, resolved, job, folder, early_check=check)
+
+
+def with_shorthands(
+    settings: Mapping[str, Any] | None, shorthands: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Adds the arguments that stand for one setting each, where they were given."""
+    given = {path: value for path, value in shorthands.items() if value is not None}
+    return {**(settings or {}), **given}
+
+
+def _given_experiment(
+    experiment: Experiment | PathLike | None, start: Start | None, task: str | None
+) -> Experiment | None:
+    """Returns the experiment that the caller named, or else the checkpoint's."""
+    if experiment is None:
+        if start is None:
+            return None
+        return start._experiment or experiments.rebuild(start.run, task)
+    opened = experiments.open_experiment(experiment)
+    return experiments.as_trained(opened, start.run) if start else opened
 
 
 def _choose_experiment(
@@ -182,8 +238,92 @@ def _choose_experiment(
 ) -> Experiment:
     if given is None:
         return presets.preset(task or default_task(arms), preset or "small")
-    name = task and pathlib.Path(task).name  # a file of rows is known by its name
-    for flag, asked, has in (("task", name, given.task.name), ("preset", preset, given.preset)):
+    task = task and pathlib.Path(task).name  # a file of rows is known by its name
+    for name, asked, has in (("task", task, given.task.name), ("preset", preset, given.preset)):
         if asked not in (None, has):
-            raise UsageError(f"The experiment's {flag} is {has}, not {asked}. Leave --{flag} out.")
+            raise UsageError(
+                f"The experiment's {name} is {has}, not {asked}. Leave {spell_argument(name)} out."
+            )
     return given
+
+
+def _read_test_arms(arms: Arms, experiment: Experiment | None, orders: int) -> list[Arm]:
+    read = read_arms(arms, FROM_CHECKPOINT, experiment)
+    if not read:
+        choices = ", ".join(known_levers(experiment))
+        raise UsageError(
+            f"A branch test needs an arm: pass {spell_argument('arms')}. "
+            f"Choices: {choices}. {spell_lever_list()} describes them."
+        )
+    if (len(read) + 1) * orders > MOST_BRANCHES:
+        raise UsageError(f"A job takes at most {MOST_BRANCHES} branches. Split the arms or orders.")
+    return read
+
+
+def _refuse_baseline_settings(settings: Mapping[str, Any], start: Start) -> None:
+    for path in settings:
+        if path.startswith(("baseline.", "plateau.")):
+            raise UsageError(
+                f"{path} shapes a baseline, and this test has a checkpoint. "
+                f"To choose within its run, name one: {spell_argument('checkpoint', str(start))}"
+            )
+
+
+def _with_saved_hyperparameters(experiment: Experiment, start: Start) -> Experiment:
+    """Makes levers go by the checkpoint's rate and decay, under `optax.inject_hyperparams`."""
+    shapes = experiment.shapes[1]
+    if not optimizer_state.find(shapes, optimizer_state.is_injected):
+        return experiment
+    try:
+        state = checkpoints.fit(start.arrays, {"optimizer": shapes})["optimizer"]
+    except UsageError:  # another optimizer saved it, so the experiment's starts afresh
+        return experiment
+    injected = optimizer_state.find(state, optimizer_state.is_injected)
+    stated = {}
+    for name in ("learning_rate", "weight_decay"):
+        nodes = [node for node in injected if name in node.hyperparams]
+        if len(nodes) == 1 and name not in getattr(nodes[0], "hyperparams_states", ()):
+            stated[name] = float(f"{nodes[0].hyperparams[name]:.6g}")
+    optimizer = optimizer_state.with_hyperparameters(experiment.transform, state)
+    return experiment.with_parts(optimizer=optimizer, **stated)
+
+
+def _decide_restart(experiment: Experiment, arms: Sequence[Arm]) -> Experiment:
+    """Restarts every branch's optimizer if an arm brings fresh moments, unless the user chose."""
+    if experiment.test.fresh_optimizer is not None:
+        return experiment
+    restarts = changes_optimizer(arms, experiment)
+    if restarts:
+        validation.require_restartable(experiment)
+    return experiment.override({"test.fresh_optimizer": restarts})
+
+
+def _require_borrowed_weights(spec: Spec) -> None:
+    for update in spec.borrowed:
+        kept = spec.experiment.next_checkpoint(update)
+        if spec.start:
+            later_start(spec.start, update)
+        elif update != kept:
+            raise UsageError(
+                f"The baseline keeps no checkpoint at {update}. The next is at={kept}."
+            )
+
+
+def _read_early_check(given: Sequence[Any], experiment: Experiment) -> EarlyCheck:
+    if not isinstance(given, list | tuple) or len(given) != 3:
+        example = spell_argument("early_check", ("verbatim_accuracy", 0.9, 10_000))
+        raise UsageError(
+            f"early_check takes a metric, a floor and an update, as in {example}, not {given!r}."
+        )
+    with blaming("early_check"):
+        check = EarlyCheck(*given)
+    accuracies = [name for name in metric_names(experiment) if name != "loss"]
+    if check.metric not in accuracies:
+        raise unknown("early_check metric", str(check.metric), accuracies)
+    every = experiment.evaluation.every
+    if check.update % every:
+        raise UsageError(
+            f"early_check needs an update with an evaluation, which is every {every}. "
+            f"The next is {check.update + every - check.update % every}."
+        )
+    return check

@@ -36,7 +36,7 @@ _RESERVED_NAMES = (
 _TRACING_HINT = "Inside a hook, doses and arrays are traced: choose with jnp.where, not with if."
 
 
-def vet_experiment(experiment: Experiment) -> None:
+def check_experiment(experiment: Experiment) -> None:
     """Refuses an unsound task, or a model that sees its answers or cannot take the rows."""
     experiment.task.vet(experiment.task.knobs())
     if experiment.model_probe is not None:
@@ -109,7 +109,7 @@ def require_own_names(experiment: Experiment, arms: Sequence[Arm]) -> None:
                 )
 
 
-def vet_update(experiment: Experiment, levers: Sequence[Lever]) -> Observation:
+def trace_update(experiment: Experiment, levers: Sequence[Lever]) -> Observation:
     """Traces one update with these levers, without compiling it.
 
     Returns:

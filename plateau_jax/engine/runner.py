@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 from plateau_jax import devices
-from plateau_jax.analysis.curves import Curve, Record
-from plateau_jax.analysis.rules import RETENTION, TREATMENT, Leg
+from plateau_jax.analysis.curves import RETENTION, TREATMENT, Curve, Record
+from plateau_jax.analysis.rules import Leg
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.program import Placed, Program
 from plateau_jax.engine.scoring import evaluation_cost

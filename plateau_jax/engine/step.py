@@ -35,7 +35,7 @@ from plateau_jax.levers.arguments import (
     Measure,
     Moment,
     Observation,
-    Start,
+    StartContext,
     StartMeasure,
     Trail,
 )
@@ -86,7 +86,7 @@ def start_branch(
     levers = gate(group.levers, treatment, key, needed={})
 
     def change_params(gated: Gated, params: Params) -> Params:
-        at = Start(experiment, gated.key, later)
+        at = StartContext(experiment, gated.key, later)
         return gated.when_open(lambda: gated.call("start", params, at), params)
 
     trail = through(levers, "start", params, change_params)

@@ -53,7 +53,7 @@ class Moment(NamedTuple):
     state: Any
 
 
-class Start(NamedTuple):
+class StartContext(NamedTuple):
     """Describes the branch point. The hook `start` receives it as `at`.
 
     Attributes:

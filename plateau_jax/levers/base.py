@@ -21,7 +21,7 @@ from plateau_jax.levers.arguments import (
     Measure,
     Moment,
     Observation,
-    Start,
+    StartContext,
     StartMeasure,
 )
 from plateau_jax.models.base import Params
@@ -177,7 +177,7 @@ class Lever(Settings):
 
     # Once, at the branch point.
 
-    def start(self, params: Params, at: Start) -> Params:
+    def start(self, params: Params, at: StartContext) -> Params:
         """Changes the weights once, at the branch point.
 
         Args:

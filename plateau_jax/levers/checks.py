@@ -15,7 +15,7 @@ from plateau_jax.levers.arguments import (
     Evidence,
     Moment,
     Observation,
-    Start,
+    StartContext,
 )
 from plateau_jax.levers.base import Lever
 from plateau_jax.levers.weights import normal_like, put, take
@@ -73,7 +73,7 @@ class Nudge(Lever):
 
     size: float = setting(1e-6, at_least=2e-7, at_most=0.01)  # float32 cannot hold a smaller one
 
-    def start(self, params: Params, at: Start) -> Params:
+    def start(self, params: Params, at: StartContext) -> Params:
         def nudge(weight: jax.Array, noise: jax.Array) -> jax.Array:
             return weight + weight * self.size * noise
 

@@ -30,7 +30,7 @@ from plateau_jax.levers.arguments import (
     Measure,
     Moment,
     Observation,
-    Start,
+    StartContext,
     StartMeasure,
     mean,
 )
@@ -236,7 +236,7 @@ class ShrinkPerturb(Lever):
         if self.fresh == 0 and self.keep in (0, 1):
             raise UsageError("with fresh=0, keep must be above 0 and under 1.")
 
-    def start(self, params: Params, at: Start) -> Params:
+    def start(self, params: Params, at: StartContext) -> Params:
         fresh, _ = at.experiment.init(at.key)
         mixed = jax.tree.map(lambda old, new: self.keep * old + self.fresh * new, params, fresh)
         return put(params, take(mixed, at.experiment, "all"))
@@ -303,7 +303,7 @@ class SwapHalf(Lever):
             raise UsageError(f"at must be after the branch point, update {branch_at}, not {at}.")
         return dataclasses.replace(self, at=at)
 
-    def start(self, params: Params, at: Start) -> Params:
+    def start(self, params: Params, at: StartContext) -> Params:
         later_params = at.later[cast(int, self.at)]
         return put(params, take(later_params, at.experiment, self.half))
 

@@ -222,7 +222,7 @@ def find_copies(tables: Tables) -> dict[Branch, int]:
     return copies
 
 
-def idle_arm(tables: Tables, arm: str, control: str) -> str | None:
+def why_not_delivered(tables: Tables, arm: str, control: str) -> str | None:
     """Returns why the arm's fix was not on, if one of its curves equals a control's."""
     treated_branches = [branch for branch in tables if branch[0] == arm]
     control_branches = [branch for branch in tables if branch[0] == control]

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from plateau_jax.analysis.curves import CONTROL
-from plateau_jax.analysis.rules import RETENTION, TRAINING, TREATMENT
+from plateau_jax.analysis.curves import CONTROL, RETENTION, TRAINING, TREATMENT
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs import columns
 
@@ -70,6 +69,8 @@ def split_runs(table: pd.DataFrame, file: FileName, step: str | None) -> tuple[s
         return _split_chart(table, step)
     is_named = [name != "" and not name.startswith("Unnamed: ") for name in table.columns]
     table = table.loc[:, is_named]
+    if list(table.columns).count("run") == 1 and (columns.labels(table["run"]) == "").all():
+        table = table.drop(columns="run")  # as in our own `branches`, outside a pool
     names = list(table.columns)
     for name, count in Counter(map(columns.normalise, names)).items():
         if count > 1:

@@ -11,19 +11,19 @@ import pathlib
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
 from plateau_jax import grants
-from plateau_jax.analysis.curves import CONTROL
+from plateau_jax.analysis.curves import CONTROL, join_curves
 from plateau_jax.analysis.rules import MOST_INPUT_BYTES
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, blaming, spell_argument, unknown
 from plateau_jax.logs import columns, files, layouts
 from plateau_jax.store.run_folder import OWN_RUN, PathLike, RunFolder
 
-Source: TypeAlias = PathLike | pd.DataFrame
+LogSource: TypeAlias = PathLike | pd.DataFrame
 Branch = tuple[str, int]  # arm and data order
 
 _MEMORY_PER_BYTE = 12  # at the peak, for each byte of a file
@@ -57,24 +57,6 @@ class LogOptions(Settings):
                     f"{spell_argument(name)} is for curves, and this is a table of takeoff times. "
                     "Leave it out."
                 )
-
-    def beside(self, own_run: RunFolder | None) -> Self:
-        """Our own `metrics.jsonl` is judged by the rules that its folder records."""
-        if own_run is None:
-            return self
-        config, result = own_run.require_config(), own_run.result() or {}
-        recorded: dict[str, Any] = {"copy_level": result.get("copy_level")}
-        if config["job"]["kind"] == "branch_test":
-            recorded["branch_at"] = 0
-            for path in ("evaluation.hold", "test.cap", "test.retention_floor"):
-                recorded[path.partition(".")[2]] = config["experiment"][path]
-            if result:  # some tasks set it from the checkpoint's accuracy
-                recorded["copy_level"] = 2 * result["threshold"] - 1
-        elif config["job"]["kind"] == "judge":
-            rules = ("hold", "cap", "retention_floor", "control")
-            recorded |= {name: config["job"][name] for name in rules} | {"branch_at": 0}
-        missing = {name: value for name, value in recorded.items() if getattr(self, name) is None}
-        return dataclasses.replace(self, **missing)
 
 
 class Piece(NamedTuple):
@@ -127,7 +109,7 @@ class _RunId(NamedTuple):
     origin: tuple[Any, ...]  # tells apart the runs that have the same arm and order
 
 
-def as_sources(given: Any) -> list[Source]:
+def as_sources(given: Any) -> list[LogSource]:
     """Returns one path or DataFrame, or several, as a list."""
     sources = list(given) if isinstance(given, list | tuple) else [given]
     if not sources or not all(isinstance(s, str | os.PathLike | pd.DataFrame) for s in sources):
@@ -136,7 +118,7 @@ def as_sources(given: Any) -> list[Source]:
 
 
 def read_logs(
-    sources: Sequence[Source],
+    sources: Sequence[LogSource],
     step: str | None,
     name_pattern: str | None,
     *,
@@ -201,7 +183,7 @@ def choose_control(arms: Collection[str], asked: str | None) -> str:
     )
 
 
-def _list_inputs(sources: Sequence[Source]) -> list[_Input]:
+def _list_inputs(sources: Sequence[LogSource]) -> list[_Input]:
     """Expands folders into their files, and names each file and DataFrame."""
     found = {}
     frames = []
@@ -261,7 +243,8 @@ def _load(source: pathlib.Path | pd.DataFrame, step: str | None) -> files.Table:
             is_header = functools.partial(layouts.is_header, step=step)
             is_text = functools.partial(columns.is_text, step=step)
             return files.read_table(source, is_header, is_text)
-        source = pd.DataFrame(own_run.records())  # which checks the file against the run's result
+        curves = own_run.curves()  # which checks the file against the run's result
+        source = pd.DataFrame(join_curves(curves))
     return files.Table(source.set_axis(range(1, len(source) + 1)).rename(columns=str))
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from plateau_jax.analysis.endings import BranchResult
+from plateau_jax.analysis.results import BranchResult, Status
 from plateau_jax.errors import UsageError, blaming, spell_argument
 from plateau_jax.logs import columns
 from plateau_jax.logs.reader import Logs
@@ -16,11 +16,12 @@ _Cells = Mapping[str, pd.Series]  # one row: a single cell for each column
 # What a takeoff cell may say in place of a time, and in front of one.
 _NEVER = ("never", "censored", "no", "no takeoff", "inf", "\u221e", "nan", "diverged")
 _NOT_BY = re.compile(r"(>|after|not by|none by)\s*", re.IGNORECASE)
-_STATUSES = {
+_STATUSES: dict[str, Status | None] = {
     **dict.fromkeys(("", "ok", "done", "finished", "complete", "completed")),  # the time decides
-    **dict.fromkeys(("took_off", "takeoff", "take_off"), "took_off"),
-    **dict.fromkeys(("censored", "stuck", "never", "no_takeoff", "timeout", "running"), "censored"),
-    "diverged": "diverged",
+    **dict.fromkeys(("took_off", "takeoff", "take_off"), Status.TOOK_OFF),
+    **dict.fromkeys(("censored", "stuck", "never", "no_takeoff"), Status.CENSORED),
+    **dict.fromkeys(("timeout", "running"), Status.CENSORED),
+    "diverged": Status.DIVERGED,
 }
 # The table of branches in our own results has these too.
 _OPTIONAL_COUNTS = ("fell_at", "earliest", "still_in_wait", "still_in_retention")
@@ -28,7 +29,7 @@ _OPTIONAL_COUNTS = ("fell_at", "earliest", "still_in_wait", "still_in_retention"
 
 class _Row(NamedTuple):
     time: int | None  # of its takeoff, or if it had none, how long it waited
-    status: str
+    status: Status
     final: float | None
     optional_counts: dict[str, Any]
 
@@ -57,9 +58,9 @@ def read_takeoffs(
         waited = longest if time is None else time
         if cap is not None and waited > cap:
             waited = cap
-            if status == "took_off":
-                status = "censored"
-        takeoff = time if status == "took_off" else None
+            if status == Status.TOOK_OFF:
+                status = Status.CENSORED
+        takeoff = time if status == Status.TOOK_OFF else None
         endings.append(BranchResult(arm, order, takeoff, final, status, waited=waited, **counts))
     return endings
 
@@ -73,14 +74,14 @@ def _read_row(cells: _Cells, branch_at: int, with_final: bool) -> _Row:
     has_takeoff = time is not None and not _NOT_BY.match(takeoff)
 
     stated = _stated_status(cells)
-    if _STATUSES[stated] == "took_off" and not has_takeoff:
+    if _STATUSES[stated] == Status.TOOK_OFF and not has_takeoff:
         raise UsageError(f"row {row} took off, by its status, and has no takeoff time.")
     if "diverged" in (stated, takeoff.casefold()) or _word(cells, "diverged") in columns.TRUE:
-        status = "diverged"
+        status = Status.DIVERGED
     elif not has_takeoff or _is_flagged_censored(cells):
-        status = "censored"
+        status = Status.CENSORED
     else:
-        status = _STATUSES[stated] or "took_off"
+        status = _STATUSES[stated] or Status.TOOK_OFF
 
     if time is None:
         time = _count_in(cells, "waited")
@@ -90,7 +91,7 @@ def _read_row(cells: _Cells, branch_at: int, with_final: bool) -> _Row:
         raise UsageError(
             f"a branch takes off at {takeoff}, before {spell_argument('branch_at', branch_at)}."
         )
-    final = _final_accuracy(cells) if with_final and status != "diverged" else None
+    final = _final_accuracy(cells) if with_final and status != Status.DIVERGED else None
     counts = {name: _count_in(cells, name) for name in _OPTIONAL_COUNTS}
     given_counts = {name: count for name, count in counts.items() if count is not None}
     return _Row(None if time is None else time - branch_at, status, final, given_counts)
@@ -108,7 +109,7 @@ def _stated_status(cells: _Cells) -> str:
 
 def _is_flagged_censored(cells: _Cells) -> bool:
     """Reads the event indicator of survival analysis, under either of its conventions."""
-    was_not_observed = _word(cells, "took_off", "event", "observed") not in ("", *columns.TRUE)
+    was_not_observed = _word(cells, Status.TOOK_OFF, "event", "observed") not in ("", *columns.TRUE)
     return was_not_observed or _word(cells, "censored") in columns.TRUE
 
 

@@ -1,4 +1,4 @@
-"""The jobs of the post's studies, sized to a preset and run one by one.
+"""Sizes the jobs of the post's studies to a preset, runs them one by one, and estimates their cost.
 
 The campaign's folder has three parts. `evidence/` marks a job as done, and `starts/` has the
 checkpoints that tests branch from. `work/` has each job's run folder, and is made again if needed.
@@ -14,13 +14,14 @@ import jax
 import numpy as np
 
 from plateau_jax import config, devices, keys
+from plateau_jax.analysis.curves import join_curves
 from plateau_jax.commands import presets
 from plateau_jax.commands.branch_test import run_test
-from plateau_jax.commands.catalogue import Catalogue, Checkpoint
 from plateau_jax.commands.diagnose_run import diagnose_run
 from plateau_jax.commands.runs import Run
-from plateau_jax.commands.spec import Plan, plan_test
-from plateau_jax.commands.train import Training
+from plateau_jax.commands.spec import Spec, specify_test, specify_training
+from plateau_jax.commands.start import Catalogue
+from plateau_jax.commands.train import run_training
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.runner import time_update
@@ -38,29 +39,42 @@ from plateau_jax.store.run_folder import RunFolder
 
 ORDERS = 3
 _STARTS = list(dict.fromkeys(job.start for job in JOBS if isinstance(job, Test)))
+_COST_NOTE = """\
+A shared job counts for the first study that needs it. Times are for branches that never
+take off, at the speed of controls, with one compilation a job. Levers and reads add to that."""
 
 
 def sized(preset: str, settings: Mapping[str, Any]) -> dict[str, Experiment]:
-    """Each task's experiment. A setting changes both, or the one that has it."""
+    """Returns each task's experiment. A setting changes both, or the one that has it."""
     bases = {task: presets.preset(task, preset) for task in presets.POSTS_TASKS}
     paths = {task: config.flatten(base) for task, base in bases.items()}
-    for path in settings.keys() - (known := paths["mqar"] | paths["graded"]):
-        raise unknown("setting", path, known)
-    return {
-        task: base.override({p: value for p, value in settings.items() if p in paths[task]})
-        for task, base in bases.items()
-    }
+    known = paths["mqar"] | paths["graded"]
+    for path in settings:
+        if path not in known:
+            raise unknown("setting", path, known)
+    experiments = {}
+    for task, base in bases.items():
+        own = {path: value for path, value in settings.items() if path in paths[task]}
+        experiments[task] = base.override(own)
+    return experiments
 
 
 @dataclasses.dataclass(frozen=True)
 class Campaign:
-    """`bases` are from `sized`. With `seeds`, every job has those in place of its own."""
+    """The post's jobs at one size.
+
+    Attributes:
+        bases: Each task's experiment, from `sized`.
+        seeds: If given, every job has these in place of its own.
+        folder: The campaign's folder.
+    """
 
     bases: Mapping[str, Experiment]
     seeds: Sequence[int] | None
     folder: RunFolder
 
     def scale(self, job: Job) -> Scale:
+        """Returns the figures that a job's doses and lengths are multiples of."""
         base = self.bases[origin_of(job).task]
         own = config.flatten(base)
         scale = Scale(
@@ -74,90 +88,126 @@ class Campaign:
         )
         if base.task.name == "mqar":
             return scale | Scale(ramp=LengthRamp().resolve(base).every or 1)
-        words, properties = own["task.words_per_property"], own["task.properties"]
-        return scale | Scale(verbatim=base.task.ordinary_from, properties=properties, words=words)
+        return scale | Scale(
+            verbatim=base.task.ordinary_from,
+            properties=own["task.properties"],
+            words=own["task.words_per_property"],
+        )
 
     def experiment(self, job: Job) -> Experiment:
-        seeds, scale = origin_of(job), self.scale(job)
-        numbers = self.seeds or range(1, seeds.count + 1)
-        changes = {"baseline.seeds": numbers} | seeds.settings_at(scale)
-        return self.bases[seeds.task].override(
-            changes | (job.settings_at(scale) if isinstance(job, Test) else {})
-        )
+        seeds = origin_of(job)
+        scale = self.scale(job)
+        changes = {"baseline.seeds": self.seeds or range(1, seeds.count + 1)}
+        changes |= seeds.settings_at(scale)
+        if isinstance(job, Test):
+            changes |= job.settings_at(scale)
+        return self.bases[seeds.task].override(changes)
 
-    def plan(self, test: Test, checkpoint: Checkpoint | None) -> Plan:
-        return plan_test(
-            checkpoint,
-            test.arms_at(self.scale(test)),
-            experiment=self.experiment(test),
-            settings={},
-            orders=ORDERS,
-            first_order=1,
-            out=self._work(test),
-        )
-
-    def training(self, seeds: Seeds) -> Training:
-        arms = seeds.arms_at(self.scale(seeds))
-        return Training(self.experiment(seeds), out=self._work(seeds), arms=arms)
+    def spec(self, job: Seeds | Test, checkpoint: Any = None) -> Spec:
+        """Checks a job. A test with no `checkpoint` is checked against a baseline's."""
+        arms = job.arms_at(self.scale(job))
+        experiment = self.experiment(job)
+        out = self._work(job)
+        if isinstance(job, Seeds):
+            return specify_training(experiment, arms, out=out)
+        return specify_test(checkpoint, arms, experiment=experiment, orders=ORDERS, out=out)
 
     def run(self, job: Job, stopper: Stopper) -> None:
         """Runs the job, or what is left of it, and keeps its evidence."""
-        run: Run
+        run: Run[Any] | None
         if isinstance(job, Seeds):
             run = self._train(job, stopper)
         elif isinstance(job, Reads):
             run = diagnose_run(self._train(job.baseline, stopper), None, None, {}, self._work(job))
         else:
-            kept = self._kept(job.start)
-            _discard_if_damaged(kept)
-            if not kept.is_run:
-                self._train(job.baseline, stopper)
-            if not kept.is_run:
-                return self._give_up(job, f"no seed of {job.baseline.name} was on the plateau")
-            catalogue = Catalogue(kept.path)
-            checkpoint = catalogue.pick(update=checkpoints.Store(kept.checkpoints).updates()[0])
-            run = run_test(self.plan(job, checkpoint), stopper)
-        records = RunFolder(run.path).records()
+            run = self._test(job, stopper)
+        if run is None:
+            baseline = origin_of(job).name
+            problem = f"no seed of {baseline} was on the plateau"
+            advice = f"see work/{baseline}, and try other --seeds"
+            evidence.store(self.folder, job, {"problem": f"{problem}; {advice}"})
+            return
+        records = join_curves(RunFolder(run.path).curves())
         fields = evidence.condense(job, run.config, records, run.result or {})
         sizes = {"scale": self.scale(job), "is_shortened": self._is_shortened(job)}
-        return evidence.store(self.folder, job, fields | sizes)
+        evidence.store(self.folder, job, fields | sizes)
+
+    def estimate(self, left: Mapping[str, Sequence[Job]]) -> str:
+        """Tabulates what each study's jobs cost, from a few timed updates of each task."""
+        speed_of = functools.cache(lambda task: _measure_speed(self.bases[task]))
+        costs = {}
+        for study, jobs in left.items():
+            each = [self._cost(job, *speed_of(origin_of(job).task)) for job in jobs]
+            costs[study] = sum(each, np.zeros(4))
+        costs["all"] = sum(costs.values(), np.zeros(4))
+        rows = []
+        for study, (*counts, seconds) in costs.items():
+            rows.append([study, *(f"{count:,.0f}" for count in counts), duration(seconds)])
+        header = ["study", "jobs left", "branches", "most updates", "time, up to"]
+        return f"{Table('', header, rows).to_text()}\n\n{_COST_NOTE}"
+
+    def _cost(self, job: Job, seconds: float, compiling: float) -> np.ndarray:
+        """Returns a job's row: one job, its branches, their updates and the seconds."""
+        if isinstance(job, Reads):
+            return np.array([1, 0, 0, compiling])
+        experiment = self.experiment(job)
+        if isinstance(job, Seeds):
+            each, length = len(experiment.baseline.seeds), experiment.baseline.updates
+        else:
+            each, length = ORDERS, experiment.test.cap + experiment.test.retention
+        branches = each * (len(job.arms) + 1)
+        base = self.bases[origin_of(job).task]
+        seconds *= max(1, experiment.hidden_weights / base.hidden_weights)
+        return np.array([1, branches, branches * length, compiling + branches * length * seconds])
 
     def _is_shortened(self, job: Job) -> bool:
-        base = self.bases[task := origin_of(job).task]
-        own, usual = map(config.flatten, (base, presets.preset(task, base.preset or "small")))
-        length = "test.cap" if isinstance(job, Test) else "baseline.updates"
-        return bool(own[length] < usual[length])
+        task = origin_of(job).task
+        base = self.bases[task]
+        usual = presets.preset(task, base.preset or "small")
+        if isinstance(job, Test):
+            return base.test.cap < usual.test.cap
+        return base.baseline.updates < usual.baseline.updates
 
-    def _give_up(self, job: Job, problem: str) -> None:
-        advice = f"see work/{origin_of(job).name}, and try other --seeds"
-        evidence.store(self.folder, job, {"problem": f"{problem}; {advice}"})
-
-    def _train(self, seeds: Seeds, stopper: Stopper) -> Run:
-        run = self.training(seeds).run(stopper)
-        for start in (s for s in _STARTS if s.baseline is seeds and not self._kept(s).is_run):
-            self._keep(start, RunFolder(run.path))
+    def _train(self, seeds: Seeds, stopper: Stopper) -> Run[Any]:
+        run = run_training(self.spec(seeds), stopper)
+        for start in _STARTS:
+            if start.baseline is seeds and not self._kept(start).is_run:
+                self._keep(start, RunFolder(run.path))
         return run
+
+    def _test(self, test: Test, stopper: Stopper) -> Run[Any] | None:
+        """Runs a test. Returns None if its baseline has no checkpoint on the plateau."""
+        kept = self._kept(test.start)
+        _discard_if_damaged(kept)
+        if not kept.is_run:
+            self._train(test.baseline, stopper)
+        if not kept.is_run:
+            return None
+        update = checkpoints.Store(kept.checkpoints).updates()[0]
+        return run_test(self.spec(test, Catalogue(kept.path).pick(update=update)), stopper)
 
     def _keep(self, start: Start, baseline: RunFolder) -> None:
         """Copies one seed's curve and checkpoint, as a run of its own that is small to carry."""
         experiment = self.experiment(start.baseline)
         at = experiment.next_checkpoint(int(scaled(start.at, self.scale(start.baseline))))
-        if not (chosen := Catalogue(baseline.path, until=at, preferred=at).on_plateau()):
+        chosen = Catalogue(baseline.path, until=at, preferred=at).on_plateau()
+        if chosen is None:
             return
-        updates, kept = [chosen.update], self._kept(start)
+        updates = [chosen.update]
         if start.lends:
-            borrower = SwapHalf().resolve(experiment.override({"baseline.branch_at": updates[0]}))
-            updates.append(borrower.at or 0)
+            at_start = experiment.override({"baseline.branch_at": chosen.update})
+            updates.append(SwapHalf().resolve(at_start).at or 0)
+        kept = self._kept(start)
         shutil.rmtree(kept.path, ignore_errors=True)  # a copy that was cut short
         source = checkpoints.Store(baseline.checkpoints)
-        for update in (update for update in updates if update in source.updates()):
+        for update in sorted(set(updates) & set(source.updates())):
             arrays, info = source.restore(update)
             index = [branch["seed"] for branch in info["branches"]].index(chosen.seed)
             own = slice(index, index + 1)
             checkpoints.Store(kept.checkpoints).save(
                 update, checkpoints.select(arrays, own), {"branches": info["branches"][own]}
             )
-        kept.write_records(r for r in baseline.records() if r["seed"] == chosen.seed)
+        kept.write_curves(curve for curve in baseline.curves() if curve.number == chosen.seed)
         kept.write_json("config.json", baseline.require_config())
 
     def _kept(self, start: Start) -> RunFolder:
@@ -170,7 +220,7 @@ class Campaign:
 def _discard_if_damaged(start: RunFolder) -> None:
     store = checkpoints.Store(start.checkpoints)
     try:
-        if start.is_run and not (start.records() and store.updates()):
+        if start.is_run and not (start.curves() and store.updates()):
             raise Damaged(f"{start.path} lacks its curve or its checkpoints")
         for update in store.updates():
             store.restore(update)
@@ -179,40 +229,8 @@ def _discard_if_damaged(start: RunFolder) -> None:
         shutil.rmtree(start.path)
 
 
-_NOTE = """A shared job counts for the first study that needs it. Times are for branches that never
-take off, at the speed of controls, with one compilation a job. Levers and reads add to that."""
-
-
-def estimate(campaign: Campaign, left: Mapping[str, Sequence[Job]]) -> str:
-    """A table with a row for each study."""
-    speed = functools.cache(lambda task: _measure(campaign.bases[task]))
-
-    def cost(job: Job) -> np.ndarray:
-        """Jobs, branches, updates and seconds."""
-        experiment, task = campaign.experiment(job), origin_of(job).task
-        seconds, compiling = speed(task)
-        if isinstance(job, Reads):
-            return np.array([1, 0, 0, compiling])
-        if isinstance(job, Seeds):
-            each, length = len(experiment.baseline.seeds), experiment.baseline.updates
-        else:
-            each, length = ORDERS, experiment.test.cap + experiment.test.retention
-        branches = each * (len(job.arms) + 1)
-        seconds *= max(1, experiment.hidden_weights / campaign.bases[task].hidden_weights)
-        return np.array([1, branches, branches * length, compiling + branches * length * seconds])
-
-    costs = {name: sum(map(cost, jobs), np.zeros(4)) for name, jobs in left.items()}
-    costs["all"] = sum(costs.values(), np.zeros(4))
-    rows = [
-        [name, *(f"{n:,.0f}" for n in counts), duration(seconds)]
-        for name, (*counts, seconds) in costs.items()
-    ]
-    header = ["study", "jobs left", "branches", "most updates", "time, up to"]
-    return f"{Table('', header, rows).to_text()}\n\n{_NOTE}"
-
-
-def _measure(experiment: Experiment) -> tuple[float, float]:
-    """The seconds for one update of one branch on a full machine, and for a compilation."""
+def _measure_speed(experiment: Experiment) -> tuple[float, float]:
+    """Returns the seconds for one update of one branch on a full machine, and to compile."""
     say(f"Timing {experiment.task.name}.")
     count = jax.local_device_count() * (1 if devices.is_cpu() else 2 * ORDERS)
     branches = [Branch(key) for key in keys.raw_roots("pilot", range(count))]

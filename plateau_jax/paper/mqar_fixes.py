@@ -1,6 +1,7 @@
 """The post's branch tests on a stuck MQAR model."""
 
-from plateau_jax.analysis.endings import BranchResult, median_wait
+from plateau_jax.analysis.results import BranchResult
+from plateau_jax.analysis.verdict import median_wait
 from plateau_jax.paper import (
     Claim,
     Finding,

@@ -1,23 +1,92 @@
-"""The whole post: runs its studies, and says claim by claim whether we find the same."""
+"""`reproduce`: runs the post's studies, and says claim by claim whether we find the same.
 
+Opening a campaign's folder needs no JAX, so what trains is imported late.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from plateau_jax import config, devices
-from plateau_jax.commands import recording
-from plateau_jax.commands.provenance import as_flags, as_settings, provenance
-from plateau_jax.commands.runs import Reproduction, finish
+from plateau_jax import config
+from plateau_jax.commands.runs import Run, write_run
 from plateau_jax.engine.stopping import Stopper
-from plateau_jax.errors import blaming
-from plateau_jax.paper import campaign as costing
-from plateau_jax.paper import evidence, jobs_of, post
-from plateau_jax.paper.campaign import Campaign, sized
-from plateau_jax.paper.evidence import Job, Reads, Seeds, Test
-from plateau_jax.paper.post import tally
+from plateau_jax.errors import blaming, unknown
+from plateau_jax.paper import evidence, figures, jobs_of, post
+from plateau_jax.paper.evidence import Job, Reads
 from plateau_jax.report.progress import say
+from plateau_jax.report.text import Preview, Summary
+from plateau_jax.store.provenance import as_flags, as_settings, provenance
 from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+    from plateau_jax.paper.campaign import Campaign
+
 _SECONDS_TO_REPORT = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class ReproductionResult:
+    """The result of `reproduce`. The claims themselves are in `claims.json`.
+
+    Attributes:
+        counts: How many claims had each outcome.
+    """
+
+    counts: Mapping[str, int]
+
+
+class Reproduction(Run[ReproductionResult]):
+    """What `reproduce` returns. Its `details` are a `ReproductionResult`."""
+
+    _result_type = ReproductionResult
+
+    @property
+    def claims(self) -> list[dict[str, Any]]:
+        """For each: its `study`, `claim`, the `published` figure, `ours`, and the `outcome`."""
+        stored = self._folder.read_json("claims.json")
+        if stored:
+            return list(stored["claims"])
+        return post.decide(self._digests, self.config["job"]["preset"])
+
+    def to_frame(self) -> pd.DataFrame:
+        """Tabulates the claims.
+
+        Returns:
+            A row for each.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self.claims)
+
+    def plot(self, name: str = "lottery") -> Figure:
+        """Draws our version of one of the post's figures.
+
+        Args:
+            name: Which. The files under `figures/` have the same names.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        available = figures.available(self._digests)
+        if name not in available:
+            raise unknown("figure for the jobs that have run,", name, available)
+        return figures.draw(name, self._digests)
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, evidence.Digest]:
+        return evidence.stored(self._folder, post.JOBS)
+
+    def _summary(self) -> Summary:
+        return post.summarise_campaign(self.config, self.claims, figures.available(self._digests))
+
+    def _figures(self) -> dict[str, Figure]:
+        return {name: self.plot(name) for name in figures.available(self._digests)}
 
 
 def reproduce(
@@ -27,8 +96,9 @@ def reproduce(
     settings: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
     time_limit: float | str | None = None,
-) -> Reproduction:
-    """Runs what the folder lacks of these studies, and decides every claim that it can.
+    dry_run: bool = False,
+) -> Reproduction | Preview:
+    """Runs what the folder lacks of the post's studies, and decides every claim that it can.
 
     Args:
         studies: Names such as `"noise"`, or `"repeats.sooner"` for one claim. Default: all.
@@ -36,106 +106,81 @@ def reproduce(
         settings: Changes by dotted path, as in `{"baseline.seeds": [1], "test.retention": 0}`.
             The result names them as departures from the post.
         out: The campaign's folder, which gathers any studies. Default: one under `runs/`.
-        time_limit: Seconds, or text such as `"9m"`.
+        time_limit: When to save and stop: seconds, or text such as `"9m"`.
+        dry_run: Whether only to time a few updates, and keep nothing.
+
+    Returns:
+        The campaign, with an outcome for each claim. For a dry run, each study's cost as text.
 
     Raises:
         UsageError: On bad input, before any training.
         Stopped: After saving, at the time limit or on SIGTERM.
     """
+    from plateau_jax.commands import jobs
+    from plateau_jax.paper.campaign import Campaign, sized
+
     stopper = Stopper(time_limit)
-    return Reproducing(studies, preset, settings or {}, out).run(stopper)
+    chosen = post.choose([studies] if isinstance(studies, str) else list(studies), preset)
+    bases = sized(preset, settings or {})
+    every_setting = config.flatten(bases["mqar"]) | config.flatten(bases["graded"])
+    changes = {path: every_setting[path] for path in sorted(settings or {})}
+    # The studies are left out, so that one folder can gather them piece by piece.
+    job = {"kind": "reproduce", "preset": preset} | changes
+    folder = RunFolder(default_folder(f"reproduce-{preset}", job) if out is None else out)
+    folder.check(job)
+    campaign = Campaign(bases, changes.get("baseline.seeds"), folder)
+    described = _describe(folder, job, changes, list(chosen)) | jobs.platform()
+    jobs.announce(f"the post, {described['title']}")
+    needed = {study: jobs_of(claims) for study, claims in chosen.items()}
+    if dry_run:
+        return Preview(f"{campaign.estimate(_left(folder, needed))}\nFolder: {folder.path}")
+
+    # Settings that a late job would refuse are refused before the first runs.
+    for each in _in_order(_left(folder, needed)):
+        if not isinstance(each, Reads):
+            with blaming(f"The job {each.name}"):
+                campaign.spec(each)
+    with folder.claim(job):
+        left = _in_order(_left(folder, needed))
+        if left or not folder.is_finished:
+            folder.begin(described)
+        _run_all(campaign, left, preset, stopper)
+        before = folder.read_json("claims.json")
+        _decide(folder, preset)  # a rule that was corrected applies to the evidence there is
+        claims = folder.read_json("claims.json")
+        if not folder.is_finished or claims != before:
+            result = ReproductionResult(post.tally(claims["claims"]))
+            write_run(Reproduction(folder.path), result, curves=None)
+    return Reproduction(folder.path)
 
 
-class Reproducing:
-    """One `reproduce` command, checked and ready to run."""
+def _describe(
+    folder: RunFolder, job: Mapping[str, Any], changes: Mapping[str, Any], chosen: Sequence[str]
+) -> dict[str, Any]:
+    """Returns `config.json`. Its command repeats every study that the folder has gathered."""
+    earlier = folder.require_config().get("studies", []) if folder.is_run else []
+    studies = list(dict.fromkeys([*earlier, *chosen]))
+    named = None if post.STUDIES.keys() <= set(studies) else ",".join(studies)
+    departures = as_settings(changes)
+    words = [*as_flags({"preset": job["preset"], "study": named}), *departures]
+    title = f"preset {job['preset']}"
+    if departures:
+        title += f", with {', '.join(flag.removeprefix('--set=') for flag in departures)}"
+    return provenance("reproduce", words) | {"title": title, "studies": studies, "job": job}
 
-    def __init__(
-        self,
-        studies: Sequence[str] | str,
-        preset: str,
-        settings: Mapping[str, Any],
-        out: PathLike | None,
-    ) -> None:
-        names = [studies] if isinstance(studies, str) else list(studies)
-        self._chosen = {name: jobs_of(own) for name, own in post.choose(names, preset).items()}
-        bases = sized(preset, settings)
-        mqar, graded = map(config.flatten, bases.values())
-        changes = {path: (mqar | graded)[path] for path in sorted(settings)}
-        # The studies are left out, so that one folder can gather them piece by piece.
-        self._job: dict[str, Any] = {"kind": "reproduce", "preset": preset} | changes
-        default = default_folder(f"reproduce-{preset}", self._job)
-        self._folder = RunFolder(default if out is None else out)
-        self._campaign = Campaign(bases, changes.get("baseline.seeds"), self._folder)
-        self._spelled = as_settings(changes)
-        departures = ", ".join(flag.removeprefix("--set=") for flag in self._spelled)
-        self._title = f"preset {preset}" + (f", with {departures}" if changes else "")
-        self._folder.check(self._job)
 
-    def preview(self) -> str:
-        """What each study has left to run, and what that costs."""
-        say(f"Device: {devices.describe()}. Task: the post, {self._title}.")
-        costs = costing.estimate(self._campaign, self._left())
-        return f"{costs}\nFolder: {self._folder.path}"
-
-    def run(self, stopper: Stopper) -> Reproduction:
-        say(f"Device: {devices.describe()}. Task: the post, {self._title}.")
-        for job in (job for jobs in self._left().values() for job in jobs):
-            with blaming(f"The job {job.name}"):
-                self._vet(job)
-        with self._folder.claim(self._job):
-            if (left := _in_order(self._left())) or not self._folder.result():
-                self._folder.write_json("config.json", self._config())
-                (self._folder.path / "result.json").unlink(missing_ok=True)
-            longest_start = 0.0
-            for number, job in enumerate(left):
-                # A job that could only compile would overrun the limit for nothing.
-                if number and stopper.should_stop(longest_start + _SECONDS_TO_REPORT):
-                    stopper.stop(f"before the job {job.name}, in {self._folder.path}")
-                say(f"Job {number + 1} of {len(left)}: {job.name}.")
-                self._campaign.run(job, stopper)
-                timing = self._decide()[job.name].fields.get("timing", {})
-                longest_start = max(longest_start, timing.get("compile_seconds", 0))
-            before = self._folder.read_json("claims.json")
-            self._decide()  # a rule that was corrected applies to evidence that is already there
-            claims = self._folder.read_json("claims.json")
-            if not self._folder.result() or claims != before:
-                finish(self._folder, {"counts": tally(claims["claims"])})
-        return Reproduction(self._folder.path)
-
-    def _config(self) -> dict[str, Any]:
-        """Its command repeats every study that the folder has gathered."""
-        earlier = (self._folder.config() or {}).get("studies", [])
-        studies = list(dict.fromkeys([*earlier, *self._chosen]))
-        named = None if post.STUDIES.keys() <= set(studies) else ",".join(studies)
-        words = [*as_flags({"preset": self._job["preset"], "study": named}), *self._spelled]
-        described = {"title": self._title, "studies": studies, "job": self._job}
-        return provenance("reproduce", words) | recording.platform() | described
-
-    def _vet(self, job: Job) -> None:
-        """Settings that a late job would refuse are refused before the first."""
-        if isinstance(job, Seeds):
-            self._campaign.training(job)
-        elif isinstance(job, Test):
-            self._campaign.plan(job, None)
-
-    def _decide(self) -> Mapping[str, evidence.Digest]:
-        digests = evidence.stored(self._folder, post.JOBS)
-        self._folder.write_json(
-            "claims.json", {"claims": post.decide(digests, self._job["preset"])}
-        )
-        return digests
-
-    def _left(self) -> dict[str, list[Job]]:
-        """The unfinished jobs, each under the first study that needs it."""
-        taken, left = set(evidence.stored(self._folder, post.JOBS)), {}
-        for name, jobs in self._chosen.items():
-            left[name] = [job for job in jobs if job.name not in taken]
-            taken |= {job.name for job in jobs}
-        return left
+def _left(folder: RunFolder, needed: Mapping[str, Sequence[Job]]) -> dict[str, list[Job]]:
+    """Returns the unfinished jobs, each under the first study that needs it."""
+    taken = set(evidence.stored(folder, post.JOBS))
+    left = {}
+    for study, jobs in needed.items():
+        left[study] = [job for job in jobs if job.name not in taken]
+        taken |= {job.name for job in jobs}
+    return left
 
 
 def _in_order(left: Mapping[str, Sequence[Job]]) -> list[Job]:
-    """Reads follow their baseline at once, while all its checkpoints are on this machine."""
+    """Puts reads right after their baseline, while all its checkpoints are on this machine."""
     jobs = [job for own in left.values() for job in own]
 
     def place(job: Job) -> float:
@@ -144,3 +189,22 @@ def _in_order(left: Mapping[str, Sequence[Job]]) -> list[Job]:
         return jobs.index(job)
 
     return sorted(jobs, key=place)
+
+
+def _run_all(campaign: Campaign, jobs: Sequence[Job], preset: str, stopper: Stopper) -> None:
+    longest_start = 0.0
+    for number, job in enumerate(jobs, 1):
+        # A job that could only compile would overrun the limit for nothing.
+        if number > 1 and stopper.should_stop(longest_start + _SECONDS_TO_REPORT):
+            stopper.stop(f"before the job {job.name}, in {campaign.folder.path}")
+        say(f"Job {number} of {len(jobs)}: {job.name}.")
+        campaign.run(job, stopper)
+        timing = _decide(campaign.folder, preset)[job.name].fields.get("timing", {})
+        longest_start = max(longest_start, timing.get("compile_seconds", 0))
+
+
+def _decide(folder: RunFolder, preset: str) -> Mapping[str, evidence.Digest]:
+    """Writes `claims.json` from the evidence so far, and returns that evidence."""
+    digests = evidence.stored(folder, post.JOBS)
+    folder.write_json("claims.json", {"claims": post.decide(digests, preset)})
+    return digests

@@ -1,4 +1,4 @@
-"""A job's curves as TensorBoard event files. They are a copy of `metrics.jsonl`, made anew."""
+"""Copies a job's curves into TensorBoard event files."""
 
 import importlib.util
 import shutil
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from plateau_jax.analysis.curves import Record, split_curves
-from plateau_jax.errors import UsageError
+from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.store.run_folder import RunFolder, safe_name
 
 Watcher = Callable[[Sequence[Record]], None]
@@ -14,7 +14,7 @@ _NOT_PLOTTED = ("arm", "order", "seed", "update", "phase")
 
 
 def watcher(folder: RunFolder, is_wanted: bool) -> Watcher:
-    """A function to call with every record so far, whenever there are more."""
+    """Returns a function to call with every record so far, whenever there are more."""
     return _Board(folder).show if is_wanted else lambda _: None
 
 
@@ -23,7 +23,8 @@ class _Board:
 
     def __init__(self, folder: RunFolder) -> None:
         if not importlib.util.find_spec("tensorboard"):
-            raise UsageError("--tensorboard needs TensorBoard. Run: pip install tensorboard")
+            option = spell_argument("tensorboard", True)
+            raise UsageError(f"{option} needs TensorBoard. Run: pip install tensorboard")
         self._path = folder.path / "tensorboard"
         self._began = time.time_ns()  # a running TensorBoard moves on to a file with a later name
         self._written: dict[tuple[str, int], int] = {}

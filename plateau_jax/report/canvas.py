@@ -40,13 +40,13 @@ def new_figure(width: float, height: float, title: str) -> Figure:
 
 
 def colours_of(labels: Iterable[str], control: str = CONTROL) -> dict[str, str]:
-    """The control is grey."""
+    """Gives each label a colour. The control is grey."""
     treated = dict.fromkeys(label for label in labels if label != control)
     return {control: GREY} | dict(zip(treated, itertools.cycle(COLOURS)))
 
 
 def mark(axes: Axes, x: float, y: float, status: str, colour: str) -> None:
-    """How a branch ended. Only a takeoff is filled, and a censored branch points onward."""
+    """Marks how a branch ended. Only a takeoff is filled, and a censored branch points onward."""
     fill = colour if status == "took_off" else "white"
     marker, name = MARKS[status]
     axes.plot(x, y, marker, color=colour, markerfacecolor=fill, markersize=5.5, clip_on=False)
@@ -57,7 +57,7 @@ def mark(axes: Axes, x: float, y: float, status: str, colour: str) -> None:
 
 
 def add_legend(figure: Figure, xlabel: str | None = None) -> None:
-    """One legend under all panels, with each label once, and no frame around the panels.
+    """Puts one legend under all panels, with each label once, and takes off the panels' frames.
 
     `xlabel` is for an axis that the panels share.
     """

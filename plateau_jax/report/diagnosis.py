@@ -1,149 +1,140 @@
-"""A diagnosis in words and tables, in the playbook's order."""
+"""Reports a diagnosis in words and tables, in the playbook's order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
-from plateau_jax.report.text import Json, Summary, Table, count, fixed, how_read, level_name
+import numpy as np
 
-_Columns = dict[str, Callable[[Json], str]]
+from plateau_jax.analysis.curves import CONTROL
+from plateau_jax.analysis.diagnosis import DiagnosisResult, RunDiagnosis
+from plateau_jax.analysis.halves import Half, RunReads
+from plateau_jax.report.text import Summary, Table, count, fixed, how_read
+
 _HALVES = {
-    "match": "The match is slow",
-    "copy": "The copy path is slow",
-    "unclear": "No half is clearly slow",
+    Half.MATCH: "The match is slow",
+    Half.COPY: "The copy path is slow",
+    Half.UNCLEAR: "No half is clearly slow",
 }
 
 
-def summarise_diagnosis(config: Json, result: Json) -> Summary:
-    diagnoses = result["diagnoses"]
-    read = [d for d in diagnoses if d["reads"]]
-    kinds = list(read[0]["reads"]) if read else []
-    tables = [_table("Curves", diagnoses, _curve_columns(diagnoses))]
+def summarise_diagnosis(title: str, result: DiagnosisResult) -> Summary:
+    runs = result.diagnoses
+    read = [run for run in runs if run.reads]
+    tables = [_table("Curves", runs, _curve_cells(runs))]
+    kinds = list(read[0].reads) if read else []
     for kind in kinds:
-        title = "Reads" if len(kinds) == 1 else f"Reads on {kind} questions"
-        lines = [d | d["reads"][kind] for d in read]
-        tables.append(_table(f"{title}: in the chosen layer, and the best head", lines, _READS))
-    lines = [d | d["reads"][result["kind"]] for d in read]
-    title = f"{result['run']}: {config['title']}" if "run" in result else config["title"]
-    tables += [
-        _table("Each layer, parted by |, at the last of those updates", lines, _LAYERS),
-        _table("Controls on the forced lead", lines, _control_columns(lines)),
-        _table(
-            "The post's summaries: forced lead, and the shares of the match's rise",
-            [line for line in lines if line["plateau_start"]],
-            _SUMMARIES,
-        ),
-    ]
+        heading = "Reads" if len(kinds) == 1 else f"Reads on {kind} questions"
+        cells = [_read_cells(run.reads[kind]) for run in read]
+        tables.append(_table(f"{heading}: in the chosen layer, and the best head", read, cells))
+
+    kind = result.kind or ""
+    heading = "Each layer, parted by |, at the last of those updates"
+    tables.append(_table(heading, read, [_layer_cells(run.reads[kind]) for run in read]))
+    heading = "Controls on the forced lead"
+    tables.append(_table(heading, read, [_control_cells(run.reads[kind]) for run in read]))
+    settled = [run for run in read if run.plateau_start]
+    heading = "The post's summaries: forced lead, and the shares of the match's rise"
+    tables.append(_table(heading, settled, [_post_cells(run.reads[kind]) for run in settled]))
     return Summary(
-        f"Diagnosis of {title}",
-        [*(how_read(result["read"]) if "read" in result else ()), *_levels(result)],
-        [table for table in tables if table.rows],
-        [*(_finding(d, diagnoses) for d in diagnoses), *result["advice"]],
-        result["notes"],
-        [(command["purpose"], command["command"]) for command in result["commands"]],
+        title=f"Diagnosis of {result.run}: {title}" if result.run else f"Diagnosis of {title}",
+        context=[*how_read(result.read), *_describe_levels(result)],
+        tables=[table for table in tables if table.rows],
+        findings=[*(_state_finding(run, runs) for run in runs), *result.advice],
+        notes=result.notes,
+        commands=[(step.purpose, step.command) for step in result.commands],
     )
 
 
-def name_of(diagnosis: Json, among: Sequence[Json]) -> str:
-    """As in `seed 2`, or `muon, order 1` where there are arms."""
-    number = "order" if "order" in diagnosis else "seed"
-    has_arms = number == "order" or any(other["arm"] != "control" for other in among)
-    return (f"{diagnosis['arm']}, " if has_arms else "") + f"{number} {diagnosis[number]}"
+def name_of(run: RunDiagnosis, among: Sequence[RunDiagnosis]) -> str:
+    """Names a run, as in `seed 2`, or `muon, order 1` where there are arms."""
+    if run.order is not None:
+        return f"{run.arm}, order {run.order}"
+    has_arms = any(other.arm != CONTROL for other in among)
+    return f"{run.arm}, seed {run.seed}" if has_arms else f"seed {run.seed}"
 
 
-def _levels(result: Json) -> list[str]:
-    names = {"copy": level_name(result).split()[0], "shortcut": "shortcut"}
-    names |= {"one_word": "one-word", "partial_match": "partial-match"}
-    levels = {name: result.get(f"{key}_level") for key, name in names.items()}
+def _describe_levels(result: DiagnosisResult) -> list[str]:
+    levels = {
+        "stuck" if result.level_is_fitted else "copy": result.copy_level,
+        "shortcut": result.shortcut_level,
+        "one-word": result.one_word_level,
+        "partial-match": result.partial_match_level,
+    }
     known = ", ".join(f"{name} {level:.3f}" for name, level in levels.items() if level is not None)
-    lines = [f"Levels: {known}. Takeoff is above {result['threshold']:.3f}. ± is a standard error."]
-    if result["guess_share"] is not None:
+    lines = [f"Levels: {known}. Takeoff is above {result.threshold:.3f}. ± is a standard error."]
+    if result.guess_share is not None:
         lines.append(
             "A model that copies takes its predictions from the row. One that guesses does so "
-            f"{result['guess_share']:.2f} of the time."
+            f"{result.guess_share:.2f} of the time."
         )
     return lines
 
 
-def _finding(diagnosis: Json, among: Sequence[Json]) -> str:
-    state = f"{name_of(diagnosis, among)}: {diagnosis['state'].upper()}: {diagnosis['reason']}."
-    half = f"{_HALVES[diagnosis['slow_half']]}: {diagnosis['slow_half_reason']}."
-    return " ".join([state[0].upper() + state[1:] if state.startswith("seed") else state, half])
+def _state_finding(run: RunDiagnosis, among: Sequence[RunDiagnosis]) -> str:
+    name = name_of(run, among)
+    if "," not in name:  # an arm's label keeps its case
+        name = name.capitalize()
+    half = f"{_HALVES[run.slow_half]}: {run.slow_half_reason}."
+    return f"{name}: {run.state.upper()}: {run.reason}. {half}"
 
 
-def _table(title: str, lines: Sequence[Json], columns: _Columns) -> Table:
-    rows = [[name_of(line, lines), *(show(line) for show in columns.values())] for line in lines]
-    return Table(title, ["", *columns], rows)
+def _table(title: str, runs: Sequence[RunDiagnosis], cells: Sequence[Mapping[str, str]]) -> Table:
+    """Makes a row for each run, from its cells by column."""
+    rows = [[name_of(run, runs), *own.values()] for run, own in zip(runs, cells, strict=True)]
+    return Table(title, ["", *cells[0]] if cells else [], rows)
 
 
-def _curve_columns(diagnoses: Sequence[Json]) -> _Columns:
-    columns: _Columns = {
-        "update": lambda d: count(d["update"]),
-        "state": lambda d: d["state"],
-        "accuracy": lambda d: (
-            "-" if d["accuracy"] is None else f"{d['accuracy']:.3f} ± {d['standard_error']:.3f}"
-        ),
+def _curve_cells(runs: Sequence[RunDiagnosis]) -> list[dict[str, str]]:
+    rows = []
+    for run in runs:
+        accuracy = "-"
+        if run.accuracy is not None:
+            accuracy = f"{run.accuracy:.3f} ± {run.standard_error:.3f}"
+        row = {"update": count(run.update), "state": str(run.state), "accuracy": accuracy}
+        if any(each.candidate_share is not None for each in runs):
+            row["from the row"] = fixed(run.candidate_share, 2)
+        if any(each.loss_flat_from is not None for each in runs):
+            row["loss flat"] = count(run.loss_flat_from)
+        if any(each.plateau_start is not None for each in runs):
+            row["plateau start"] = count(run.plateau_start)
+        row["takeoff"] = count(run.takeoff)
+        if any(each.second_level_from is not None for each in runs):
+            row["second level"] = count(run.second_level_from)
+        rows.append(row)
+    return rows
+
+
+def _read_cells(reads: RunReads) -> dict[str, str]:
+    ends = [each for each in reads.checkpoints if each.update in reads.compared]
+    cells = {"updates": " to ".join(count(each.update) for each in ends), "layer": str(reads.layer)}
+    for name in ("forced_lead", "ordinary_lead", "match", "preference"):
+        cells[name.replace("_", " ")] = " to ".join(fixed(getattr(each, name), 2) for each in ends)
+    return cells
+
+
+def _layer_cells(reads: RunReads) -> dict[str, str]:
+    last = next(each for each in reads.checkpoints if each.update == reads.compared[-1])
+
+    def by_layer(name: str) -> str:
+        layers = []
+        for layer in last.layers:
+            layers.append(" ".join(fixed(value, 2) for value in np.atleast_1d(layer[name])))
+        return " | ".join(layers)
+
+    return {"forced lead": by_layer("forced_lead"), "match, by head": by_layer("match")}
+
+
+def _control_cells(reads: RunReads) -> dict[str, str]:
+    words = {True: "holds", False: "FAILS", None: "no lead to doubt"}
+    return {each.name: f"{each.found:z.2f}, {words[each.holds]}" for each in reads.controls}
+
+
+def _post_cells(reads: RunReads) -> dict[str, str]:
+    figures = {
+        "at the start": reads.forced_lead_at_start,
+        "midpoint": reads.forced_lead_at_midpoint,
+        "takeoff": reads.forced_lead_at_takeoff,
+        "rank correlation": reads.rank_correlation,
+        "first half": reads.early_share,
+        "just before takeoff": reads.late_share,
     }
-    if any(d["candidate_share"] is not None for d in diagnoses):
-        columns["from the row"] = lambda d: fixed(d["candidate_share"], 2)
-    marks = {"loss flat": "loss_flat_from", "plateau start": "plateau_start", "takeoff": "takeoff"}
-    for title, key in (marks | {"second level": "second_level_from"}).items():
-        if key == "takeoff" or any(d[key] is not None for d in diagnoses):
-            columns[title] = _shown(key, count)
-    return columns
-
-
-def _control_columns(lines: Sequence[Json]) -> _Columns:
-    def column(index: int) -> Callable[[Json], str]:
-        def show(line: Json) -> str:
-            control = line["controls"][index]
-            mark = {True: "holds", False: "FAILS", None: "no lead to doubt"}[control["holds"]]
-            return f"{control['found']:z.2f}, {mark}"
-
-        return show
-
-    names = [control["name"] for control in lines[0]["controls"]] if lines else []
-    return {name: column(index) for index, name in enumerate(names)}
-
-
-def _shown(key: str, form: Callable[..., str]) -> Callable[[Json], str]:
-    return lambda line: form(line[key])
-
-
-def _ends(name: str, form: str = "z.2f") -> Callable[[Json], str]:
-    def show(line: Json) -> str:
-        ends = (c for c in line["checkpoints"] if c["update"] in line["compared"])
-        return " to ".join(f"{checkpoint[name]:{form}}" for checkpoint in ends)
-
-    return show
-
-
-def _by_layer(name: str) -> Callable[[Json], str]:
-    def show(line: Json) -> str:
-        last = next(c for c in line["checkpoints"] if c["update"] == line["compared"][-1])
-        layers = (
-            v if isinstance(v, list) else [v] for v in (each[name] for each in last["layers"])
-        )
-        return " | ".join(" ".join(f"{value:z.2f}" for value in heads) for heads in layers)
-
-    return show
-
-
-_READS: _Columns = {
-    "updates": _ends("update", ","),
-    "layer": _shown("layer", str),
-    **{
-        n.replace("_", " "): _ends(n)
-        for n in ("forced_lead", "ordinary_lead", "match", "preference")
-    },
-}
-_LAYERS: _Columns = {"forced lead": _by_layer("forced_lead"), "match, by head": _by_layer("match")}
-_SUMMARIES: _Columns = {
-    title: _shown(key, lambda value: fixed(value, 2))
-    for title, key in {
-        "at the start": "forced_lead_at_start",
-        "midpoint": "forced_lead_at_midpoint",
-        "takeoff": "forced_lead_at_takeoff",
-        "rank correlation": "rank_correlation",
-        "first half": "early_share",
-        "just before takeoff": "late_share",
-    }.items()
-}
+    return {title: fixed(figure, 2) for title, figure in figures.items()}

@@ -48,11 +48,12 @@ def publish(folder: RunFolder, summary: Summary, figures: Mapping[str, Figure]) 
 
 
 def fragment(summary: Summary, figures: Mapping[str, Figure]) -> str:
+    """Returns a report as HTML for a notebook."""
     return _render(summary, {name: _Image.of(figure) for name, figure in figures.items()}, None)
 
 
 def _render(summary: Summary, images: Mapping[str, _Image], config: Json | None) -> str:
-    """The findings first, then figures and tables. With a `config`, a whole page."""
+    """Lays out findings, then figures and tables. With a `config`, it makes a whole page."""
     import jinja2
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)

@@ -13,6 +13,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def say(message: str) -> None:
+    """Prints a line of progress, apart from the result."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
@@ -49,7 +50,7 @@ class Progress:
             self._bar.stop()
 
     def show(self, status: str, done: int, left: int, rate: float) -> None:
-        """`done` and `left` count updates over all branches, and `rate` is those a second."""
+        """Shows progress. `done`, `left` and `rate` (a second) count updates over all branches."""
         line = f"{status}, ETA at most {duration(left / rate)}"
         if self._is_live:
             self._bar.update(self._task, description=line, completed=done, total=done + left)

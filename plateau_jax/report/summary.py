@@ -1,138 +1,264 @@
-"""A test in words and tables."""
+"""Reports a branch test, a pool or a run from scratch, in words and tables."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
-from plateau_jax.analysis.curves import Record, split_curves
-from plateau_jax.report.text import (
-    Json,
-    Summary,
-    Table,
-    checks_table,
-    count,
-    fixed,
-    how_read,
-    status,
+from plateau_jax.analysis.curves import TREATMENT, Curve
+from plateau_jax.analysis.results import (
+    Bounds,
+    BranchPoint,
+    BranchResult,
+    CheckResult,
+    Finals,
+    PoolResult,
+    Result,
+    Status,
+    Verdict,
 )
-from plateau_jax.report.training import summarise_training
+from plateau_jax.analysis.seeds import RecipeResult, SeedResult, TrainResult
+from plateau_jax.report.progress import duration
+from plateau_jax.report.text import Summary, Table, count, fixed, how_read, number
 
-_TITLES = {"train": "Training", "branch_test": "Branch test", "judge": "Verdict"}
-
-
-def summarise(config: Json, records: Sequence[Record], result: Json | None) -> Summary:
-    kind = config["job"]["kind"]
-    title = f"{_TITLES[kind]} on {config['title']}"
-    if result is None:
-        return _unfinished(title, records, "seed" if kind == "train" else "order")
-    return summarise_training(title, result) if kind == "train" else _branch_test(title, result)
+_NO_VERDICT = (
+    "Recipes from scratch get no verdict, since each seed draws its own wait. A model's cost "
+    "counts the stalled seeds too, at the recipe's speed when timed alone."
+)
 
 
-def summarise_pool(config: Json, result: Json) -> Summary:
-    """Where each run went, and then a section for each test."""
-    inputs, tests = result["inputs"], result["tests"]
-    rows = [[line["run"], line["kind"] or "-", str(line["test"] or "-")] for line in inputs]
-    findings = [f"Left out: {x['run']}. {x['problem']}" for x in inputs if "problem" in x]
-    notes = [f"{x['run']}: {x['remark']}" for x in inputs if x.get("remark")]
-    sections = [
-        dataclasses.replace(
-            _branch_test(f"Test {n}, on {test['title']}", test),
-            figures=["curves" if n == 1 else f"curves_{n}"],
-        )
-        for n, test in enumerate(tests, 1)
-    ]
-    findings += (
-        [f"Test {n}. {x}" for n, each in enumerate(sections, 1) for x in each.findings]
-        if tests[1:]
-        else []
-    )
-    table = Table("Runs", ["folder", "kind", "test"], rows)
-    return Summary(f"Report on {config['title']}", [], [table], findings, notes, (), sections)
-
-
-def _branch_test(title: str, result: Json) -> Summary:
-    if start := result.get("branch_point"):
-        context = [f"Branch point: {name_origin(start)}: {start['reason']}."]
+def summarise_test(title: str, result: Result) -> Summary:
+    """Reports a branch test, whichever source its curves came from."""
+    start = result.branch_point
+    if start:
+        context = [f"Branch point: {name_origin(start)}: {start.reason}."]
     else:
-        counted = f"Branch point: step {result['branch_at']:,}. The control: {result['control']}."
-        context = [*how_read(result["read"]), counted]
-    if threshold := result["threshold"]:
+        context = how_read(result.read)
+        context.append(f"Branch point: step {result.branch_at:,}. The control: {result.control}.")
+    if result.threshold:
         context.append(
-            f"Takeoff is a lasting accuracy above {threshold:.3f}, in updates from there."
+            f"Takeoff is a lasting accuracy above {result.threshold:.3f}, in updates from there."
         )
-    branches = Table(
-        "Branches",
-        ["arm", "order", "takeoff", "final", "status"],
-        [
-            [b["arm"], str(b["order"]), count(b["takeoff"]), fixed(b["final"]), status(b)]
-            for b in result["branches"]
-        ],
-    )
-    named = [(b["arm"], b["order"]) for b in result["branches"]]
-    if len(set(named)) < len(named):  # pooled jobs each have their own controls
-        runs = [[*row, b["run"]] for row, b in zip(branches.rows, result["branches"], strict=True)]
-        branches = Table(branches.title, [*branches.header, "run"], runs)
-    verdicts = result["verdicts"]
-    findings = [_finding(verdict, len(verdicts)) for verdict in verdicts]
+    tables = [_branches_table(result.branches)]
+    if start:
+        tables.append(_checks_table(result.checks))
+    tables.append(_gains_table(result.verdicts))
+    findings = [_state_verdict(verdict, len(result.verdicts)) for verdict in result.verdicts]
     commands = [
-        (f"To confirm {v['arm']} on fresh data orders:", v["confirm"])
-        for v in verdicts
-        if v["confirm"]
+        (f"To confirm {verdict.arm} on fresh data orders:", verdict.confirm)
+        for verdict in result.verdicts
+        if verdict.confirm
     ]
-    tables = [branches, *([checks_table(result)] if start else []), _gains(verdicts)]
-    return Summary(title, context, tables, findings, result["notes"], commands)
+    return Summary(title, context, tables, findings, result.notes, commands)
 
 
-def name_origin(start: Json) -> str:
-    source = start["run"] if start["seed"] is None else f"seed {start['seed']}"
-    return f"{source} at update {start['update']:,}"
+def summarise_pool(title: str, result: PoolResult) -> Summary:
+    """Reports where each run went, and then each test in a section of its own."""
+    rows = [[each.run, each.kind or "-", str(each.test or "-")] for each in result.inputs]
+    findings = [f"Left out: {each.run}. {each.problem}" for each in result.inputs if each.problem]
+    notes = [f"{each.run}: {each.remark}" for each in result.inputs if each.remark]
+    sections = []
+    for index, test in enumerate(result.tests, 1):
+        section = summarise_test(f"Test {index}, on {test.title}", test)
+        figure = "curves" if index == 1 else f"curves_{index}"
+        sections.append(dataclasses.replace(section, figures=[figure]))
+        if len(result.tests) > 1:
+            findings += [f"Test {index}. {finding}" for finding in section.findings]
+    table = Table("Runs", ["folder", "kind", "test"], rows)
+    return Summary(title, [], [table], findings, notes, sections=sections)
 
 
-def _finding(verdict: Json, arms: int) -> str:
-    sign = "at most" if verdict["p_is_bound"] else "="
-    family = f", p_family {sign} {verdict['p_family']:.3g}" if arms > 1 else ""
-    outcome = f"{verdict['outcome'].upper()} (p {sign} {verdict['p_value']:.3g}{family})"
-    reason = f"{verdict['reason'][0].upper()}{verdict['reason'][1:]}."
-    return " ".join([f"Verdict on {verdict['arm']}: {outcome}.", reason, *verdict["notes"]])
-
-
-def _gains(verdicts: Sequence[Json]) -> Table:
-    def ends(finals: Json | None) -> str:
-        if finals is None:
-            return "-"
-        ours, theirs = (span(finals[side], "{:.3f}") for side in ("treated", "control"))
-        return f"{ours} against {theirs}{', apart' if finals['separated'] else ''}"
-
-    forms = {
-        "updates": "{:+,.0f}",
-        "ratio": "{:.2f}",
-        "tokens": "{:+,.0f}",
-        "token_ratio": "{:.2f}",
-    }
-    if all(verdict["gain"]["tokens"] in ([None, None], (None, None)) for verdict in verdicts):
-        del forms["tokens"], forms["token_ratio"]
-    rows = [
-        [v["arm"], *(span(v["gain"][k], form) for k, form in forms.items()), ends(v["finals"])]
-        for v in verdicts
-    ]
-    header = ["arm", *(name.removeprefix("token_") for name in forms), "end accuracy"]
-    return Table("Gain: how much less the arm waited than the control, by medians", header, rows)
-
-
-def _unfinished(title: str, records: Sequence[Record], number: str) -> Summary:
-    rows = [
-        [arm, str(n), count(c.records[-1]["update"]), c.records[-1]["phase"], fixed(c.final)]
-        for (arm, n), c in split_curves(records).items()
-    ]
-    table = Table("Latest evaluations", ["arm", number, "update", "phase", "accuracy"], rows)
-    return Summary(
-        title, [], [table] if rows else [], ["Not finished. Repeat the command to go on."]
+def summarise_training(title: str, result: TrainResult) -> Summary:
+    """Reports runs from scratch."""
+    level = result.copy_level
+    levels = f"Copy level {level:.3f}, shortcut level {fixed(result.shortcut_level)}."
+    if result.level_is_fitted:
+        levels = f"The task gives no roles, so the curves' stuck level, {level:.3f}, stands in."
+    context = (
+        f"{levels} Takeoff is a lasting accuracy above {result.threshold:.3f}. "
+        f"A seed has learned once it holds {result.learned_level:g}."
     )
+    tables = [
+        _recipes_table(result.recipes),
+        _seeds_table(result.runs),
+        _accuracies_table(result.runs),
+        _checks_table(result.checks),
+    ]
+    tables = [table for table in tables if table.rows]
+    notes = [*result.notes, _NO_VERDICT] if result.recipes else result.notes
+    return Summary(title, [context], tables, _count_takeoffs(result), notes)
 
 
-def span(bounds: Sequence[float | None], form: str) -> str:
+def summarise_unfinished(title: str, curves: Sequence[Curve], counted_by: str) -> Summary:
+    """Reports the latest evaluation of each `seed` or `order`."""
+    rows = []
+    for curve in curves:
+        last = curve.records[-1]
+        when = [count(last["update"]), last["phase"]]
+        rows.append([curve.arm, str(curve.number), *when, fixed(curve.final)])
+    table = Table("Latest evaluations", ["arm", counted_by, "update", "phase", "accuracy"], rows)
+    tables = [table] if rows else []
+    return Summary(title, [], tables, ["Not finished. Repeat the command to go on."])
+
+
+def name_origin(start: BranchPoint) -> str:
+    source = start.run if start.seed is None else f"seed {start.seed}"
+    return f"{source} at update {start.update:,}"
+
+
+def _state_verdict(verdict: Verdict, arms: int) -> str:
+    sign = "at most" if verdict.p_is_bound else "="
+    family = f", p_family {sign} {verdict.p_family:.3g}" if arms > 1 else ""
+    outcome = f"{verdict.outcome.upper()} (p {sign} {verdict.p_value:.3g}{family})"
+    reason = f"{verdict.reason[0].upper()}{verdict.reason[1:]}."
+    return " ".join([f"Verdict on {verdict.arm}: {outcome}.", reason, *verdict.notes])
+
+
+def _branches_table(branches: Sequence[BranchResult]) -> Table:
+    # Pooled jobs each have their own controls, and only the folder tells those apart.
+    needs_run = len({(branch.arm, branch.order) for branch in branches}) < len(branches)
+    header = ["arm", "order", "takeoff", "final", "status"]
+    rows = []
+    for branch in branches:
+        row = [branch.arm, str(branch.order), count(branch.takeoff), fixed(branch.final)]
+        row.append(_describe_ending(branch))
+        rows.append([*row, str(branch.run)] if needs_run else row)
+    return Table("Branches", [*header, "run"] if needs_run else header, rows)
+
+
+def _describe_ending(branch: BranchResult) -> str:
+    if branch.stopped_in == TREATMENT:
+        return f"stopped early, with no takeoff by {branch.waited:,}"
+    words = branch.status.replace("_", " ")
+    if branch.fell_at is not None:
+        words += f", fell back at {branch.fell_at:,}"
+    if branch.stopped_in:
+        words += ", stopped early"
+    if branch.doubt:
+        words += f"; the log {branch.doubt}"
+    if branch.still_in_wait or branch.still_in_retention:
+        words += f"; stood still for {branch.still_in_wait + branch.still_in_retention:,} updates"
+    if branch.copy_of is not None:
+        words += f"; a copy of order {branch.copy_of}"
+    return words
+
+
+def _checks_table(checks: Sequence[CheckResult]) -> Table:
+    rows = []
+    for check in checks:
+        delivered = {True: "yes", False: "NO", None: ""}[check.delivered]
+        means = [number(check.treated), number(check.control)]
+        rows.append([check.arm, check.measure, *means, delivered, check.wanted or ""])
+    header = ["arm", "measure", "treated", "control", "delivered", "wanted"]
+    return Table("Manipulation checks", header, rows)
+
+
+def _gains_table(verdicts: Sequence[Verdict]) -> Table:
+    has_tokens = any(verdict.gain.tokens != (None, None) for verdict in verdicts)
+    rows = []
+    for verdict in verdicts:
+        gain = verdict.gain
+        row = [verdict.arm, _span(gain.updates, "{:+,.0f}"), _ratio(gain.ratio)]
+        if has_tokens:
+            row += [_span(gain.tokens, "{:+,.0f}"), _ratio(gain.token_ratio)]
+        rows.append([*row, _describe_finals(verdict.finals)])
+    header = ["arm", "updates", "ratio", *(["tokens", "ratio"] if has_tokens else [])]
+    title = "Gain: how much less the arm waited than the control, by medians"
+    return Table(title, [*header, "end accuracy"], rows)
+
+
+def _describe_finals(finals: Finals | None) -> str:
+    if finals is None:
+        return "-"
+    apart = ", apart" if finals.separated else ""
+    return f"{_span(finals.treated, '{:.3f}')} against {_span(finals.control, '{:.3f}')}{apart}"
+
+
+def _ratio(bounds: Bounds) -> str:
+    return "unknown" if bounds == (0, None) else _span(bounds, "{:.2f}")
+
+
+def _span(bounds: Bounds, form: str) -> str:
     low, high = (None if end is None else form.format(end) for end in bounds)
     if low and high:
         return low if low == high else f"{low} to {high}"
-    if bounds[1] is None and bounds[0] == 0 and "+" not in form:
-        return "unknown"  # a ratio is at least 0 anyway
-    return f"{low} or more" if low else f"{high} or less" if high else "unknown"
+    if low:
+        return f"{low} or more"
+    return f"{high} or less" if high else "unknown"
+
+
+def _count_takeoffs(result: TrainResult) -> list[str]:
+    """Returns a finding for each arm."""
+    up_to = "up to " if any(run.stopped_at for run in result.runs) else ""
+    recipes = {recipe.arm: recipe for recipe in result.recipes}
+    arms = list(dict.fromkeys(run.arm for run in result.runs))
+    findings = []
+    for arm in arms:
+        took_off = [run.status == Status.TOOK_OFF for run in result.runs if run.arm == arm]
+        finding = f"{sum(took_off)} of {len(took_off)} seeds took off"
+        finding += f" in {up_to}{result.updates:,} updates."
+        if arm in recipes:
+            finding += _describe_cost(recipes[arm])
+        findings.append(f"{arm}: {finding}" if len(arms) > 1 else finding)
+    return findings
+
+
+def _describe_cost(recipe: RecipeResult) -> str:
+    if recipe.seconds_per_learned is None:
+        return " None learned."
+    cost = duration(recipe.seconds_per_learned)
+    return f" {recipe.learned} learned, at {cost} of training for each."
+
+
+def _recipes_table(recipes: Sequence[RecipeResult]) -> Table:
+    rows = [
+        [
+            recipe.arm,
+            f"{recipe.learned} of {recipe.seeds}",
+            count(recipe.first_learned),
+            number(1000 * recipe.seconds_per_update),
+            fixed(recipe.seconds_per_learned, 1),
+            number(recipe.movement),
+            f"{number(recipe.first_weight_rms)} to {number(recipe.last_weight_rms)}",
+        ]
+        for recipe in recipes
+    ]
+    header = ["arm", "learned", "first at", "ms an update", "s a model", "movement", "weight RMS"]
+    return Table("Recipes", header, rows)
+
+
+def _seeds_table(runs: Sequence[SeedResult]) -> Table:
+    cells = []
+    for run in runs:
+        updates = [run.loss_flat_from, run.plateau_start, run.takeoff, run.learned_at]
+        status = run.status.replace("_", " ")
+        if run.stopped_at is not None:
+            status = f"missed the early check at {run.stopped_at:,}"
+        cells.append([*map(count, updates), fixed(run.final), status])
+    header = ["loss flat from", "plateau start", "takeoff", "learned at", "final", "status"]
+    return _by_seed("Seeds", runs, header, cells)
+
+
+def _accuracies_table(runs: Sequence[SeedResult]) -> Table:
+    """Tabulates accuracy by kind of question and by entity bucket, and at a curriculum's switch."""
+
+    def title(metric: str) -> str:
+        with_range = re.sub(r"(\d+)_(\d+)", r"\1-\2", metric.replace("_accuracy", ""))
+        return with_range.replace("_", " ")
+
+    first = runs[0]
+    header = [f"{title(metric)} at the switch" for metric in first.at_switch]
+    header += map(title, first.ends)
+    cells = []
+    for run in runs:
+        at_switch = [fixed(run.at_switch.get(metric)) for metric in first.at_switch]
+        cells.append(at_switch + [fixed(run.ends.get(metric)) for metric in first.ends])
+    return _by_seed("Accuracy at the end, by kind", runs if header else [], header, cells)
+
+
+def _by_seed(
+    title: str, runs: Sequence[SeedResult], header: Sequence[str], cells: Sequence[Sequence[str]]
+) -> Table:
+    rows = [[run.arm, str(run.seed), *own] for run, own in zip(runs, cells, strict=False)]
+    if len({run.arm for run in runs}) > 1:
+        return Table(title, ["arm", "seed", *header], rows)
+    return Table(title, ["seed", *header], [row[1:] for row in rows])

@@ -1,11 +1,11 @@
-"""Words and tables, for the terminal and the page alike."""
+"""The parts of a report, which the terminal and the page both show."""
 
 import dataclasses
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plateau_jax.analysis.rules import TREATMENT
+from plateau_jax.analysis.results import Account
 from plateau_jax.errors import printable
 
 Json = Mapping[str, Any]
@@ -14,6 +14,8 @@ _WIDTH = 100
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """Rows of text under a header."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -36,19 +38,38 @@ class Table:
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
+    """A report. It prints as text.
+
+    Attributes:
+        title: Its first line.
+        context: Paragraphs that say what was run.
+        tables: The figures.
+        findings: Paragraphs that say what they show.
+        notes: Caveats.
+        commands: Pairs of a purpose and the command for it.
+        sections: Further reports, such as one for each test of a pool.
+        figures: The names of a section's figures. The page's other figures come first.
+    """
+
     title: str
     context: Sequence[str]
     tables: Sequence[Table]
     findings: Sequence[str]
     notes: Sequence[str] = ()
-    commands: Sequence[tuple[str, str]] = ()  # what each is for, and the command
+    commands: Sequence[tuple[str, str]] = ()
     sections: Sequence["Summary"] = ()
-    figures: Sequence[str] = ()  # a section's, by name; the page's other figures come first
+    figures: Sequence[str] = ()
 
     def __repr__(self) -> str:
         return self.to_text()
 
     def to_text(self) -> str:
+        """Lays the report out for a terminal.
+
+        Returns:
+            The text, with its paragraphs wrapped.
+        """
+
         def wrap(paragraphs: Sequence[str]) -> str:
             # Paths and flags stay whole, so that they can be copied.
             fill = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False).fill
@@ -59,6 +80,12 @@ class Summary:
         blocks = [wrap([self.title, *self.context]), *tables, wrap(self.findings), *commands]
         blocks += [wrap(self.notes), *(section.to_text() for section in self.sections)]
         return "\n\n".join(filter(None, blocks))
+
+
+class Preview(str):
+    """The text that a dry run returns. A notebook shows it without quotes."""
+
+    __repr__ = str.__str__
 
 
 def count(updates: int | None) -> str:
@@ -73,47 +100,19 @@ def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.3g}"
 
 
-def status(branch: Json) -> str:
-    """How a branch or a seed ended."""
-    fall = f", fell back at {branch['fell_at']:,}" if branch.get("fell_at") is not None else ""
-    if branch.get("stopped_in") == TREATMENT:
-        return f"stopped early, with no takeoff by {branch['waited']:,}"
-    if branch.get("stopped_at") is not None:
-        return f"missed the early check at {branch['stopped_at']:,}"
-    early = ", stopped early" if branch.get("stopped_in") else ""
-    doubt = f"; the log {branch['doubt']}" if branch.get("doubt") else ""
-    still = branch.get("still_in_wait", 0) + branch.get("still_in_retention", 0)
-    stood = f"; stood still for {still:,} updates" if still else ""
-    copy = "" if branch.get("copy_of") is None else f"; a copy of order {branch['copy_of']}"
-    return f"{branch['status'].replace('_', ' ')}{fall}{early}{doubt}{stood}{copy}"
+def level_name(is_fitted: bool) -> str:
+    """Names the accuracy of a stuck model. It is fitted if the rows cannot give a copy level."""
+    return "stuck level" if is_fitted else "copy level"
 
 
-def checks_table(result: Json) -> Table:
-    rows = [
-        [
-            check["arm"],
-            check["measure"],
-            number(check["treated"]),
-            number(check["control"]),
-            {True: "yes", False: "NO", None: ""}[check["delivered"]],
-            check["wanted"] or "",
-        ]
-        for check in result["checks"]
-    ]
-    header = ["arm", "measure", "treated", "control", "delivered", "wanted"]
-    return Table("Manipulation checks", header, rows)
-
-
-def level_name(result: Json) -> str:
-    """With no roles for the positions, the accuracy that a run is stuck at stands in."""
-    return "stuck level" if result.get("level_is_fitted") else "copy level"
-
-
-def how_read(read: Json) -> list[str]:
-    """How each log file was read."""
-
-    def branches(held: Mapping[str, Sequence[int]]) -> str:
-        return "; ".join(f"{arm} {', '.join(map(str, orders))}" for arm, orders in held.items())
-
-    files = [f"Read {f['file']}: {f['how']}: {branches(f['branches'])}." for f in read["files"]]
-    return [*files, " ".join(read["remarks"])] if read["remarks"] else files
+def how_read(account: Account | None) -> list[str]:
+    """Returns a paragraph for each log file, on how it was read."""
+    if account is None:
+        return []
+    paragraphs = []
+    for file in account.files:
+        arms = [f"{arm} {', '.join(map(str, orders))}" for arm, orders in file.branches.items()]
+        paragraphs.append(f"Read {file.file}: {file.how}: {'; '.join(arms)}.")
+    if account.remarks:
+        paragraphs.append(" ".join(account.remarks))
+    return paragraphs

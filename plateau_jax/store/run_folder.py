@@ -3,19 +3,22 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import os
 import pathlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import numpy as np
 
-from plateau_jax.analysis.curves import Record, split_curves
-from plateau_jax.analysis.marks import with_marks
-from plateau_jax.errors import Damaged, UsageError
+from plateau_jax.analysis.curves import Columns, Curve, Record, split_curves
+from plateau_jax.analysis.results import PoolResult, Result
+from plateau_jax.analysis.seeds import TrainResult
+from plateau_jax.errors import Damaged, UsageError, spell_argument
+from plateau_jax.store import formats
 
 FORMAT = 1
 OWN_RUN = "plateau_jax_run"  # in the `attrs` of a DataFrame: the folder that it came from
@@ -25,10 +28,12 @@ _LOCK = ".lock"
 _PARTIAL = ".partial"
 _RESTORE = "Restore it, or use another folder."
 _BEFORE_WORK = ("config.json", "experiment.py", _LOCK, _PARTIAL)
+_ROWS_A_WRITE = 20_000
+_T = TypeVar("_T")
 
 
 class RunFolder:
-    """The folder of one job."""
+    """The folder of one job. `docs/usage.md` lists its files."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = pathlib.Path(path).expanduser()
@@ -40,7 +45,7 @@ class RunFolder:
         self.own_baseline = self.path / "baseline"
 
     def config(self) -> dict[str, Any] | None:
-        """`config.json`, or None if this is not a run folder."""
+        """Reads `config.json`. Returns None if this is not a run folder."""
         config = self._parse("config.json")
         if not isinstance(config, dict) or "plateau_jax" not in config:
             return None
@@ -49,48 +54,87 @@ class RunFolder:
             raise Damaged(f"{self.path / 'config.json'} is damaged: it has no job. {_RESTORE}")
         return config
 
-    @property
-    def is_run(self) -> bool:
-        return self.path.is_dir() and self.config() is not None
-
     def require_config(self) -> dict[str, Any]:
-        if config := self.config():
+        """Reads `config.json`, and refuses a folder that is no run."""
+        config = self.config()
+        if config:
             return config
         problem = "is not a plateau_jax run folder" if self.path.exists() else "does not exist"
         nearby = sorted(str(p.parent) for p in self.path.parent.glob("*/metrics.jsonl"))[:10]
         choices = f" Runs beside it: {', '.join(nearby)}." if nearby else ""
         raise UsageError(f"{self.path} {problem}. Pass the folder that a run wrote.{choices}")
 
-    def result(self) -> dict[str, Any] | None:
-        """`result.json`, which only a finished run has."""
-        result: dict[str, Any] | None = self.read_json("result.json")
-        return result
+    @property
+    def is_run(self) -> bool:
+        return self.path.is_dir() and self.config() is not None
 
-    def records(self) -> list[Record]:
-        """Those of `metrics.jsonl`, or where that is cut short or damaged, of the last save."""
-        result = self.result()
+    @property
+    def kind(self) -> str:
+        """The name of the command that wrote the folder."""
+        return str(self.require_config()["job"]["kind"])
+
+    @property
+    def is_finished(self) -> bool:
+        return self.read_json("result.json") is not None
+
+    def result(self, kind: type[_T]) -> _T | None:
+        """Reads `result.json` as this type. Returns None until the run has finished."""
+        stored = self.read_json("result.json")
+        return None if stored is None else self.parse(kind, stored)
+
+    def parse(self, kind: type[_T], stored: Any) -> _T:
+        """Rebuilds a dataclass from JSON that this folder holds."""
         try:
-            records = self._read_records()
-        except Damaged as error:
-            records, damage = [], str(error)
-        else:
-            damage = f"{self.path / _METRICS} lacks curves that its result has. Copy it again."
-            if result and self._is_whole(records, result):
-                return with_marks(records, result)
-            if not result:
-                return max(records, self._saved_records(), key=len)
-        saved = self._saved_records()
-        if saved and (not result or self._is_whole(saved, result)):
-            return with_marks(saved, result or {})
-        raise Damaged(damage)
+            with self.reading_keys():
+                return formats.from_json(kind, stored)
+        except Damaged:
+            raise
+        except (TypeError, ValueError) as error:
+            raise Damaged(f"{self.path} is damaged: {error}. Copy it again.") from error
 
-    def mend_records(self) -> None:
-        """Writes `metrics.jsonl` again if it had to be rebuilt. The folder must be claimed."""
-        records = self.records()
-        with contextlib.suppress(Damaged):
-            if len(self._read_records()) == len(records):
-                return
-        self.write_records(records)
+    @contextlib.contextmanager
+    def reading_keys(self) -> Iterator[None]:
+        """Reports a key that is missing from the folder's files as damage."""
+        try:
+            yield
+        except KeyError as error:
+            raise Damaged(
+                f"{self.path} is damaged: its files have no {error}. Copy it again."
+            ) from error
+
+    def tests_in(self, stored: Any) -> Sequence[Result]:
+        """Returns the branch tests in the JSON of the folder's result. A pool may hold several."""
+        if self.kind == "report":
+            return self.parse(PoolResult, stored).tests
+        return [self.parse(Result, stored)] if self.kind in ("branch_test", "judge") else []
+
+    def curves(self, *, mend: bool = False) -> list[Curve]:
+        """Reads `metrics.jsonl`, or the last save if that file is cut short or damaged.
+
+        With `mend`, such a file is written again. The folder must then be claimed.
+        """
+        try:
+            logged = self._read_records()
+            damage = None
+        except Damaged as error:
+            logged, damage = [], error
+        stored = self.read_json("result.json")
+        if stored is None:
+            records = max(logged, self._saved_records(), key=len)
+            if damage and not records:
+                raise damage
+        elif not damage and self._is_whole(logged, stored):
+            records = logged
+        else:
+            records = self._saved_records()
+            if not (records and self._is_whole(records, stored)):
+                lacking = f"{self.path / _METRICS} lacks curves that its result has. Copy it again."
+                raise damage or Damaged(lacking)
+        tests = self.tests_in(stored) if stored else []
+        curves = [_with_marks(curve, tests) for curve in _split(records)]
+        if mend and records is not logged:
+            self.write_curves(curves)
+        return curves
 
     def _read_records(self) -> list[Record]:
         path = self.path / _METRICS
@@ -111,29 +155,49 @@ class RunFolder:
         except (Damaged, KeyError, TypeError):
             return []
 
-    def _is_whole(self, records: Sequence[Record], result: Mapping[str, Any]) -> bool:
-        job = self.require_config()["job"]
-        if len(records) != result.get("lines", len(records)):
+    def _is_whole(self, records: Sequence[Record], stored: Mapping[str, Any]) -> bool:
+        """Says whether these are all the records that the folder's result was made from."""
+        if len(records) != stored.get("lines", len(records)):
             return False
+        job = self.require_config()["job"]
         if job["kind"] not in ("train", "branch_test"):
             return True
-        curves, every = split_curves(records).values(), job["evaluation.every"]
+        curves = split_curves(records).values()
+        every = job["evaluation.every"]
         if any(np.diff(curve.updates, prepend=-every).max() > every for curve in curves):
             return False
+        finals = [curve.final for curve in curves]
         if job["kind"] == "branch_test":
-            return [c.final for c in curves] == [branch["final"] for branch in result["branches"]]
-        return bool(sum(c.updates[-1] for c in curves) == result["timing"]["branch_updates"])
+            return finals == [branch.final for branch in self.parse(Result, stored).branches]
+        training = self.parse(TrainResult, stored)
+        trained = sum(int(curve.updates[-1]) for curve in curves)
+        is_as_long = trained == training.timing.branch_updates
+        return is_as_long and finals == [run.final for run in training.runs]
 
     def write_records(self, records: Iterable[Record]) -> None:
-        lines = (json.dumps(record | {"format": FORMAT}, allow_nan=False) for record in records)
-        self.write(_METRICS, (f"{line}\n" for line in lines))
+        self.write(_METRICS, map(_as_line, records))
+
+    def write_curves(self, curves: Iterable[Curve], tests: Sequence[Result] = ()) -> None:
+        """Writes `metrics.jsonl`, with the marks that these tests put on their curves."""
+
+        def lines() -> Iterator[str]:
+            for curve in curves:
+                if isinstance(curve.records, Columns):
+                    marks = formats.marks_of_curve(tests[0], curve) if tests else {}
+                    yield from _as_lines(curve.records, marks)
+                else:
+                    yield from map(_as_line, _with_marks(curve, tests).records)
+
+        self.write(_METRICS, lines())
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         shared = without_home({"format": FORMAT, **content})
         self.write(name, json.dumps(shared, indent=2, allow_nan=False) + "\n")
 
     def write(self, name: str, content: str | bytes | Iterable[str]) -> None:
-        path, partial = self.path / name, self.path / _PARTIAL
+        """Replaces a file, once all of its new content is on the disk."""
+        path = self.path / name
+        partial = self.path / _PARTIAL
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
@@ -145,6 +209,11 @@ class RunFolder:
             raise OSError(error.errno, f"Could not write {path}: {error.strerror}") from error
         partial.replace(path)
 
+    def begin(self, config: Mapping[str, Any]) -> None:
+        """Writes `config.json`, and marks the run as unfinished."""
+        (self.path / "result.json").unlink(missing_ok=True)
+        self.write_json("config.json", config)
+
     @contextlib.contextmanager
     def claim(self, job: Mapping[str, Any]) -> Iterator[None]:
         """Holds the folder for `job`. Refuses one that is not ours, is busy or has another job."""
@@ -154,38 +223,41 @@ class RunFolder:
             lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
         except filelock.Timeout:
             raise UsageError(
-                f"Another job is running in {self.path}. Wait for it, or pass another --out."
+                f"Another job is running in {self.path}. "
+                f"Wait for it, or pass another {spell_argument('out')}."
             ) from None
         with lock:
             self.check(job)  # another may have come and gone meanwhile
             yield
 
     def has_work(self) -> bool:
-        """Whether anything would be lost if another job took the folder."""
-        return any(p.name not in _BEFORE_WORK for p in self.path.iterdir())
+        """Says whether anything would be lost if another job took the folder."""
+        return any(path.name not in _BEFORE_WORK for path in self.path.iterdir())
 
     def check(self, job: Mapping[str, Any]) -> None:
         """Refuses a folder that is not ours, or that has another job."""
         if not self.path.exists():
             return
-        config = self.config() if self.path.is_dir() else None
-        if config is None:
-            if self.path.is_file() or any(
-                p.name not in (_LOCK, _PARTIAL) for p in self.path.iterdir()
-            ):
+        out = spell_argument("out")
+        if not self.is_run:
+            names = {path.name for path in self.path.glob("*")} - {_LOCK, _PARTIAL}
+            if names or self.path.is_file():
                 raise UsageError(
                     f"{self.path} exists and is not a plateau_jax run folder. "
-                    "Pass a new or empty folder as --out."
+                    f"Pass a new or empty folder as {out}."
                 )
-        elif self.has_work() and (changes := differences(config["job"], job)):
+            return
+        changes = differences(self.require_config()["job"], job)
+        if changes and self.has_work():
             raise UsageError(
                 f"{self.path} holds a different job: {changes}. Nothing was changed. "
-                "Pass another --out, or repeat the command in its config.json."
+                f"Pass another {out}, or repeat the command in its config.json."
             )
 
     def read_json(self, name: str) -> Any:
-        """A file that `write_json` wrote, or None if there is none."""
-        if (content := self._parse(name)) is not None:
+        """Reads a file that `write_json` wrote. Returns None if there is none."""
+        content = self._parse(name)
+        if content is not None:
             require_known_format(content, self.path / name)
         return content
 
@@ -195,8 +267,38 @@ class RunFolder:
             return json.loads(path.read_text("utf-8-sig")) if path.is_file() else None
 
 
+def _with_marks(curve: Curve, tests: Sequence[Result]) -> Curve:
+    if not tests:
+        return curve
+    number = curve.records[0].get("test", 1)  # in a pool
+    return formats.with_marks(tests[number - 1], curve)
+
+
+def _split(records: Iterable[Record]) -> list[Curve]:
+    """Groups records into curves. In a pool, several runs may have the same arm and order."""
+    curves: list[Curve] = []
+    for _, of_one_run in itertools.groupby(records, lambda record: record.get("run")):
+        curves += split_curves(of_one_run).values()
+    return curves
+
+
+def _as_line(record: Record) -> str:
+    return json.dumps(record | {"format": FORMAT}, allow_nan=False) + "\n"
+
+
+def _as_lines(columns: Columns, marks: Mapping[str, Any]) -> Iterator[str]:
+    """Writes a long log in pieces, with its marks on the first line alone."""
+    import pandas as pd
+
+    frame = pd.DataFrame(columns.arrays, copy=False)
+    pieces = [frame.iloc[:1].assign(**marks)]
+    pieces += [frame.iloc[at : at + _ROWS_A_WRITE] for at in range(1, len(frame), _ROWS_A_WRITE)]
+    for piece in pieces:
+        yield piece.assign(format=FORMAT).to_json(orient="records", lines=True, double_precision=12)
+
+
 def without_home(value: Any) -> Any:
-    """The same JSON or text, with `~` for the home folder, so that a run folder can be shared."""
+    """Writes `~` for the home folder in JSON or text, so that a run folder can be shared."""
     if isinstance(value, Mapping):
         return {without_home(key): without_home(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -214,8 +316,9 @@ def _homes(home: str) -> list[str]:
 
 
 def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> str:
-    """The first few settings that differ, in words. Empty if none does."""
-    there, here = (json.loads(json.dumps(without_home(side))) for side in (stored, asked))
+    """Describes the first few settings that differ. The text is empty if none does."""
+    there = json.loads(json.dumps(without_home(stored)))
+    here = json.loads(json.dumps(without_home(asked)))
     changed = [key for key in there | here if there.get(key) != here.get(key)]
     shown = [f"{key} is {there.get(key)!r} there and {here.get(key)!r} here" for key in changed[:4]]
     return "; ".join(shown) + (f"; and {len(changed) - 4} more" if changed[4:] else "")
@@ -226,12 +329,12 @@ def default_folder(name: str, job: Mapping[str, Any]) -> pathlib.Path:
 
 
 def safe_name(name: str) -> str:
-    """For any file system and shell."""
+    """Returns the name with only characters that any file system and shell take."""
     return re.sub(r"[^\w.]+", "-", name)[:60]
 
 
 def fingerprint(job: Mapping[str, Any]) -> str:
-    """A short name for a job's settings."""
+    """Returns a short hash of a job's settings."""
     return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()[:10]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from plateau_jax.analysis.halves import Reading, Reads, Trace, post_summaries, slow_half
+from plateau_jax.analysis.halves import Reading, Reads, Trace, slow_half, summarise_reads
 from plateau_jax.analysis.rules import ReadRule
 
 
@@ -63,6 +63,12 @@ def test_only_the_stuck_stretch_is_compared_or_else_the_nearest_checkpoint():
     assert slow_half(trace(*run, stuck=(150, 350)), ReadRule())[0] == "match"
     assert slow_half(trace(*run), ReadRule())[0] == "unclear"
     assert trace(*run, stuck=(310, 330)).ends("forced_lead") == (2, 2)
+
+
+def post_summaries(run, start, takeoff, last_stretch):
+    found = vars(summarise_reads(run, ReadRule(), start, takeoff, last_stretch))
+    others = ("layer", "compared", "controls", "checkpoints")
+    return {name: value for name, value in found.items() if name not in others}
 
 
 def test_the_posts_summaries():

@@ -3,9 +3,9 @@ import math
 
 import numpy as np
 import pytest
-from endings import DIVERGED, judge, side
+from endings import DIVERGED, judge, judge_all, side
 
-from plateau_jax.analysis.endings import rerun_spread
+from plateau_jax.analysis.verdict import rerun_spread
 
 EARLY, LATE, NEVER = [1000, 750, 2500], [9000, 9250, 13_500], [None] * 3
 
@@ -186,9 +186,7 @@ def test_useless_arms_pass_no_more_often_than_p_says(orders, every, cap):
     trials, arms = 1000, 7
     waits = np.random.default_rng(orders).lognormal(9.3, 0.3, (trials, 1 + arms, orders))
     takeoffs = np.where(waits > cap, None, np.ceil(waits / every) * every)
-    screens = [
-        [judge(arm, control, arms=arms) for arm in treated] for control, *treated in takeoffs
-    ]
+    screens = [judge_all(treated, control) for control, *treated in takeoffs]
     one = np.mean([screen[0].outcome == "pass" for screen in screens])
     family = np.mean([any(v.p_family <= 0.05 for v in screen) for screen in screens])
     uncorrected = np.mean([any(v.outcome == "pass" for v in screen) for screen in screens])

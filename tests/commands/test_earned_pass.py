@@ -15,7 +15,7 @@ from table_model import VOCAB
 
 import plateau_jax as pj
 from plateau_jax.analysis.curves import still_in_retention, updates_stood_still
-from plateau_jax.commands.spec import Plan
+from plateau_jax.commands.spec import Spec
 
 ADAM = optax.adam(0.005)
 
@@ -239,7 +239,7 @@ def test_accumulating_over_the_whole_data_set_is_one_order_too():
     def has_one_order(batches):
         experiment = rows_experiment(16, held_out=np.arange(80) >= 64)
         experiment = dataclasses.replace(experiment, optimizer=optax.MultiSteps(ADAM, batches))
-        return Plan(experiment, None, [], range(3), {}, None).has_one_order
+        return Spec(experiment, [], {}, None, range(3)).has_one_order
 
     assert has_one_order(4) and not has_one_order(2)
 

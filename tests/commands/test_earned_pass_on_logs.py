@@ -184,7 +184,7 @@ def test_a_shared_history_gives_the_branch_point_and_another_history_is_no_test(
     shared = with_history(CLEAN, {"control": HISTORY, "fix": HISTORY})
     judged = pj.judge(shared, copy_level=0.1)
     assert judged.result["branch_at"] == 1000 and judged.verdicts[0].gain == verdict(CLEAN).gain
-    with pytest.raises(pj.UsageError, match="Pass --branch_at=1000"):
+    with pytest.raises(pj.UsageError, match="Pass branch_at=1000"):
         pj.judge(shared, branch_at=0)
     apart = verdict(with_history(CLEAN, {"control": HISTORY, "fix": HISTORY[::-1]}), branch_at=1000)
     assert apart.outcome == "inconclusive" and "share no checkpoint" in apart.reason
@@ -192,15 +192,15 @@ def test_a_shared_history_gives_the_branch_point_and_another_history_is_no_test(
 
 MSE = CLEAN.assign(accuracy=1 - CLEAN.accuracy)
 REFUSED = {
-    "already differ there.*--branch_at": (CLEAN.assign(step=CLEAN.step + 2500), {}),
+    "already differ there.*`branch_at`": (CLEAN.assign(step=CLEAN.step + 2500), {}),
     "another origin": (CLEAN.assign(step=CLEAN.step + 5500 * IS_CONTROL), {"branch_at": 0}),
     "mse is not one": (MSE.rename(columns={"accuracy": "mse"}), {}),
     "gap falls, as an error does": (MSE.rename(columns={"accuracy": "gap"}), {"metric": "gap"}),
     "says that it was on": (CLEAN, {"retention": 3000}),
-    "--retention_floor is for": (CLEAN.drop(columns="phase"), {"retention_floor": 0.5}),
-    "Leave --name_pattern out": (CLEAN, {"name_pattern": "(?P<arm>.*)"}),
-    "--hold is for curves": (TIMES, {"hold": 2}),
-    "--retention is for curves": (TIMES, {"retention": 2}),
+    "`retention_floor` is for": (CLEAN.drop(columns="phase"), {"retention_floor": 0.5}),
+    "Leave `name_pattern` out": (CLEAN, {"name_pattern": "(?P<arm>.*)"}),
+    "`hold` is for curves": (TIMES, {"hold": 2}),
+    "`retention` is for curves": (TIMES, {"retention": 2}),
     "status says that it failed": (CLEAN.assign(status="crashed"), {}),
     "still running": (TIMES.assign(status="running", takeoff=None), {}),
     "status is 'crashed'": (TIMES.assign(status="crashed"), {}),

@@ -15,7 +15,7 @@ from helpers import launch
 import plateau_jax as pj
 from plateau_jax import fingerprints
 from plateau_jax.commands.experiments import open_experiment
-from plateau_jax.commands.spec import plan_test
+from plateau_jax.commands.spec import specify_test
 from plateau_jax.engine import step
 
 FILE = """
@@ -72,7 +72,7 @@ def edit(path, old, new):
 
 def planned_folder():
     options = {"settings": {}, "orders": 3, "first_order": 1, "out": None}
-    return plan_test(None, "faster", experiment="mine.py", **options).folder.path
+    return specify_test(None, "faster", experiment="mine.py", **options).folder.path
 
 
 def test_every_kind_of_edit_makes_another_job(folder):
@@ -94,7 +94,7 @@ def test_every_kind_of_edit_makes_another_job(folder):
 @pytest.mark.slow
 def test_another_process_finds_the_same_job():
     code = (
-        "from plateau_jax.workflows.planning import plan_test as p;"
+        "from plateau_jax.commands.spec import specify_test as p;"
         "print(p(None, 'faster', experiment='mine.py', settings={}, orders=3, first_order=1, "
         "out=None).folder.path)"
     )
@@ -131,7 +131,7 @@ def test_a_lever_is_an_arm_its_pass_can_be_confirmed_and_an_edit_is_refused(fold
 
     edit(folder / "mine.py", 'adam(beside["RATE"])', "inject_hyperparams(optax.sgd)(0.1)")
     brief = {"experiment": "mine.py", "orders": 1, "cap": 1, "retention": 0}
-    with pytest.raises(pj.UsageError, match="fresh_optimizer=true"):
+    with pytest.raises(pj.UsageError, match="fresh_optimizer': True"):
         pj.branch_test("base:seed=1,update=40", "placebo", **brief)
     fresh = {"test.fresh_optimizer": True}
     assert pj.branch_test("base:seed=1,update=40", "placebo", settings=fresh, **brief).result
@@ -144,7 +144,7 @@ def test_a_lever_is_an_arm_its_pass_can_be_confirmed_and_an_edit_is_refused(fold
     edit(folder / "beside.py", "tokens[3]", "tokens[2]")
     with pytest.raises(pj.UsageError, match="trained with another task or model"):
         pj.branch_test("base:seed=1,update=40", "faster", **again)
-    with pytest.raises(pj.UsageError, match=r"pass --experiment=.*mine\.py"):
+    with pytest.raises(pj.UsageError, match=r"pass experiment=.*mine\.py"):
         pj.branch_test("base:seed=1,update=40", "placebo")
 
 

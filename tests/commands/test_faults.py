@@ -15,8 +15,8 @@ from helpers import STUCK, TINY, TINY_TASKS, contents, metrics, stop_at, tiny
 
 import plateau_jax as pj
 from plateau_jax import devices
-from plateau_jax.commands.provenance import as_settings
 from plateau_jax.engine import checkpoints
+from plateau_jax.store.provenance import as_settings
 from plateau_jax.store.run_folder import RunFolder
 
 CHECKOUT = pathlib.Path(__file__).parents[2]

@@ -10,9 +10,10 @@ import pandas as pd
 import pytest
 
 import plateau_jax as pj
-from plateau_jax.analysis import doubt
-from plateau_jax.analysis.curves import Curve
-from plateau_jax.analysis.verdict import Judge
+from plateau_jax.analysis.conclude import Source, conclude
+from plateau_jax.analysis.curves import BranchId, Curve
+from plateau_jax.analysis.results import ArmInfo, Setup
+from plateau_jax.analysis.rules import Metric, Rules
 
 CLEAN = logged.curves()
 
@@ -89,19 +90,16 @@ def test_a_finer_grid_is_no_head_start():
 def test_with_no_effect_uneven_logs_pass_at_most_one_time_in_twenty():
     random, trials = np.random.default_rng(0), 600
 
-    def watched(arm, order, every, end):
+    def logged_curve(every, end):
         at = random.uniform(0, 3000)
-        records = (
-            {"arm": arm, "order": order, "update": u, "accuracy": float(u >= at)}
-            for u in range(0, end, every)
-        )
-        return doubt.watch(Curve(tuple(records)), end, 0.55, 3)
+        return Curve([{"update": u, "accuracy": float(u >= at)} for u in range(0, end, every)])
 
     def is_sooner():
         every, end = random.choice([100, 500, 1000]), random.choice([1500, 3000, 6000])
-        control = [watched("control", order, every, end) for order in range(3)]
-        endings = doubt.with_doubts([*control, *(watched("fix", o, 100, 6000) for o in range(3))])
-        return Judge(0.55, None).verdict(endings[3:], endings[:3]).p_value <= 0.05
+        curves = {BranchId("control", order): logged_curve(every, end) for order in range(3)}
+        curves |= {BranchId("fix", order): logged_curve(100, 6000) for order in range(3)}
+        source = Source(curves, Setup(copy_level=0.1, arms={"fix": ArmInfo()}), "on_plateau")
+        return conclude(source, Rules(Metric(0.1))).verdicts[0].p_value <= 0.05
 
     assert 0 < sum(is_sooner() for _ in range(trials)) <= 0.05 * trials
 
@@ -134,7 +132,7 @@ def test_the_same_call_reads_a_grown_log_anew(tmp_path):
     [
         (CLEAN[CLEAN.arm == "fix"], "hold one arm"),
         (CLEAN.replace({"control": "adamw"}), "Which arm is the control.*adamw"),
-        (CLEAN.assign(step=CLEAN.step + 5500 * (CLEAN.arm == "fix")), "--branch_at"),
+        (CLEAN.assign(step=CLEAN.step + 5500 * (CLEAN.arm == "fix")), "`branch_at`"),
     ],
 )
 def test_logs_that_make_no_test_are_refused_and_nothing_is_written(table, cause, tmp_path):

@@ -6,7 +6,8 @@ import pytest
 from helpers import STUCK, launch, tiny
 
 import plateau_jax as pj
-from plateau_jax.commands.spec import plan_test
+from plateau_jax.commands.flags import command_for_arm
+from plateau_jax.commands.spec import specify_test
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.program import Program
 
@@ -76,7 +77,7 @@ def test_a_levers_own_randomness_differs_by_order(screen):
 
 
 def test_a_borrowed_checkpoint_that_is_missing_is_refused_before_any_training(run, tmp_path):
-    with pytest.raises(pj.UsageError, match=r"update=900\. Choices: 50, .*--cap=900"):
+    with pytest.raises(pj.UsageError, match=r"update=900\. Choices: 50, .* cap=900"):
         pj.branch_test(run, "swap_half:at=900", out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
@@ -86,12 +87,16 @@ def test_the_confirming_command_repeats_all_but_the_other_arms_and_the_orders(
     run, has_checkpoint, monkeypatch
 ):
     start = (
-        {"checkpoint": run} if has_checkpoint else {"checkpoint": None, "experiment": tiny(**STUCK)}
+        {"checkpoint": run.path}
+        if has_checkpoint
+        else {"checkpoint": None, "experiment": tiny(**STUCK)}
     )
     settings = {"test.cap": 77, "test.stop": "decided", "evaluation.hold": 4}
     arms = ["muon", "repeats:sightings=3+sharpen"]
-    plan = plan_test(**start, arms=arms, settings=settings, orders=4, first_order=2, out=None)
-    python, _, module, *words = shlex.split(plan.retest.alone(plan.arms[1]))
+    plan = specify_test(**start, arms=arms, settings=settings, orders=4, first_order=2, out=None)
+    python, _, module, *words = shlex.split(
+        command_for_arm(plan.experiment, plan.start, plan.arms[1])
+    )
 
     plans = []
     monkeypatch.setattr(

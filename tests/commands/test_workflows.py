@@ -130,7 +130,7 @@ def test_the_baseline_is_trained_once_and_a_longer_cache_changes_nothing(test, t
 def test_a_baseline_that_is_not_stuck_says_how_each_seed_stands(tmp_path, monkeypatch):
     monkeypatch.setenv("PLATEAU_JAX_CACHE", str(tmp_path / "cache"))
     experiment = tiny(**STUCK | {"baseline.branch_at": 50})
-    with pytest.raises(pj.UsageError, match=r"(?s)seed 1 at update 50.*seed 2.*--seeds=3,4,5"):
+    with pytest.raises(pj.UsageError, match=r"(?s)seed 1 at update 50.*seed 2.*seeds=\[3, 4, 5\]"):
         pj.branch_test(arms=["repeats"], experiment=experiment, out=tmp_path / "out")
 
 
@@ -174,7 +174,11 @@ def test_a_checkpoint_that_has_taken_off_is_refused(run, tmp_path):
     records = [json.loads(line) for line in metrics(run).splitlines()]
     learned = [r | {"accuracy": 1.0} if r["update"] >= 400 else r for r in records]
     (copy / "metrics.jsonl").write_text("\n".join(map(json.dumps, learned)))
-    with pytest.raises(pj.UsageError, match=r"took off at update 400.*--checkpoint=.*update=350"):
+    with pytest.raises(pj.UsageError, match="lacks curves that its result has"):
+        shutil.rmtree(copy / "resume")  # or the curves would come from there
+        pj.load(copy).to_frame()
+    (copy / "result.json").unlink()
+    with pytest.raises(pj.UsageError, match=r"took off at update 400.* checkpoint=.*update=350"):
         pj.branch_test(f"{copy}:seed=1,update=450", ["repeats"], out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

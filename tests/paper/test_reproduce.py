@@ -7,10 +7,10 @@ import pytest
 from helpers import STUCK, TINY, TINY_TASKS, contents, launch, stop_at
 
 import plateau_jax as pj
-from plateau_jax.commands.provenance import as_settings
 from plateau_jax.paper.campaign import Campaign, sized
 from plateau_jax.paper.evidence import Reads
 from plateau_jax.paper.post import JOBS, STUDIES
+from plateau_jax.store.provenance import as_settings
 from plateau_jax.store.run_folder import RunFolder
 
 SETTINGS = TINY | TINY_TASKS["mqar"] | STUCK | {"baseline.updates": 500}

@@ -10,7 +10,7 @@ from helpers import flat
 import plateau_jax as pj
 from plateau_jax.commands import identity
 from plateau_jax.commands.experiments import open_experiment, rebuild
-from plateau_jax.commands.train import Training
+from plateau_jax.commands.spec import specify_training
 
 STORED = pathlib.Path(__file__).parents[1] / "format_1"
 
@@ -78,7 +78,7 @@ def assert_ends_as_it_would_have(run, logged):
 
 def test_settings_added_since_leave_a_job_the_same_job(stored):
     for run in ("train", "unfinished/graded"):
-        job = Training(rebuild(run)).job
+        job = specify_training(rebuild(run)).job
         assert json.loads(json.dumps(job)) == pj.load(run).config["job"]
 
 
@@ -106,13 +106,16 @@ def test_code_that_cannot_be_checked_is_not_spliced_on(unfinished, capsys):
     source = mine.read_text()
     experiment = open_experiment(mine)
     in_python = experiment.from_file(None)
-    job = {"arms": experiment.file.levers["faster"](), "seeds": [1], "cap": 6}
+    job = {
+        "arms": experiment.file.levers["faster"](),
+        "settings": {"baseline.seeds": [1], "baseline.updates": 6},
+    }
     config = json.loads((folder / "config.json").read_text())
     del config["job"]["file"]  # as if it had been run from Python
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(pj.UsageError, match="not all of that code is in an experiment file"):
-        Training(in_python, out=folder, **job)
-    assert Training(in_python, **job).folder.path != folder
+        specify_training(in_python, out=folder, **job)
+    assert specify_training(in_python, **job).folder.path != folder
     assert "starts afresh" in capsys.readouterr().err
 
     source = source.replace("import dataclasses", "import dataclasses, os")

@@ -11,7 +11,7 @@ from helpers import tiny
 
 import plateau_jax as pj
 from plateau_jax import keys
-from plateau_jax.commands.recording import plateau_of
+from plateau_jax.commands.experiments import plateau_of
 
 TOKENS = np.stack([*np.divmod(np.arange(100), 10), np.arange(100) % 7], axis=1)
 IS_ANSWER = np.broadcast_to([False, False, True], TOKENS.shape)

@@ -4,16 +4,25 @@ import numpy as np
 import pytest
 from helpers import curve
 
+from plateau_jax.analysis.diagnosis import diagnose_curve, stuck_stretch
 from plateau_jax.analysis.plateau import Levels, Plateau
 from plateau_jax.analysis.rules import PlateauRule
-from plateau_jax.analysis.states import stage_of_branch, stage_of_seed
+from plateau_jax.analysis.states import Context
+from plateau_jax.analysis.takeoff import find_takeoff
 
 PLATEAU = Plateau(Levels(0.1, 0.15, 900), PlateauRule(), hold=2, prerequisites={}, ordinary_from=0)
 FALL, CLIMB = [5.5, 5.1, *[4.85] * 5], [0, 0.02, 0.05, *[0.1] * 4]
 
 
 def stage(accuracy, loss, plateau=PLATEAU, **metrics):
-    return stage_of_seed(plateau, curve(accuracy, loss=loss, **metrics), expected_by=500)
+    run = curve(accuracy, loss=loss, **metrics)
+    takeoff = find_takeoff(run, plateau.metric, plateau.hold)
+    context = Context(plateau.metric, takeoff, expected_by=500)
+    return diagnose_curve(run, plateau, context, arm="control", seed=1)
+
+
+def stuck(accuracy, loss):
+    return stuck_stretch(stage(accuracy, loss), curve(accuracy, loss=loss))
 
 
 @pytest.mark.parametrize(
@@ -50,11 +59,12 @@ def test_divergence_is_no_plateau():
 
 
 def test_the_halves_are_compared_where_the_run_was_stuck():
-    assert stage(CLIMB, FALL).stuck == (300, 600)
-    assert stage([*CLIMB, 0.9, 1], [*FALL, 4.6, 4.5]).stuck == (300, 500)
-    assert stage([*CLIMB, *[0.77] * 6], [*FALL, *[4.6] * 6]).stuck == (700, 1200)
+    assert stuck(CLIMB, FALL) == (300, 600)
+    assert stuck([*CLIMB, 0.9, 1], [*FALL, 4.6, 4.5]) == (300, 500)
+    assert stuck([*CLIMB, *[0.77] * 6], [*FALL, *[4.6] * 6]) == (700, 1200)
     passed = stage([*CLIMB, *[0.77] * 6, 1], [*FALL, *[4.6] * 7])
-    assert (passed.state, passed.second_level_from, passed.stuck) == ("took_off", 700, (300, 500))
+    assert (passed.state, passed.second_level_from) == ("took_off", 700)
+    assert stuck([*CLIMB, *[0.77] * 6, 1], [*FALL, *[4.6] * 7]) == (300, 500)
 
 
 def test_a_curriculum_may_raise_the_evaluation_loss_and_must_be_learned():
@@ -75,4 +85,5 @@ def test_a_curriculum_may_raise_the_evaluation_loss_and_must_be_learned():
     ],
 )
 def test_where_a_branch_ends(accuracy, loss, takeoff, began, state):
-    assert stage_of_branch(PLATEAU, curve(accuracy, loss=loss), 0.55, takeoff, began).state == state
+    run, context = curve(accuracy, loss=loss), Context(PLATEAU.metric, takeoff, began=began)
+    assert diagnose_curve(run, PLATEAU, context, arm="fix", seed=1, order=1).state == state

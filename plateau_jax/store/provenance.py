@@ -1,6 +1,7 @@
-"""What made a folder: the version, the command and the commit."""
+"""Records what made a folder: the version, the command and the commit."""
 
 import functools
+import importlib.metadata
 import pathlib
 import shlex
 import subprocess
@@ -12,26 +13,32 @@ import plateau_jax
 
 
 def provenance(command: str, words: Sequence[str] | None) -> dict[str, Any]:
-    """The command is the one typed, or for a call from Python, `words` if flags can say it."""
+    """Returns those fields of `config.json`.
+
+    The command is the one that was typed. For a call from Python it is made of `words`, or is None
+    if no flags can say what was asked.
+    """
     if getattr(sys.modules["__main__"].__spec__, "name", "") == f"launch.{command}":
         words = sys.argv[1:]
     return {
         "plateau_jax": plateau_jax.__version__,
-        "command": None if words is None else spell(command, words),
+        "command": None if words is None else shell_command(command, words),
         "git_commit": _git_commit(),
     }
 
 
-def spell(command: str, words: Sequence[str]) -> str:
+def shell_command(command: str, words: Sequence[str]) -> str:
+    """Returns a launcher's command line, quoted for a shell."""
     return shlex.join(["python", "-m", f"launch.{command}", *words])
 
 
 def as_flags(values: Mapping[str, Any]) -> list[str]:
-    """A flag for each value that is given."""
+    """Returns a flag for each value that is not None."""
     return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
 
 def as_settings(changes: Mapping[str, Any]) -> list[str]:
+    """Returns a `--set` flag for each setting."""
     return [f"--set={path}={str(value).replace(' ', '')}" for path, value in changes.items()]
 
 
@@ -51,3 +58,10 @@ def _git_commit() -> str | None:
         return git("rev-parse", "HEAD") + ("-dirty" if is_dirty else "")
     except (OSError, subprocess.CalledProcessError):
         return None
+
+
+def software() -> dict[str, Any]:
+    """Returns the versions that the bits of a run depend on."""
+    libraries = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+    versions = {name: importlib.metadata.version(name) for name in libraries}
+    return {"plateau_jax": plateau_jax.__version__, "versions": versions}

@@ -5,9 +5,9 @@ import pytest
 from helpers import curve, tiny
 
 import plateau_jax as pj
-from plateau_jax.analysis import recipes
 from plateau_jax.analysis.plateau import Levels, Plateau
 from plateau_jax.analysis.rules import PlateauRule
+from plateau_jax.analysis.seeds import measure_recipe, measure_seed
 
 PLATEAU = Plateau(Levels(0.39, 0.39, 500), PlateauRule(), 3, {"verbatim_accuracy": 0.95}, 20_000)
 
@@ -21,8 +21,8 @@ def seed(learned_at, level=0.39):
 
 def test_the_posts_seeds_give_its_eightfold_saving():
     def cost(*curves):
-        runs = [{"arm": "a"} | recipes.learning(each, PLATEAU) for each in curves]
-        return recipes.compare(runs, curves, 1 / 35.5)
+        runs = [measure_seed("a", 1, each, PLATEAU) for each in curves]
+        return vars(measure_recipe(runs, curves, 1 / 35.5))
 
     adamw, muon = cost(seed(48_000), seed(None), seed(None)), cost(*[seed(22_000)] * 3)
     assert (adamw["learned"], adamw["first_learned"], muon["learned"]) == (1, 48_000, 3)
@@ -32,12 +32,10 @@ def test_the_posts_seeds_give_its_eightfold_saving():
 
 
 def test_a_second_level_is_a_takeoff_and_is_not_learning():
-    stalled = seed(None, level=0.77)
-    assert PLATEAU.threshold < 0.77 and recipes.learning(stalled, PLATEAU) == {
-        "learned_at": None,
-        "ends": {"verbatim_accuracy": 0.6},
-        "at_switch": {"verbatim_accuracy": 0.2},
-    }
+    stalled = measure_seed("a", 1, seed(None, level=0.77), PLATEAU)
+    assert stalled.takeoff is not None and stalled.learned_at is None
+    assert stalled.ends == {"verbatim_accuracy": 0.6}
+    assert stalled.at_switch == {"verbatim_accuracy": 0.2}
 
 
 @pytest.mark.slow

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plateau_jax.analysis.curves import Curve
-from plateau_jax.analysis.referee import Referee
-from plateau_jax.analysis.rules import Branching, Evaluation, Phases
+from plateau_jax.analysis.conclude import Source, conclude, next_legs, while_treated
+from plateau_jax.analysis.curves import BranchId, Curve
+from plateau_jax.analysis.results import ArmInfo, CheckResult, Result, Setup
+from plateau_jax.analysis.rules import Metric, Rules
 
 
 @dataclasses.dataclass
@@ -36,41 +37,51 @@ class Script:
         }
 
 
-def undelivered(arm, treated, control):
-    return None if all(curve["on_dose"].all() for curve in treated) else "off its dose"
+@dataclasses.dataclass
+class Played:
+    curves: dict
+    result: Result
+
+    def verdict(self, arm):
+        return next(verdict for verdict in self.result.verdicts if verdict.arm == arm)
+
+    def endings(self, arm):
+        return [branch for branch in self.result.branches if branch.arm == arm]
+
+
+def check(arm, treated, control):
+    is_on_dose = all(curve["on_dose"].all() for curve in while_treated(treated, control)[0])
+    figures = {"measure": "dose", "treated": 0, "control": 0, "wanted": "1"}
+    return [CheckResult(arm=arm, lever=arm, delivered=is_on_dose, **figures)]
 
 
 def play(scripts, stop, cap=100, retention=50, hold=3):
-    """Drives a referee as the runner does."""
-    phases = Phases(0.55, Evaluation(10, hold=hold), Branching(cap, retention, stop=stop))
-    branches = [(arm, n, script) for arm, own in scripts.items() for n, script in enumerate(own, 1)]
-    records, clock = {(arm, order): [] for arm, order, _ in branches}, 0
+    """Drives a test as the runner does."""
+    rules = Rules(Metric(0.1), hold, 10, cap, retention, stops_when_decided=stop == "decided")
+    arms = {arm: ArmInfo(is_rerun=arm == "nudge") for arm in scripts if arm != "control"}
+    branches = {BranchId(arm, n): s for arm, own in scripts.items() for n, s in enumerate(own, 1)}
+    records, clock = {branch: [] for branch in branches}, 0
     while True:
-        curves = {
-            arm: [Curve(tuple(records[arm, n])) for n in range(1, len(own) + 1)]
-            for arm, own in scripts.items()
-        }
-        referee = Referee(
-            phases, curves, undelivered, reruns=["nudge"] if "nudge" in scripts else []
-        )
-        legs = referee.next_legs()
+        curves = {branch: Curve(tuple(own)) for branch, own in records.items()}
+        source = Source(curves, Setup(copy_level=0.1, arms=arms), "on_plateau", check)
+        legs = next_legs(source, rules)
         if not any(legs):
-            return referee
+            by_arm = {arm: source.curves_of(source.branches_of(arm)) for arm in scripts}
+            return Played(by_arm, conclude(source, rules))
         until = min(leg.until for leg in legs if leg)
         assert until >= clock  # a stopped branch never starts again
         clock = until
-        for (arm, order, script), leg in zip(branches, legs, strict=True):
+        for (branch, script), leg in zip(branches.items(), legs, strict=True):
             if leg and leg.until == clock:
-                when = {"arm": arm, "order": order, "update": clock, "phase": leg.phase}
-                records[arm, order].append(when | script.at(clock))
+                records[branch].append({"update": clock, "phase": leg.phase} | script.at(clock))
 
 
 def rising(*updates):
     return [Script(update) for update in updates]
 
 
-def spent(referee):
-    return {arm: [c.records[-1]["update"] for c in own] for arm, own in referee.curves.items()}
+def spent(test):
+    return {arm: [c.records[-1]["update"] for c in own] for arm, own in test.curves.items()}
 
 
 def contains(outer, inner):
@@ -125,34 +136,34 @@ def test_stopping_when_decided_never_changes_an_outcome(seed, orders, cap, reten
 
 
 def test_those_scripts_reach_every_outcome_but_void_and_stop_early():
-    referees = [play(random_scripts(seed, 3), "decided") for seed in range(60)]
-    cut = [r.verdict("one") for r in referees if any(b.stopped_in for b in r.endings("control"))]
+    tests = [play(random_scripts(seed, 3), "decided") for seed in range(60)]
+    cut = [r.verdict("one") for r in tests if any(b.stopped_in for b in r.endings("control"))]
     assert {v.outcome for v in cut} == {"pass", "fail", "inconclusive", "not_delivered"}
 
 
 def test_a_pass_finishes_its_retention_but_does_not_wait_for_the_controls():
-    referee = play({"control": rising(900, 950, 990), "fix": rising(10, 20, 30)}, "decided", 1000)
-    assert spent(referee) == {"control": [100] * 3, "fix": [80, 90, 100]}
-    verdict = referee.verdict("fix")
+    test = play({"control": rising(900, 950, 990), "fix": rising(10, 20, 30)}, "decided", 1000)
+    assert spent(test) == {"control": [100] * 3, "fix": [80, 90, 100]}
+    verdict = test.verdict("fix")
     assert (verdict.outcome, verdict.p_value, verdict.p_is_bound) == ("pass", 0.05, True)
     assert (verdict.gain.updates, verdict.gain.tokens) == ((80, None), (400, None))
 
 
 def test_a_lost_arm_stops_at_once_while_the_controls_go_on_for_another():
     scripts = {"control": rising(40, 60, 80), "lost": rising(10, 90, 90), "won": rising(10, 10, 20)}
-    referee = play(scripts, "decided")
-    assert spent(referee) == {"control": [90] * 3, "lost": [60] * 3, "won": [80, 80, 90]}
-    lost = referee.verdict("lost")
+    test = play(scripts, "decided")
+    assert spent(test) == {"control": [90] * 3, "lost": [60] * 3, "won": [80, 80, 90]}
+    lost = test.verdict("lost")
     assert (lost.outcome, lost.retained, lost.finals) == ("fail", None, None)
 
 
 def test_a_control_that_diverges_voids_an_arm_that_had_already_stopped():
     control = [Script(40), Script(60), Script(80, diverges=70)]
-    referee = play(
+    test = play(
         {"control": control, "lost": rising(90, 90, 90), "won": rising(10, 10, 20)}, "decided"
     )
-    assert [referee.verdict(arm).outcome for arm in ("lost", "won")] == ["void"] * 2
-    assert max(spent(referee)["won"]) == 70
+    assert [test.verdict(arm).outcome for arm in ("lost", "won")] == ["void"] * 2
+    assert max(spent(test)["won"]) == 70
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from helpers import curve
 
 from plateau_jax.analysis.plateau import Levels, Plateau
 from plateau_jax.analysis.rules import PlateauRule
+from plateau_jax.analysis.seeds import measure_seed
+from plateau_jax.analysis.states import choose_checkpoint, classify_checkpoint
 
 PLATEAU = Plateau(Levels(0.1, 0.15, 900), PlateauRule(), hold=2, prerequisites={}, ordinary_from=0)
 LOSS = [5.5, 5.1, 4.86, 4.85, 4.85, 4.85, 4.84, 4.75, 4.6, 4.57]
@@ -14,19 +16,22 @@ STUCK = curve([0, *[0.1] * 9], loss=[5.5, *[4.85] * 9])
 
 
 def states(run, plateau=PLATEAU):
-    return [plateau.standing(run, update).state for update in run.updates]
+    return [classify_checkpoint(run, plateau, update).state for update in run.updates]
 
 
 def test_a_typical_run_is_on_the_plateau_from_its_flat_loss_until_it_rises():
     expected = ["before_plateau"] * 2 + ["on_plateau"] * 5 + ["rising"] + ["took_off"] * 2
     assert states(TYPICAL) == expected
-    assert PLATEAU.summarise(TYPICAL) == {
-        "loss_flat_from": 200,
-        "plateau_start": 400,
-        "takeoff": 800,
-        "final": 1.0,
-        "status": "took_off",
-    }
+    assert (
+        vars(measure_seed("control", 1, TYPICAL, PLATEAU)).items()
+        >= {
+            "loss_flat_from": 200,
+            "plateau_start": 400,
+            "takeoff": 800,
+            "final": 1.0,
+            "status": "took_off",
+        }.items()
+    )
 
 
 @pytest.mark.parametrize("loss", [[5.5] * 6, [5.5, 5, 4.5, 4, 3.5, 3], [5.5, 6, 7, 7, 7, 7]])
@@ -38,7 +43,9 @@ def test_a_fall_after_takeoff_an_unconfirmed_rise_and_divergence_are_past_the_pl
     fell = curve([0, 0.9, 0.9, 0.1, 0.1, 0.1], loss=[5.5, 4, 4, 4.85, 4.85, 4.85])
     assert states(fell)[-1] == states(TYPICAL.until(800))[-1] == "took_off"
     diverged = curve([0, 0.0], loss=[5.5, None], diverged=[False, True])
-    assert states(diverged)[-1] == PLATEAU.summarise(diverged)["status"] == "diverged"
+    assert (
+        states(diverged)[-1] == measure_seed("control", 1, diverged, PLATEAU).status == "diverged"
+    )
 
 
 def test_the_curriculum_must_be_over_and_its_prerequisite_met():
@@ -59,4 +66,4 @@ def test_the_curriculum_must_be_over_and_its_prerequisite_met():
 )
 def test_choosing_a_checkpoint(curves, preferred, chosen):
     saved = [(seed, update) for seed, run in curves.items() for update in run.updates.tolist()]
-    assert PLATEAU.choose(curves, saved, preferred) == chosen
+    assert choose_checkpoint(curves, PLATEAU, saved, preferred) == chosen

@@ -1,21 +1,28 @@
+import dataclasses
+
 import pytest
 from helpers import curve
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plateau_jax.analysis.curves import Curve
-from plateau_jax.analysis.rules import RETENTION, TREATMENT, Branching, Evaluation, Phases
+from plateau_jax.analysis.curves import RETENTION, TREATMENT, BranchId, Curve
+from plateau_jax.analysis.rules import Metric, Rules
+from plateau_jax.analysis.takeoff import measure_branch
 
 LOW, HIGH = 0.1, 0.9
 
 
 def follow(accuracies, cap=600, retention=200, hold=3):
     """Runs the rules against a branch whose evaluations give these accuracies, then the last."""
-    phases, records = Phases(0.55, Evaluation(100, hold=hold), Branching(cap, retention)), []
-    while leg := phases.next_leg(Curve(tuple(records))):
+    rules, records = Rules(Metric(0.1), hold, 100, cap, retention), []
+    while leg := rules.next_leg(Curve(tuple(records))):
         accuracy = accuracies[min(len(records), len(accuracies) - 1)]
         records.append({"update": leg.until, "phase": leg.phase, "accuracy": accuracy})
-    return phases, Curve(tuple(records))
+    return rules, Curve(tuple(records))
+
+
+def ending(rules, whole):
+    return measure_branch(BranchId("fix", 1), whole, [], rules)
 
 
 CASES = {  # accuracies: takeoff, the end of treatment, the first fall
@@ -33,8 +40,8 @@ CASES = {  # accuracies: takeoff, the end of treatment, the first fall
 
 @pytest.mark.parametrize(("accuracies", "takeoff", "end", "fall"), CASES.values(), ids=list(CASES))
 def test_takeoff_and_phases(accuracies, takeoff, end, fall):
-    phases, whole = follow(accuracies, retention=400)
-    assert (phases.takeoff(whole), phases.fall(whole)) == (takeoff, fall)
+    rules, whole = follow(accuracies, retention=400)
+    assert (ending(rules, whole).takeoff, ending(rules, whole).fell_at) == (takeoff, fall)
     assert [(r["update"], r["phase"]) for r in whole.records] == [
         (update, TREATMENT if update <= end else RETENTION) for update in range(0, end + 401, 100)
     ]
@@ -45,9 +52,9 @@ def test_the_cap_and_the_end_are_evaluated_off_the_grid():
 
 
 def test_a_diverged_branch_ends():
-    phases, _ = follow([LOW])
-    assert phases.next_leg(curve([LOW, LOW], diverged=[False, False])) is not None
-    assert phases.next_leg(curve([LOW, LOW], diverged=[False, True])) is None
+    rules, _ = follow([LOW])
+    assert rules.next_leg(curve([LOW, LOW], diverged=[False, False])) is not None
+    assert rules.next_leg(curve([LOW, LOW], diverged=[False, True])) is None
 
 
 @given(
@@ -57,9 +64,15 @@ def test_a_diverged_branch_ends():
     hold=st.integers(1, 4),
 )
 def test_takeoff_is_the_first_full_streak_that_starts_by_the_cap(above, cap, retention, hold):
-    phases, whole = follow([HIGH if is_above else LOW for is_above in above], cap, retention, hold)
+    rules, whole = follow([HIGH if is_above else LOW for is_above in above], cap, retention, hold)
     updates, flags = whole.updates.tolist(), [*above, *[above[-1]] * 30]
     starts = [u for index, u in enumerate(updates) if u <= cap and all(flags[index : index + hold])]
-    assert phases.takeoff(whole) == min(starts, default=None)
+    assert ending(rules, whole).takeoff == min(starts, default=None)
     assert updates == sorted(set(updates))
-    assert updates[-1] == phases.treatment_end(whole) + retention
+    assert updates[-1] == rules.treatment_end(whole) + retention
+    # The same curve ends the same way as a log, whose evaluations we did not choose.
+    assert ending(dataclasses.replace(rules, every=None), whole) == ending(rules, whole)
+
+
+def test_a_streak_that_breaks_after_the_cap_extends_the_wait():
+    assert ending(*follow([LOW] * 6 + [HIGH, LOW])).waited == 700

@@ -1,0 +1,226 @@
+"""The result of a diagnosis: for each run, where it has got to and which half is slow."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from plateau_jax.analysis import halves
+from plateau_jax.analysis.curves import Curve
+from plateau_jax.analysis.halves import Half, Reading, RunReads, Trace
+from plateau_jax.analysis.plateau import Plateau
+from plateau_jax.analysis.results import Account, State, Status, optional
+from plateau_jax.analysis.rules import ReadRule
+from plateau_jax.analysis.states import Context, classify
+from plateau_jax.analysis.takeoff import status_of
+
+_MOST_EVALUATIONS = 200  # of a log that are classified
+_LAST_STRETCH = 1 / 6  # of the usual wait: the post's 2,000 updates before takeoff
+_TOO_EARLY = "it is too early to tell"
+# A diagnosis gives no advice on these, so it reports them alike, each with its own reason.
+_REPORTED_AS_OTHER = (State.RISING, State.MEMORISING, State.DIVERGED)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunDiagnosis:
+    """The diagnosis of one seed, branch or logged run. An update that it never came to is None.
+
+    Attributes:
+        arm: The label of its arm.
+        seed: Its seed, or that of its test's checkpoint.
+        order: In a test, its data order.
+        update: The update that it has got to.
+        state: `before_plateau`, `on_plateau`, `second_level`, `took_off` or `other`.
+        reason: The figures that say so.
+        loss_flat_from: The update at which its loss went flat.
+        plateau_start: The update at which its accuracy settled at the copy level.
+        takeoff: The update at which it took off.
+        second_level_from: The update at which it stalled again, short of a solved task.
+        was_stopped: Whether an early check stopped it.
+        memorising: Whether its training loss falls while evaluation does not follow.
+        status: `took_off`, `censored` or `diverged`. None in a result that was stored without it.
+        accuracy: Its last accuracy, or None if it diverged.
+        standard_error: That accuracy's.
+        slow_half: `match`, `copy` or `unclear`.
+        slow_half_reason: The figures that say so.
+        candidate_share: The share of its predictions that are some value of the row.
+        trusted: Whether the controls on the forced lead hold. None with no reads.
+        reads: By kind of question.
+    """
+
+    arm: str
+    seed: int | None
+    order: int | None = optional()
+    update: int
+    state: State
+    reason: str
+    loss_flat_from: int | None
+    plateau_start: int | None
+    takeoff: int | None
+    second_level_from: int | None
+    was_stopped: bool = False
+    memorising: bool
+    status: Status | None = optional()
+    accuracy: float | None
+    standard_error: float | None
+    slow_half: Half = Half.UNCLEAR
+    slow_half_reason: str = ""
+    candidate_share: float | None = None
+    trusted: bool | None = None
+    reads: Mapping[str, RunReads] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class NextStep:
+    """A command that a diagnosis recommends.
+
+    Attributes:
+        purpose: What it is for.
+        command: The command.
+    """
+
+    purpose: str
+    command: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DiagnosisResult:
+    """The result of `diagnose`.
+
+    Attributes:
+        run: The folder that was diagnosed. None for logs.
+        kind: The kind of question that the slow half is judged on. None for logs.
+        metric: For logs: the column that was read as the accuracy.
+        read: For logs: how they were read.
+        copy_level: The accuracy of a model that is stuck.
+        shortcut_level: The accuracy of answering with a row's most frequent value.
+        level_is_fitted: Whether the curves' stuck accuracy stands in for the copy level.
+        threshold: The accuracy that takeoff must pass.
+        partial_match_level: The accuracy of matching all but one word of a description.
+        one_word_level: The accuracy of matching just one.
+        guess_share: How often a model that only guesses predicts some value of the row.
+        diagnoses: One for each seed, branch or logged run.
+        advice: What to try.
+        commands: How to try it.
+        notes: Caveats.
+    """
+
+    run: str | None = optional()
+    kind: str | None = optional()
+    metric: str | None = optional()
+    read: Account | None = optional()
+    copy_level: float
+    shortcut_level: float | None
+    level_is_fitted: bool
+    threshold: float
+    partial_match_level: float | None = None
+    one_word_level: float | None = None
+    guess_share: float | None = None
+    diagnoses: Sequence[RunDiagnosis]
+    advice: Sequence[str] = ()
+    commands: Sequence[NextStep] = ()
+    notes: Sequence[str] = ()
+
+
+def diagnose_curve(
+    curve: Curve,
+    plateau: Plateau,
+    context: Context,
+    *,
+    arm: str,
+    seed: int | None,
+    order: int | None = None,
+) -> RunDiagnosis:
+    """Returns what a run's curve alone says. The slow half is left unclear."""
+    if context.is_log:  # any three evaluations that are close enough together look flat
+        stride = math.ceil(len(curve) / _MOST_EVALUATIONS)
+        curve = Curve((*curve.records[:-1:stride], curve.records[-1]))
+    state, reason = classify(curve, plateau, context)
+    loss_flat_from = plateau_start = None
+    if context.began is None:  # a branch begins on the plateau
+        loss_flat_from, plateau_start = plateau.find_onset(curve, context.takeoff)
+    second_level = plateau.find_second_level(curve)
+    accuracy = curve.final
+    return RunDiagnosis(
+        arm=arm,
+        seed=seed,
+        order=order,
+        update=int(curve.updates[-1]),
+        state=State.OTHER if state in _REPORTED_AS_OTHER else state,
+        reason=reason,
+        loss_flat_from=loss_flat_from,
+        plateau_start=plateau_start,
+        takeoff=context.takeoff,
+        second_level_from=second_level and second_level[0],
+        memorising=state == State.MEMORISING,
+        status=status_of(curve, context.takeoff),
+        accuracy=accuracy,
+        standard_error=None if accuracy is None else plateau.standard_error(min(accuracy, 1)),
+    )
+
+
+def stuck_stretch(run: RunDiagnosis, curve: Curve) -> tuple[int, int]:
+    """Returns the first and last update of the stretch on which the two halves are compared."""
+    end = run.update
+    if run.order is not None:  # a branch is read only at its two ends
+        return 0, end
+    if run.state == State.SECOND_LEVEL:
+        return run.second_level_from or 0, end
+    if run.loss_flat_from is None and np.isfinite(curve["loss"]).any():
+        return end, end
+    start = max(run.loss_flat_from or 0, run.plateau_start or 0)
+    if run.state == State.ON_PLATEAU:
+        return start, end
+    # Both halves rise as a run leaves the plateau, so only its first half tells them apart.
+    return start, (start + (run.takeoff or end)) // 2
+
+
+def with_reads(
+    run: RunDiagnosis,
+    curve: Curve,
+    readings: Mapping[int, Mapping[str, Reading]],
+    rule: ReadRule,
+    *,
+    kind: str,
+    usual_wait: int,
+) -> RunDiagnosis:
+    """Adds the reads of a run's checkpoints, which are given by update and by kind of question.
+
+    The slow half is judged on the questions of this `kind`.
+    """
+    traces = {}
+    reads = {}
+    for each in next(iter(readings.values())):
+        by_update = {update: reading[each] for update, reading in readings.items()}
+        traces[each] = Trace.of(by_update, stuck_stretch(run, curve))
+        reads[each] = halves.summarise_reads(
+            traces[each], rule, run.plateau_start, run.takeoff, _LAST_STRETCH * usual_wait
+        )
+    half, reason = halves.slow_half(traces[kind], rule)
+    if run.state == State.BEFORE_PLATEAU:
+        half, reason = Half.UNCLEAR, _TOO_EARLY
+    return dataclasses.replace(
+        run,
+        slow_half=half,
+        slow_half_reason=reason,
+        candidate_share=reads[kind].checkpoints[-1].candidate_share,
+        trusted=all(control.holds is not False for control in reads[kind].controls),
+        reads=reads,
+    )
+
+
+def with_logged_reads(run: RunDiagnosis, curve: Curve, rule: ReadRule) -> RunDiagnosis:
+    """Adds the slow half of a log, which may have the two reads as columns."""
+    is_read = np.isfinite(curve["forced_lead"]) & np.isfinite(curve["preference"])
+    if not is_read.any():
+        reason = "the log has no columns forced_lead and preference"
+        return dataclasses.replace(run, slow_half_reason=reason)
+    if run.state == State.BEFORE_PLATEAU:
+        return dataclasses.replace(run, slow_half_reason=_TOO_EARLY)
+    ends = stuck_stretch(run, curve)
+    copy = np.interp(ends, curve.updates[is_read], curve["forced_lead"][is_read])
+    match = np.interp(ends, curve.updates[is_read], curve["preference"][is_read])
+    half, figures = halves.compare_halves(tuple(copy), tuple(match), rule)
+    reason = f"by the logged reads, which had no controls, {figures}"
+    return dataclasses.replace(run, slow_half=half, slow_half_reason=reason)

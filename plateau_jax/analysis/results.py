@@ -1,0 +1,454 @@
+"""The result of a branch test and its parts. `result.json` has the same names.
+
+To add a field, declare it here and fill it in `conclude.py`. Give it a default, so that results
+that were stored without it still open.
+"""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+LEFT_OUT_IF_NONE = "left_out_if_none"
+
+
+def optional() -> Any:
+    """Declares a field that only some results have. The JSON leaves it out where it is None."""
+    return dataclasses.field(default=None, metadata={LEFT_OUT_IF_NONE: True})
+
+
+class Word(enum.StrEnum):
+    """An enum whose members compare, print and are stored as their text."""
+
+    __repr__ = str.__repr__
+
+
+class State(Word):
+    """Where a run stands. `docs/glossary.md` explains each."""
+
+    BEFORE_PLATEAU = enum.auto()
+    ON_PLATEAU = enum.auto()
+    RISING = enum.auto()
+    MEMORISING = enum.auto()
+    SECOND_LEVEL = enum.auto()
+    TOOK_OFF = enum.auto()
+    DIVERGED = enum.auto()
+    OTHER = enum.auto()
+    UNKNOWN = enum.auto()  # a checkpoint that came with no curve
+
+
+class Status(Word):
+    """How a branch ended. A censored one had not taken off by then."""
+
+    TOOK_OFF = enum.auto()
+    CENSORED = enum.auto()
+    DIVERGED = enum.auto()
+
+
+class Outcome(Word):
+    """What a test says about one arm."""
+
+    PASS = enum.auto()
+    FAIL = enum.auto()
+    INCONCLUSIVE = enum.auto()
+    NOT_DELIVERED = enum.auto()
+    VOID = enum.auto()
+
+
+class Cause(Word):
+    """The rule that gave a verdict its outcome. `docs/statistics.md` has the rules."""
+
+    CONTROL_DIVERGED = enum.auto()
+    ARM_DIVERGED = enum.auto()
+    NOT_DELIVERED = enum.auto()
+    NO_TEST = enum.auto()
+    TOO_FEW_BRANCHES = enum.auto()
+    TOO_MANY_COPIES = enum.auto()
+    UNEVEN_RUNS = enum.auto()
+    SHORT_RUNS = enum.auto()
+    LATER = enum.auto()
+    NOT_SOONER = enum.auto()
+    NO_RETENTION_CHECK = enum.auto()
+    STILL_IN_RETENTION = enum.auto()
+    FLOOR_OUT_OF_REACH = enum.auto()
+    NOT_RETAINED = enum.auto()
+    MOSTLY_RETAINED = enum.auto()
+    RETAINED = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class BranchResult:
+    """How one branch ended. Updates count from the branch point.
+
+    Attributes:
+        arm: The label of its arm.
+        order: The number of its data order.
+        takeoff: The update at which it took off, or None.
+        final: The accuracy at its last evaluation, or None if it diverged.
+        status: `took_off`, `censored` or `diverged`.
+        fell_at: The first evaluation after takeoff that was not above the threshold.
+        waited: The takeoff, or with none, the update that it cannot have come before.
+        tokens: How many it had trained on by `waited`, if that is known.
+        stopped_in: `treatment` or `retention`, if `stop="decided"` cut it short there.
+        earliest: The soonest that it can have taken off, if a log leaves that in doubt.
+        doubt: Why the log leaves it in doubt.
+        copy_of: The order that it merely repeats. It then counts for nothing.
+        still_in_wait: How many updates before `waited` moved no weight, as at a rate of 0.
+        still_in_retention: The same, in the retention check.
+        not_delivered: How its arm's lever failed to act, so that a table of branches has it.
+        no_test: Why its arm's branches make no test, for the same purpose.
+        run: In a pool, the folder that it came from.
+    """
+
+    arm: str
+    order: int
+    takeoff: int | None
+    final: float | None
+    status: Status
+    fell_at: int | None = None
+    waited: int = 0
+    tokens: int | None = None
+    stopped_in: str | None = None
+    earliest: int | None = None
+    doubt: str | None = None
+    copy_of: int | None = None
+    still_in_wait: int = 0
+    still_in_retention: int = 0
+    not_delivered: str | None = None
+    no_test: str | None = None
+    run: str | None = optional()
+
+    @property
+    def time(self) -> float:
+        """The takeoff, for ranking: with none, it is infinite."""
+        return math.inf if self.takeoff is None else self.takeoff
+
+    @property
+    def soonest(self) -> float:
+        """`time`, with any doubt resolved in this branch's favour."""
+        return self.time if self.earliest is None else self.earliest
+
+
+Side = Sequence[BranchResult]  # the branches of one arm, or its controls
+
+
+class Bounds(NamedTuple):
+    """A range. Its ends are equal where the figure is known.
+
+    Attributes:
+        low: The least that the figure can be, or None for no bound.
+        high: The most that it can be, or None for no bound.
+    """
+
+    low: float | None
+    high: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Gain:
+    """The control's median wait for takeoff, compared with the arm's.
+
+    Attributes:
+        updates: Their difference, which is positive if the arm is sooner.
+        ratio: The control's wait over the arm's.
+        tokens: The difference, with the wait counted in tokens trained on.
+        token_ratio: The ratio, counted in tokens.
+    """
+
+    updates: Bounds
+    ratio: Bounds
+    tokens: Bounds
+    token_ratio: Bounds
+
+
+@dataclasses.dataclass(frozen=True)
+class Finals:
+    """The accuracies at the end of the test.
+
+    Attributes:
+        treated: Their range over the arm's branches.
+        control: Their range over the controls.
+        separated: Whether the two ranges do not overlap.
+    """
+
+    treated: Bounds
+    control: Bounds
+    separated: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """What a test says about one arm.
+
+    Attributes:
+        arm: The arm's label.
+        outcome: `pass`, `fail`, `inconclusive`, `not_delivered` or `void`.
+        separated: Whether every treated takeoff was seen to come strictly before every control's.
+        retained: Whether few enough branches missed retention. None with nothing to check.
+        p_value: The exact one-sided permutation p of the takeoffs' rank sum.
+        p_family: `p_value` times the number of arms, at most 1. It does not change the outcome.
+        reason: Why it has this outcome, in words.
+        p_is_bound: Whether some takeoffs were not waited for, so p is the largest still possible.
+        gain: How much less the arm waited than the control.
+        finals: The end accuracies. None if a branch diverged or was cut short.
+        notes: Reasons to read the gain with care.
+        confirm: For a pass, the command that tests the arm again on fresh data orders.
+        no_test: Why the branches make no test of a fix, as with a start off the plateau.
+        cause: The reason, for programs to branch on. None in a result that was stored without it.
+    """
+
+    arm: str
+    outcome: Outcome
+    separated: bool
+    retained: bool | None
+    p_value: float
+    p_family: float
+    reason: str
+    p_is_bound: bool
+    gain: Gain
+    finals: Finals | None
+    notes: tuple[str, ...] = ()
+    confirm: str | None = None
+    no_test: str | None = None
+    cause: Cause | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    """One line of a manipulation check, which asks whether a lever did what it was told to.
+
+    Attributes:
+        arm: The arm's label.
+        order: In a test, the data order that the figures are from.
+        seed: In training from scratch, the seed that they are from.
+        lever: The lever's name.
+        measure: What was measured.
+        treated: Its mean in the treated branch, or None if that is not finite.
+        control: Its mean in the control.
+        wanted: What it should be, in words.
+        delivered: Whether it was. None for a line that is only reported.
+    """
+
+    arm: str
+    order: int | None = optional()
+    seed: int | None = optional()
+    lever: str
+    measure: str
+    treated: float | None
+    control: float | None
+    wanted: str | None
+    delivered: bool | None
+
+
+@dataclasses.dataclass(frozen=True)
+class ArmInfo:
+    """What is known of a treated arm besides its curves.
+
+    Attributes:
+        command: The command that runs it alone, or words for the Python call. None for logs.
+        is_rerun: Whether it only stands in for a rerun of the control, as `nudge` does.
+        notes: Caveats that its verdict repeats.
+        not_delivered: For logs: how they show that its fix was not on.
+        no_test: For logs: why they make no test of it.
+    """
+
+    command: str | None = None
+    is_rerun: bool = False
+    notes: Sequence[str] = ()
+    not_delivered: str | None = optional()
+    no_test: str | None = optional()
+
+
+@dataclasses.dataclass(frozen=True)
+class Borrowed:
+    """A later checkpoint of the same run that a lever took weights from.
+
+    Attributes:
+        update: Its update.
+        state: Where the run stood there.
+        reason: The figures that say so.
+    """
+
+    update: int
+    state: State
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class BranchPoint:
+    """The checkpoint that a test began from.
+
+    Attributes:
+        run: The folder that it came from.
+        seed: Its seed, or None for a checkpoint that your own loop saved.
+        update: The update at which it was saved.
+        state: Where its run stood there.
+        reason: The figures that say so.
+        checksum: SHA-256 of its arrays.
+        borrowed: The later checkpoints that levers took weights from.
+    """
+
+    run: str
+    seed: int | None
+    update: int
+    state: State
+    reason: str
+    checksum: str
+    borrowed: Sequence[Borrowed] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """What a job cost.
+
+    Attributes:
+        branch_updates: The updates trained, summed over branches.
+        train_seconds: The time spent training.
+        compile_seconds: The time spent compiling.
+        resumed_from: The updates at which it went on from a save.
+    """
+
+    branch_updates: int
+    train_seconds: float
+    compile_seconds: float
+    resumed_from: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class FileAccount:
+    """How one log file was read.
+
+    Attributes:
+        file: Its name.
+        how: Its layout, in words.
+        branches: The orders that it gave, by arm.
+    """
+
+    file: str
+    how: str
+    branches: Mapping[str, Sequence[int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Account:
+    """How logs were read.
+
+    Attributes:
+        files: One entry for each.
+        remarks: What was inferred.
+    """
+
+    files: Sequence[FileAccount]
+    remarks: Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Duplicate:
+    """Branches that a pool left out, since an earlier run has the same arm and orders.
+
+    Attributes:
+        run: Their folder.
+        arm: Their arm.
+        orders: Their orders.
+    """
+
+    run: str
+    arm: str
+    orders: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The fields of a test's result that its source of curves supplies.
+
+    Attributes:
+        copy_level: The accuracy of a model that is stuck. None for a table that does not say.
+        shortcut_level: The accuracy of answering with a row's most frequent value.
+        level_is_fitted: Whether the curves' stuck accuracy stands in for the copy level.
+        control: The label of the control arm.
+        arms: What is known of each treated arm, by label.
+        doses: What each arm's levers were asked to do.
+        branch_point: The shared checkpoint. Logs have `branch_at` in its place.
+        fresh_optimizer: Whether every branch restarted its optimizer's moments.
+        has_one_order: Whether all data orders trained alike.
+        accumulates: How many updates made one step of the optimizer.
+        timing: What the test cost, if we ran it.
+        branch_at: For logs: the step of the shared checkpoint.
+        metric: For logs: the column that was read as the accuracy.
+        read: For logs: how they were read.
+        title: In a pool: the title of the test's first run.
+        takeoff_kind: In a pool: the kind of question that decides takeoff.
+        duplicates: In a pool: the branches that were left out.
+    """
+
+    copy_level: float | None
+    shortcut_level: float | None = None
+    level_is_fitted: bool = False
+    control: str = "control"
+    arms: Mapping[str, ArmInfo] = dataclasses.field(default_factory=dict)
+    doses: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    branch_point: BranchPoint | None = optional()
+    fresh_optimizer: bool | None = None
+    has_one_order: bool = False
+    accumulates: int = 1
+    timing: Timing | None = optional()
+    branch_at: int | None = optional()
+    metric: str | None = optional()
+    read: Account | None = optional()
+    title: str | None = optional()
+    takeoff_kind: str | None = None
+    duplicates: Sequence[Duplicate] | None = optional()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result(Setup):
+    """The result of a branch test, from the engine, from logs or from a pool.
+
+    It has the fields of `Setup` too.
+
+    Attributes:
+        threshold: The accuracy that takeoff must pass. None for a table that does not say.
+        branches: How each branch ended, the controls first.
+        checks: What the levers did.
+        verdicts: One for each treated arm.
+        notes: Caveats on the whole test.
+    """
+
+    threshold: float | None
+    branches: Sequence[BranchResult]
+    checks: Sequence[CheckResult] = ()
+    verdicts: Sequence[Verdict]
+    notes: Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolInput:
+    """What became of one run that was named for a pool.
+
+    Attributes:
+        run: Its folder.
+        kind: The command that wrote it, or None if it cannot be read.
+        test: The number of the test that it joined, from 1, or None.
+        problem: Why it was left out.
+        remark: Why it stands apart from the first test, or what it found if it is no test.
+    """
+
+    run: str
+    kind: str | None
+    test: int | None = None
+    problem: str | None = optional()
+    remark: str | None = optional()
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolResult:
+    """The result of `pool`. With just one test, `result.json` has its fields at the top too.
+
+    Attributes:
+        tests: One for each group of runs that share a checkpoint and their settings.
+        inputs: What became of each run.
+    """
+
+    tests: Sequence[Result]
+    inputs: Sequence[PoolInput]

@@ -1,0 +1,28 @@
+"""`load`: opens a run folder of any kind."""
+
+from typing import Any
+
+from plateau_jax.commands.runs import RUN_TYPES
+from plateau_jax.errors import UsageError
+from plateau_jax.paper.reproduce import Reproduction
+from plateau_jax.store.run_folder import PathLike, RunFolder
+
+
+def load(path: PathLike) -> Any:
+    """Opens a run folder, finished or not, with or without its checkpoints. It imports no JAX.
+
+    Args:
+        path: The folder.
+
+    Returns:
+        What the function that wrote it returns: a `BranchTest`, `TrainRun`, `Judgement`, `Pooled`,
+        `Diagnosis` or `Reproduction`.
+
+    Raises:
+        UsageError: If it is no run folder, or is damaged.
+    """
+    run_types = RUN_TYPES | {"reproduce": Reproduction}
+    kind = RunFolder(path).kind
+    if kind not in run_types:
+        raise UsageError(f"{path} is a run of an unknown kind, {kind!r}. Upgrade plateau_jax.")
+    return run_types[kind](path)

@@ -1,0 +1,321 @@
+"""Logs as a source of curves: a test's branches and rules, and what speaks against a test."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from plateau_jax.analysis.conclude import Source
+from plateau_jax.analysis.curves import (
+    COPY_OF,
+    NO_TEST,
+    NOT_DELIVERED,
+    RETENTION,
+    TREATMENT,
+    BranchId,
+    Columns,
+    Curve,
+)
+from plateau_jax.analysis.reasons import Remedies
+from plateau_jax.analysis.results import Account, ArmInfo, FileAccount, Result, Setup
+from plateau_jax.analysis.rules import MOST_ORDERS, Metric, Rules
+from plateau_jax.analysis.states import trusted_state
+from plateau_jax.errors import UsageError, spell_argument, spell_command
+from plateau_jax.logs import columns, histories
+from plateau_jax.logs.reader import LogOptions, Logs, Piece, choose_control
+from plateau_jax.logs.series import read_curves
+from plateau_jax.logs.takeoffs import read_takeoffs
+from plateau_jax.store.run_folder import RunFolder
+
+_REMEDIES = Remedies(
+    more_branches="log more, or check how the runs were named",
+    longer_runs="run them for longer",
+    retention="train on with the fix off, and pass --retention_from or log a column `phase`",
+    longer_retention="train on for longer",
+    evener_runs="train them for longer, and evaluate them on the same steps",
+    other_rows="seed each branch's data by its order, after loading the checkpoint",
+)
+
+
+def as_test(logs: Logs, typed: LogOptions) -> tuple[Source, Rules]:
+    """Returns the test that these logs hold. Options that were not typed are inferred."""
+    options = with_recorded_rules(typed, logs.own_run)
+    logs, control = _control_first(logs, options.control)
+    own = _own_test(logs)
+    if logs.is_takeoff_table:
+        source, rules = _from_takeoffs(logs, options, control)
+    else:
+        _require_retention_start(logs, typed)
+        source, rules = _from_curves(logs, options, control, own)
+    if options.retention_floor is not None:
+        rules = dataclasses.replace(rules, retention_floor=options.retention_floor)
+    return _with_recorded_findings(source, logs, own), rules
+
+
+def with_recorded_rules(options: LogOptions, own_run: RunFolder | None) -> LogOptions:
+    """Fills in the rules that a run of ours recorded, so that its curves are judged by them."""
+    if own_run is None:
+        return options
+    config = own_run.require_config()
+    result = own_run.read_json("result.json") or {}  # of any kind
+    recorded: dict[str, Any] = {"copy_level": result.get("copy_level")}
+    if own_run.kind == "branch_test":
+        recorded["branch_at"] = 0
+        for path in ("evaluation.hold", "test.cap", "test.retention_floor"):
+            recorded[path.partition(".")[2]] = config["experiment"][path]
+        # Some tasks set the threshold from the checkpoint's accuracy.
+        recorded["copy_level"] = Metric.with_threshold(result.get("threshold")).stuck
+    elif own_run.kind == "judge":
+        recorded["branch_at"] = 0
+        for name in ("hold", "cap", "retention_floor", "control"):
+            recorded[name] = config["job"][name]
+    missing = {name: value for name, value in recorded.items() if getattr(options, name) is None}
+    return dataclasses.replace(options, **missing)
+
+
+def as_curve(table: pd.DataFrame, **labels: Any) -> Curve:
+    """Returns a branch's rows as a curve. `labels` are its first columns, such as `arm`."""
+    arrays = {}
+    for name, label in labels.items():
+        if np.isscalar(label):  # one byte a row
+            label = pd.Categorical.from_codes(np.zeros(len(table), np.int8), [label])
+        arrays[name] = label
+    for name in ("update", *table.columns.drop(["step", "in_retention", "update"])):
+        arrays[name] = table[name].values
+    return Curve(Columns(arrays))
+
+
+def account_for(logs: Logs, remarks: Sequence[str] = ()) -> Account:
+    """Returns how each file was read, and which branches it gave."""
+    held: dict[str, dict[str, list[int]]] = {file: {} for file in logs.accounts}
+    for (arm, order), pieces in logs.branches.items():
+        for file in dict.fromkeys(piece.file for piece in pieces):
+            held[file].setdefault(arm, []).append(order)
+    files = [FileAccount(file, how, held[file]) for file, how in logs.accounts.items()]
+    return Account(files, remarks)
+
+
+def _control_first(logs: Logs, asked: str | None) -> tuple[Logs, str]:
+    counts = pd.Series([arm for arm, _ in logs.branches]).value_counts(sort=False)
+    if len(counts) < 2:
+        raise UsageError(
+            f"The logs hold one arm, {counts.index[0]}, and a test needs a treated arm and a "
+            f"control. Add their files, a column `arm`, or {spell_argument('name_pattern')}. For "
+            f"one run's curve, use {spell_command('diagnose')}."
+        )
+    control = choose_control(counts.index, asked)
+    if counts.max() > MOST_ORDERS:
+        raise UsageError(
+            f"{counts.idxmax()} has {counts.max():,} branches, and p is computed for at most "
+            f"{MOST_ORDERS} an arm. Check which columns name the runs."
+        )
+    branches = sorted(logs.branches.items(), key=lambda pair: pair[0][0] != control)
+    return dataclasses.replace(logs, branches=dict(branches)), control
+
+
+def _own_test(logs: Logs) -> Result | None:
+    """Returns the result of the run that these logs are from, if that is a test of ours."""
+    run = logs.own_run
+    if run is None and logs.own_runs > 1:
+        raise UsageError(
+            "These are several of our own runs, which may not share a checkpoint or their "
+            f"settings. Join them with {spell_command('pool')}."
+        )
+    if run and run.kind == "report":
+        raise UsageError(
+            f"{run.path} is a pool, whose arms each have the controls of their own jobs. "
+            "It has its verdicts: judge one of its runs instead."
+        )
+    return run.result(Result) if run and run.kind in ("branch_test", "judge") else None
+
+
+def _from_takeoffs(logs: Logs, options: LogOptions, control: str) -> tuple[Source, Rules]:
+    options.require_for_takeoffs()
+    branch_at = options.branch_at or 0
+    has_finals = options.retention_floor is not None
+    endings = read_takeoffs(logs, branch_at, options.cap, with_finals=has_finals)
+    setup = Setup(
+        copy_level=options.copy_level,
+        control=control,
+        arms={ending.arm: ArmInfo() for ending in endings if ending.arm != control},
+        branch_at=branch_at,
+        read=account_for(logs),
+    )
+    source = Source(
+        curves={},
+        table={BranchId(ending.arm, ending.order): ending for ending in endings},
+        setup=setup,
+        remedies=_REMEDIES._replace(retention="add a column `final`, and pass --retention_floor"),
+    )
+    return source, Rules(Metric(options.copy_level), retention=None if has_finals else 0)
+
+
+def _from_curves(
+    logs: Logs, options: LogOptions, control: str, own: Result | None
+) -> tuple[Source, Rules]:
+    column, logged, remarks = read_curves(logs, options.metric, options.percent)
+    branch_at = options.branch_at
+    if branch_at is None:
+        branch_at = histories.infer_branch_point(logged)
+        remarks.append(f"With no --branch_at, updates count from step {branch_at:,}.")
+    tables = histories.from_branch_point(logged, branch_at)
+    histories.require_one_origin(tables)
+    level = options.copy_level
+    if level is None:
+        level = histories.infer_stuck_level(tables, control)
+        remarks.append(f"With no --copy_level, the first accuracies stand in: {level:.3f}.")
+    metric = Metric(stuck=level)
+    hold = options.hold or Rules.hold
+    histories.require_stuck(logged, branch_at, control, metric.threshold)
+    copies = {}
+    if logs.own_run is None:  # under a slow rate, our own branches may be slow to part
+        histories.require_parted(logged, branch_at)
+        copies = {BranchId(*name): order for name, order in histories.find_copies(tables).items()}
+
+    curves = {}
+    for (arm, order), table in tables.items():
+        is_late = _in_retention(table, options, logs.branches[arm, order])
+        phases = pd.Categorical.from_codes(is_late.to_numpy(np.int8), [TREATMENT, RETENTION])
+        curves[BranchId(arm, order)] = as_curve(table, arm=arm, order=order, phase=phases)
+    unchecked = _without_retention(curves, control, hold)
+
+    no_test = histories.earlier_takeoff(logged, branch_at, metric.threshold, hold)
+    if not (own and own.branch_point):  # whose levers may have acted before the first evaluation
+        no_test = no_test or histories.unshared_start(logged, branch_at, control)
+    arms = {}
+    for arm in dict.fromkeys(arm for arm, _ in tables if arm != control):
+        arms[arm] = ArmInfo(
+            not_delivered=histories.why_not_delivered(tables, arm, control), no_test=no_test
+        )
+    setup = Setup(
+        copy_level=level,
+        level_is_fitted=options.copy_level is None,
+        control=control,
+        arms=arms,
+        accumulates=own.accumulates if own else 1,
+        branch_at=branch_at,
+        metric=column,
+        read=account_for(logs, remarks),
+    )
+    remedies = _remedies(curves, unchecked, control)
+    source = Source(curves, setup, remedies=remedies, copies=copies, without_retention=unchecked)
+    retention = _retention_length(curves, unchecked, control, options.retention)
+    cap = options.cap or math.inf
+    return source, Rules(metric, hold, cap=cap, retention=retention, accumulates=setup.accumulates)
+
+
+def _require_retention_start(logs: Logs, typed: LogOptions) -> None:
+    has_phases = any(_has_phases(pieces) for pieces in logs.branches.values())
+    is_placed = typed.retention is not None or typed.retention_from is not None
+    if typed.retention_floor is not None and not (has_phases or is_placed):
+        raise UsageError(
+            f"{spell_argument('retention_floor')} is for a retention check, and nothing says where "
+            f"that starts. Pass {spell_argument('retention_from')} or "
+            f"{spell_argument('retention')}, or log a column `phase`."
+        )
+
+
+def _has_phases(pieces: Sequence[Piece]) -> bool:
+    return any(piece.run.in_retention is not None for piece in pieces)
+
+
+def _in_retention(table: pd.DataFrame, options: LogOptions, pieces: Sequence[Piece]) -> pd.Series:
+    """Marks the rows at which the fix was off."""
+    logged = table.in_retention.astype(bool)
+    if options.retention is not None:
+        option, is_late = "retention", table.step > table.step.iloc[-1] - options.retention
+    elif options.retention_from is not None:
+        option, is_late = "retention_from", table.step > options.retention_from
+    else:
+        return logged
+    is_disputed = is_late & ~logged & ~table.diverged.iloc[-1]
+    if is_disputed.any() and _has_phases(pieces):
+        raise UsageError(
+            f"By {spell_argument(option)}, the fix was off at step "
+            f"{table.step[is_disputed].iloc[0]}, and the column `phase` of {pieces[0].file} says "
+            "that it was on. Leave the flag out."
+        )
+    return is_late | logged
+
+
+def _looks_in_retention(curve: Curve) -> int:
+    """Counts the evaluations with the fix off. None count if it was on again at the end."""
+    return 0 if curve.is_treated[-1] else int((~curve.is_treated).sum())
+
+
+def _without_retention(curves: Mapping[BranchId, Curve], control: str, hold: int) -> list[BranchId]:
+    looks = {branch: _looks_in_retention(curve) for branch, curve in curves.items()}
+    # One look just after the fix went off shows little, unless the controls had no more.
+    most_of_a_control = max(count for branch, count in looks.items() if branch.arm == control)
+    enough = max(1, min(hold, most_of_a_control))
+    return [branch for branch, count in looks.items() if count < enough]
+
+
+def _retention_length(
+    curves: Mapping[BranchId, Curve], unchecked: Sequence[BranchId], control: str, typed: int | None
+) -> int | None:
+    """Returns the shortest retention check of a treated branch, if any had one."""
+    lengths = [typed] if typed else []
+    for branch, curve in curves.items():
+        if branch.arm != control and branch not in unchecked:
+            lengths.append(int(curve.updates[-1]) - curve.treated_until)
+    return min(lengths, default=None)
+
+
+def _remedies(
+    curves: Mapping[BranchId, Curve], unchecked: Sequence[BranchId], control: str
+) -> Remedies:
+    short = [branch for branch in unchecked if branch.arm != control]
+    if not (short and any(map(_looks_in_retention, curves.values()))):
+        return _REMEDIES
+    log = f"the log of {short[0].arm}, order {short[0].order},"
+    remedy = f"{log} ends too soon after the fix went off, so {_REMEDIES.longer_retention}"
+    return _REMEDIES._replace(retention=remedy)
+
+
+def _with_recorded_findings(source: Source, logs: Logs, own: Result | None) -> Source:
+    """Adds what a run of ours found beside its curves, which holds when they are judged again."""
+    kind = logs.own_run.kind if logs.own_run else None
+    never_a_test = None
+    if kind in ("train", "diagnose"):
+        never_a_test = "its seeds share no checkpoint; use launch.branch_test"
+    elif kind and own is None:
+        never_a_test = "it has not finished, so its levers were not checked"
+    not_delivered = {branch.arm: why for branch, why in _marks(logs, NOT_DELIVERED).items()}
+    no_test = {branch.arm: why for branch, why in _marks(logs, NO_TEST).items()}
+    notes = {verdict.arm: verdict.notes for verdict in own.verdicts} if own else {}
+    arms = {}
+    for arm, info in source.setup.arms.items():
+        arms[arm] = ArmInfo(
+            notes=notes.get(arm, ()),
+            not_delivered=not_delivered.get(arm) or info.not_delivered,
+            no_test=never_a_test or no_test.get(arm) or info.no_test,
+        )
+    copies = {branch: int(order) for branch, order in _marks(logs, COPY_OF).items()}
+    start = source.start
+    if own and own.branch_point:
+        start = trusted_state(own.branch_point.state, level_is_fitted=own.level_is_fitted)
+    stored = logs.own_run and logs.own_run.read_json("result.json")  # of any kind
+    return dataclasses.replace(
+        source,
+        setup=dataclasses.replace(source.setup, arms=arms),
+        start=start,
+        copies={**(source.copies or {}), **copies},
+        notes=stored.get("notes", ()) if stored else (),
+        is_unproven=kind != "branch_test",
+    )
+
+
+def _marks(logs: Logs, column: str) -> dict[BranchId, str]:
+    """Returns, for each branch, the first thing that this column says."""
+    marks = {}
+    for (arm, order), pieces in logs.branches.items():
+        for _, run in pieces:
+            for name in columns.find_all(run.metrics, [column]):
+                said = [text for text in columns.labels(run.metrics[name]).unique() if text]
+                if said and said[0].casefold() not in ("false", "no"):
+                    marks[BranchId(arm, order)] = said[0]
+    return marks
