@@ -37,7 +37,7 @@ _STOPPED_EARLY = 75
 _TESTS = [
     "tests/models/test_model.py",
     "tests/optimizers/test_optimizers.py",
-    "tests/tasks/test_sampling.py",
+    "tests/test_keys.py",
     "tests/engine/test_engine.py",
 ]
 

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from plateau_jax.engine import runner
-from plateau_jax.report import page
+from plateau_jax.report import text
 
 # The same layout on every machine, and more than one device, so that sharding is always tested.
 jax.config.update("jax_num_cpu_devices", 2)
@@ -48,8 +48,8 @@ def quick_jobs():
     """Pacing and rendering take longer than a tiny job trains. Other processes still do both."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "_SECONDS_A_CALL", 0.1)
-        patch.setattr(page, "to_png", lambda _: b"")
-        patch.setattr(page, "to_pdf", lambda _: b"")
+        patch.setattr(text, "to_png", lambda _: b"")
+        patch.setattr(text, "to_pdf", lambda _: b"")
         yield
 
 

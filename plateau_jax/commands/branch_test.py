@@ -14,19 +14,18 @@ from plateau_jax.analysis.rules import Metric, Rules
 from plateau_jax.analysis.states import trusted_state
 from plateau_jax.commands import experiments, flags, jobs
 from plateau_jax.commands.arms import Arm
-from plateau_jax.commands.baseline import with_baseline
-from plateau_jax.commands.manipulation import check_arm, describe_doses
+from plateau_jax.commands.jobs import check_arm, describe_doses
 from plateau_jax.commands.runs import BranchTest, TrainRun, write_run
 from plateau_jax.commands.spec import Arms, Spec, specify_test, with_shorthands
 from plateau_jax.commands.start import Start, later_start
+from plateau_jax.commands.train import with_baseline
 from plateau_jax.engine import checkpoints, runner
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import UsageError, spell_setting
 from plateau_jax.experiment import Experiment
 from plateau_jax.optimizers import state as optimizer_state
-from plateau_jax.report.board import Watcher, watcher
-from plateau_jax.report.progress import say
+from plateau_jax.report.progress import Watcher, say, watcher
 from plateau_jax.report.summary import name_origin
 from plateau_jax.report.text import Preview
 from plateau_jax.store.formats import to_json

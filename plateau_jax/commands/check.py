@@ -11,7 +11,7 @@ from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.reasons import failed_check
 from plateau_jax.commands import experiments, identity, jobs, presets, validation
 from plateau_jax.commands.arms import Arm, known_levers, read_arms, resolve_arms
-from plateau_jax.commands.manipulation import check_arm
+from plateau_jax.commands.jobs import check_arm
 from plateau_jax.commands.spec import Arms
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.runner import try_out

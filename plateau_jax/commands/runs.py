@@ -13,8 +13,8 @@ from plateau_jax.analysis.diagnosis import DiagnosisResult
 from plateau_jax.analysis.results import BranchResult, PoolResult, Result, Verdict
 from plateau_jax.analysis.seeds import TrainResult
 from plateau_jax.errors import UsageError, printable, unknown
-from plateau_jax.report import figures, page, summary
-from plateau_jax.report.diagnosis import summarise_diagnosis
+from plateau_jax.report import figures, summary, text
+from plateau_jax.report.summary import summarise_diagnosis
 from plateau_jax.report.text import Summary
 from plateau_jax.store.formats import marks_of_arm, to_json
 from plateau_jax.store.run_folder import OWN_RUN, PathLike, RunFolder, without_home
@@ -109,14 +109,14 @@ class Run(Generic[_Result]):
         return "\n".join([self._summary().to_text(), "", *map(printable, places)])
 
     def _repr_html_(self) -> str:
-        return page.fragment(self._summary(), self._figures())
+        return text.fragment(self._summary(), self._figures())
 
     @functools.cached_property
     def _curves(self) -> list[Curve]:
         return self._folder.curves()
 
     def _publish(self) -> None:
-        page.publish(self._folder, self._summary(), self._figures())
+        text.publish(self._folder, self._summary(), self._figures())
 
     def _summary(self) -> Summary:
         raise NotImplementedError

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
+from plateau_jax.keys import chance
 from plateau_jax.levers.arguments import (
     ADDS,
     SCALES,
@@ -20,7 +21,6 @@ from plateau_jax.levers.arguments import (
     Observation,
 )
 from plateau_jax.levers.base import FadingLever, Lever
-from plateau_jax.tasks.sampling import chance
 
 
 def require_tap(experiment: Experiment) -> None:

@@ -13,12 +13,12 @@ import numpy as np
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError, unknown
 from plateau_jax.experiment import Experiment
+from plateau_jax.keys import chance
 from plateau_jax.levers.arguments import ADDS, Check, Evidence, Measure, Moment, Observation, mean
 from plateau_jax.levers.base import Lever
 from plateau_jax.tasks.base import Batch, Knobs, Rows, Task, is_first_sighting
 from plateau_jax.tasks.graded import Graded
 from plateau_jax.tasks.mqar import Mqar
-from plateau_jax.tasks.sampling import chance
 
 _LARGEST_KEY_POOL = 4096  # that `Repeats` considers
 

@@ -1,1 +1,1 @@
-"""What people see: progress, tables, the figure and the page."""
+"""What people see: progress, tables, figures and the page. Nothing here imports JAX."""

@@ -1,13 +1,18 @@
-"""Progress on standard error: a live bar on a terminal, plain lines anywhere else."""
+"""Shows a job while it runs: progress on standard error, and curves in TensorBoard."""
 
+import importlib.util
+import shutil
 import sys
 import time
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import rich.console
 import rich.progress
 
-from plateau_jax.errors import printable
+from plateau_jax.analysis.curves import Record, split_curves
+from plateau_jax.errors import UsageError, printable, spell_argument
+from plateau_jax.store.run_folder import RunFolder, safe_name
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -57,3 +62,47 @@ class Progress:
         elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             say(f"  {self._title}: {line}")
+
+
+Watcher = Callable[[Sequence[Record]], None]
+_NOT_PLOTTED = ("arm", "order", "seed", "update", "phase")
+
+
+def watcher(folder: RunFolder, is_wanted: bool) -> Watcher:
+    """Returns a function to call with every record so far, whenever there are more."""
+    return _Board(folder).show if is_wanted else lambda _: None
+
+
+class _Board:
+    """Writes a folder of events for each branch, under the run's `tensorboard/`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        if not importlib.util.find_spec("tensorboard"):
+            option = spell_argument("tensorboard", True)
+            raise UsageError(f"{option} needs TensorBoard. Run: pip install tensorboard")
+        self._path = folder.path / "tensorboard"
+        self._began = time.time_ns()  # a running TensorBoard moves on to a file with a later name
+        self._written: dict[tuple[str, int], int] = {}
+
+    def show(self, records: Sequence[Record]) -> None:
+        """Adds those of `records`, which are all so far, that this object has not written."""
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        if not self._written:  # an earlier attempt may have been killed past its last save
+            shutil.rmtree(self._path, ignore_errors=True)
+        curves = split_curves(records)
+        names = {arm: safe_name(arm) for arm, _ in curves}
+        if len(set(names.values())) < len(names):
+            names = {arm: f"arm{index}.{name}" for index, (arm, name) in enumerate(names.items())}
+        for (arm, number), curve in curves.items():
+            path = self._path / f"{names[arm]}_{number}" / f"events.out.tfevents.{self._began}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                for record in curve.records[self._written.get((arm, number), 0) :]:
+                    event = Event(wall_time=time.time(), step=record["update"])
+                    for name, value in record.items():
+                        if name not in _NOT_PLOTTED and isinstance(value, int | float):
+                            event.summary.value.add(tag=name, simple_value=value)
+                    RecordWriter(file).write(event.SerializeToString())
+            self._written[arm, number] = len(curve)

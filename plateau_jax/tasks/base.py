@@ -19,8 +19,8 @@ import numpy as np
 
 from plateau_jax import devices, fingerprints, keys
 from plateau_jax.errors import UsageError, spell_setting, users_code
+from plateau_jax.keys import SHUFFLE_BITS, shuffled
 from plateau_jax.tasks import user_rows
-from plateau_jax.tasks.sampling import SHUFFLE_BITS, shuffled
 from plateau_jax.tasks.user_rows import RawRows
 
 _PROBE_ROWS = 2048

@@ -15,9 +15,8 @@ import numpy as np
 
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError
-from plateau_jax.keys import stream
+from plateau_jax.keys import SHUFFLE_BITS, Bits, below, chance, draw_bits, shuffled, stream
 from plateau_jax.tasks.base import Batch, Knobs, Rows, Task
-from plateau_jax.tasks.sampling import SHUFFLE_BITS, Bits, below, chance, draw_bits, shuffled
 
 
 @dataclasses.dataclass(frozen=True)

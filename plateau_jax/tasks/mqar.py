@@ -13,8 +13,8 @@ import numpy as np
 
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError
+from plateau_jax.keys import SHUFFLE_BITS, Bits, below, chance, draw_bits, shuffled
 from plateau_jax.tasks.base import Batch, Knobs, Rows, Task
-from plateau_jax.tasks.sampling import SHUFFLE_BITS, Bits, below, chance, draw_bits, shuffled
 
 _GAP_POWER = 0.01  # in `zoology_mqar`, the chance of a gap g goes as g ** (_GAP_POWER - 1)
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plateau_jax import keys
-from plateau_jax.tasks.sampling import SHUFFLE_BITS, chance, draw_bits, shuffled
+from plateau_jax.keys import SHUFFLE_BITS, chance, draw_bits, shuffled
 
 shuffle_many = jax.jit(jax.vmap(shuffled, (0, None, None, None)))
 
