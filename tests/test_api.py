@@ -64,7 +64,12 @@ def test_the_documented_methods_and_the_types_that_others_hold_are_on_the_page()
     assert "Rows" in sections["Writing a lever"] and "Verdict" in sections["Results"]
 
 
-@pytest.mark.parametrize("module", WITH_EXAMPLES)
+def marked(module):
+    trains_a_preset = module.endswith(("commands.train", "commands.branch_test"))
+    return pytest.param(module, marks=[pytest.mark.slow] if trains_a_preset else [])
+
+
+@pytest.mark.parametrize("module", [marked(module) for module in WITH_EXAMPLES])
 def test_the_examples_run_with_only_their_own_imports(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.testmod(
