@@ -13,9 +13,9 @@ from plateau_jax.analysis.results import (
     CheckResult,
     Outcome,
     Result,
+    RunState,
     Setup,
     Side,
-    State,
     Verdict,
 )
 from plateau_jax.analysis.rules import ALPHA, Leg, Rules
@@ -51,11 +51,12 @@ class Source:
         copies: For logs: the order that a branch repeats. None to find copies in the curves.
         without_retention: For logs: the branches that had no retention check.
         is_unproven: For logs: whether we must trust that they share a checkpoint and a dose.
+        has_orders: For logs: whether they name their data orders. If not, we numbered them.
     """
 
     curves: Curves
     setup: Setup
-    start: State = State.UNKNOWN
+    start: RunState = RunState.UNKNOWN
     check: Checker = lambda *_: ()
     notes: Sequence[str] = ()
     closing_notes: Sequence[str] = ()
@@ -64,6 +65,7 @@ class Source:
     copies: Mapping[BranchId, int] | None = None
     without_retention: Collection[BranchId] = ()
     is_unproven: bool = False
+    has_orders: bool = True
 
     def branches_of(self, arm: str) -> list[BranchId]:
         return [branch for branch in self.curves or self.table if branch.arm == arm]
@@ -115,7 +117,7 @@ def next_legs(source: Source, rules: Rules) -> list[Leg | None]:
     if rules.stops_when_decided and all(source.curves.values()):
         going = {arm for arm in source.setup.arms if not _is_decided(arm, source, rules)}
         # With no curve before them, only whole controls show whether the start was stuck.
-        if going or source.start == State.UNKNOWN:
+        if going or source.start == RunState.UNKNOWN:
             going.add(source.setup.control)
     return [
         rules.next_leg(curve) if branch.arm in going else None
@@ -156,7 +158,7 @@ def _compare(arm: str, source: Source, rules: Rules, checks: Sequence[CheckResul
     has_retention &= all(branch.takeoff is None for branch in unchecked)
     info = source.setup.arms[arm]
     no_test = info.no_test or reasons.OFF_PLATEAU.get(source.start)
-    if source.start == State.UNKNOWN:
+    if source.start == RunState.UNKNOWN:
         no_test = no_test or unstuck_controls(controls, rules)
     return Comparison(
         treated,
@@ -165,6 +167,7 @@ def _compare(arm: str, source: Source, rules: Rules, checks: Sequence[CheckResul
         floor=rules.retention_floor if has_retention else None,
         not_delivered=info.not_delivered or reasons.failed_check(checks),
         no_test=no_test,
+        is_paired=source.has_orders,
     )
 
 
@@ -203,7 +206,11 @@ def _find_copies(branches: Sequence[BranchId], source: Source) -> dict[BranchId,
 
 
 def _judge(arm: str, at_the_end: Comparison, source: Source, rules: Rules) -> Verdict:
-    """Returns the verdict on one arm."""
+    """Returns the verdict on one arm.
+
+    The outcome and p go by `counted`: the branches as they stood when the arm was decided.
+    Estimates go by `whole`: all that they showed by the end. Neither counts a copy of a run.
+    """
     comparison = at_the_end
     if rules.stops_when_decided:
         then = _compare(arm, _when_last_seen(arm, source, rules), rules, checks=())
@@ -269,8 +276,8 @@ def _is_decided(arm: str, source: Source, rules: Rules) -> bool:
     # The manipulation check is settled once one branch has left treatment.
     if not any(c.diverged or rules.treatment_end(c) is not None for c in then.curves.values()):
         return False
-    if source.start == State.UNKNOWN:  # unfinished controls cannot show that it was not stuck
-        then = dataclasses.replace(then, start=State.ON_PLATEAU)
+    if source.start == RunState.UNKNOWN:  # unfinished controls cannot show that it was not stuck
+        then = dataclasses.replace(then, start=RunState.ON_PLATEAU)
     return decide(_compare(arm, then, rules, _check(arm, then))) is not None
 
 

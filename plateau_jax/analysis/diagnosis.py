@@ -10,7 +10,7 @@ from plateau_jax.analysis import halves
 from plateau_jax.analysis.curves import Curve
 from plateau_jax.analysis.halves import Half, Reading, RunReads, Trace
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.results import Account, State, Status, optional
+from plateau_jax.analysis.results import Account, RunState, Status, optional
 from plateau_jax.analysis.rules import ReadRule
 from plateau_jax.analysis.states import Context, classify
 from plateau_jax.analysis.takeoff import status_of
@@ -19,7 +19,7 @@ _MOST_EVALUATIONS = 200  # of a log that are classified
 _LAST_STRETCH = 1 / 6  # of the usual wait: the post's 2,000 updates before takeoff
 _TOO_EARLY = "it is too early to tell"
 # A diagnosis gives no advice on these, so it reports them alike, each with its own reason.
-_REPORTED_AS_OTHER = (State.RISING, State.MEMORISING, State.DIVERGED)
+_REPORTED_AS_OTHER = (RunState.RISING, RunState.MEMORISING, RunState.DIVERGED)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class RunDiagnosis:
     seed: int | None
     order: int | None = optional()
     update: int
-    state: State
+    state: RunState
     reason: str
     loss_flat_from: int | None
     plateau_start: int | None
@@ -147,13 +147,13 @@ def diagnose_curve(
         seed=seed,
         order=order,
         update=int(curve.updates[-1]),
-        state=State.OTHER if state in _REPORTED_AS_OTHER else state,
+        state=RunState.OTHER if state in _REPORTED_AS_OTHER else state,
         reason=reason,
         loss_flat_from=loss_flat_from,
         plateau_start=plateau_start,
         takeoff=context.takeoff,
         second_level_from=second_level and second_level[0],
-        memorising=state == State.MEMORISING,
+        memorising=state == RunState.MEMORISING,
         status=status_of(curve, context.takeoff),
         accuracy=accuracy,
         standard_error=None if accuracy is None else plateau.standard_error(min(accuracy, 1)),
@@ -165,12 +165,12 @@ def stuck_stretch(run: RunDiagnosis, curve: Curve) -> tuple[int, int]:
     end = run.update
     if run.order is not None:  # a branch is read only at its two ends
         return 0, end
-    if run.state == State.SECOND_LEVEL:
+    if run.state == RunState.SECOND_LEVEL:
         return run.second_level_from or 0, end
     if run.loss_flat_from is None and np.isfinite(curve["loss"]).any():
         return end, end
     start = max(run.loss_flat_from or 0, run.plateau_start or 0)
-    if run.state == State.ON_PLATEAU:
+    if run.state == RunState.ON_PLATEAU:
         return start, end
     # Both halves rise as a run leaves the plateau, so only its first half tells them apart.
     return start, (start + (run.takeoff or end)) // 2
@@ -198,7 +198,7 @@ def with_reads(
             traces[each], rule, run.plateau_start, run.takeoff, _LAST_STRETCH * usual_wait
         )
     half, reason = halves.slow_half(traces[kind], rule)
-    if run.state == State.BEFORE_PLATEAU:
+    if run.state == RunState.BEFORE_PLATEAU:
         half, reason = Half.UNCLEAR, _TOO_EARLY
     return dataclasses.replace(
         run,
@@ -216,7 +216,7 @@ def with_logged_reads(run: RunDiagnosis, curve: Curve, rule: ReadRule) -> RunDia
     if not is_read.any():
         reason = "the log has no columns forced_lead and preference"
         return dataclasses.replace(run, slow_half_reason=reason)
-    if run.state == State.BEFORE_PLATEAU:
+    if run.state == RunState.BEFORE_PLATEAU:
         return dataclasses.replace(run, slow_half_reason=_TOO_EARLY)
     ends = stuck_stretch(run, curve)
     copy = np.interp(ends, curve.updates[is_read], curve["forced_lead"][is_read])

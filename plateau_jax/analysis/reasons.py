@@ -9,16 +9,16 @@ from plateau_jax.analysis.results import (
     Cause,
     CheckResult,
     Gain,
+    RunState,
     Side,
-    State,
     Status,
 )
 from plateau_jax.analysis.rules import BRANCHES_PER_MISS, FEWEST_BRANCHES
 from plateau_jax.analysis.verdict import Comparison, count_stuck, median_wait
 
 OFF_PLATEAU = {
-    State.BEFORE_PLATEAU: "the checkpoint had not reached the plateau; branch from a later one",
-    State.RISING: "the checkpoint was already leaving the plateau; branch from an earlier one",
+    RunState.BEFORE_PLATEAU: "the checkpoint had not reached the plateau; branch from a later one",
+    RunState.RISING: "the checkpoint was already leaving the plateau; branch from an earlier one",
 }
 UNPROVEN = (
     "Nothing in the logs speaks against one stuck checkpoint, or a fix that was on at its dose. "

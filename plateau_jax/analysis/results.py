@@ -24,7 +24,7 @@ class Word(enum.StrEnum):
     __repr__ = str.__repr__
 
 
-class State(Word):
+class RunState(Word):
     """Where a run stands. `docs/glossary.md` explains each."""
 
     BEFORE_PLATEAU = enum.auto()
@@ -96,8 +96,9 @@ class BranchResult:
         copy_of: The order that it merely repeats. It then counts for nothing.
         still_in_wait: How many updates before `waited` moved no weight, as at a rate of 0.
         still_in_retention: The same, in the retention check.
-        not_delivered: How its arm's lever failed to act, so that a table of branches has it.
-        no_test: Why its arm's branches make no test, for the same purpose.
+        not_delivered: How its arm's lever failed to act. It is set only in `run.branches`, so that
+            a table of those can be judged again.
+        no_test: Why its arm's branches make no test. It too is set only there.
         run: In a pool, the folder that it came from.
     """
 
@@ -271,7 +272,7 @@ class Borrowed:
     """
 
     update: int
-    state: State
+    state: RunState
     reason: str
 
 
@@ -292,7 +293,7 @@ class BranchPoint:
     run: str
     seed: int | None
     update: int
-    state: State
+    state: RunState
     reason: str
     checksum: str
     borrowed: Sequence[Borrowed] = ()
@@ -378,7 +379,7 @@ class Setup:
         metric: For logs: the column that was read as the accuracy.
         read: For logs: how they were read.
         title: In a pool: the title of the test's first run.
-        takeoff_kind: In a pool: the kind of question that decides takeoff.
+        takeoff_kind: The kind of question that decides takeoff, if the task has several.
         duplicates: In a pool: the branches that were left out.
     """
 

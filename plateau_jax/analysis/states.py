@@ -12,7 +12,7 @@ import numpy as np
 
 from plateau_jax.analysis.curves import TRAIN_LOSS, Curve, Record, updates_stood_still
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.results import State
+from plateau_jax.analysis.results import RunState
 from plateau_jax.analysis.rules import Metric, PlateauRule, Rules
 from plateau_jax.analysis.takeoff import find_takeoff
 
@@ -25,7 +25,7 @@ _CLEAR_RISE = 0.25  # of the way
 class Standing(NamedTuple):
     """Where a run stands, and the figures that say so."""
 
-    state: State
+    state: RunState
     reason: str
 
 
@@ -45,7 +45,7 @@ class Context:
     metric: Metric
     takeoff: int | None
     checkpoint: int | None = None
-    began: State | None = None
+    began: RunState | None = None
     expected_by: float = math.inf
     is_log: bool = False
 
@@ -68,7 +68,7 @@ def classify_checkpoint(curve: Curve, plateau: Plateau, update: int) -> Standing
     takeoff = find_takeoff(curve, plateau.metric, plateau.hold, by=update)
     state, reason = classify(curve, plateau, Context(plateau.metric, takeoff, checkpoint=update))
     # A run whose loss has gone wrong has not reached the plateau either.
-    return Standing(State.BEFORE_PLATEAU if state == State.OTHER else state, reason)
+    return Standing(RunState.BEFORE_PLATEAU if state == RunState.OTHER else state, reason)
 
 
 def choose_checkpoint(
@@ -85,7 +85,7 @@ def choose_checkpoint(
         return update > preferred, abs(update - preferred), seed
 
     for seed, update in sorted(saved, key=rank):
-        if classify_checkpoint(curves[seed], plateau, update).state == State.ON_PLATEAU:
+        if classify_checkpoint(curves[seed], plateau, update).state == RunState.ON_PLATEAU:
             return seed, update
     return None
 
@@ -97,45 +97,47 @@ def _past_the_plateau(curve: Curve, plateau: Plateau, context: Context) -> Stand
     takeoff, threshold = context.takeoff, context.metric.threshold
     is_low = accuracy <= threshold
     if curve.diverged:
-        return Standing(State.DIVERGED, f"it diverged by update {end:,}")
+        return Standing(RunState.DIVERGED, f"it diverged by update {end:,}")
     if takeoff is not None and context.checkpoint is not None:  # whatever came of it since
-        return Standing(State.TOOK_OFF, f"it took off at update {takeoff:,}")
+        return Standing(RunState.TOOK_OFF, f"it took off at update {takeoff:,}")
     if takeoff is not None and is_low:
-        return Standing(State.OTHER, f"it took off at update {takeoff:,} and fell back: {now}")
+        return Standing(RunState.OTHER, f"it took off at update {takeoff:,} and fell back: {now}")
     if is_low and plateau.is_memorising(curve):
         return Standing(
-            State.MEMORISING,
+            RunState.MEMORISING,
             f"it is memorising its rows: the training loss has fallen to "
             f"{curve[TRAIN_LOSS][-1]:.2f}, while the evaluation loss is {curve['loss'][-1]:.2f} "
             f"and accuracy {accuracy:.3f}",
         )
     second = plateau.find_second_level(curve) if context.checkpoint is None else None
     if second and second[1] == end:
-        return Standing(State.SECOND_LEVEL, f"{now}, and has not moved since update {second[0]:,}")
+        return Standing(
+            RunState.SECOND_LEVEL, f"{now}, and has not moved since update {second[0]:,}"
+        )
     if takeoff is not None:
         reason = f"it passed {threshold:.3f} at update {takeoff:,}, and {now}"
-        return Standing(State.TOOK_OFF, reason)
+        return Standing(RunState.TOOK_OFF, reason)
     if accuracy > threshold:
         reason = f"{now}, above {threshold:.3f}, though no takeoff was confirmed"
-        return Standing(State.TOOK_OFF, reason)
+        return Standing(RunState.TOOK_OFF, reason)
     if accuracy > plateau.ceiling and end >= plateau.ordinary_from:
         stuck = "being stuck" if plateau.is_fitted else "copying"
         more = f"more than {stuck} explains ({plateau.ceiling:.3f})"
-        return Standing(State.RISING, f"{now}, {more}: it may be leaving the plateau")
+        return Standing(RunState.RISING, f"{now}, {more}: it may be leaving the plateau")
     return None
 
 
-def _by_its_start(curve: Curve, plateau: Plateau, began: State) -> Standing:
+def _by_its_start(curve: Curve, plateau: Plateau, began: RunState) -> Standing:
     """Classifies a branch. Its loss has no fall to show, so it stays where its checkpoint was."""
     loss = curve["loss"]
     if loss[-1] > (1 + plateau.rule.least_fall) * loss[0]:
-        return Standing(State.OTHER, f"its loss rose from {loss[0]:.3g} to {loss[-1]:.3g}")
-    if began == State.BEFORE_PLATEAU:
+        return Standing(RunState.OTHER, f"its loss rose from {loss[0]:.3g} to {loss[-1]:.3g}")
+    if began == RunState.BEFORE_PLATEAU:
         return Standing(began, "its branch point had not reached the plateau")
     unmet = _describe_unmet(curve.records[-1], plateau)
     if unmet:
-        return Standing(State.OTHER, unmet)
-    return Standing(State.ON_PLATEAU, plateau.describe_accuracy(curve["accuracy"][-1]))
+        return Standing(RunState.OTHER, unmet)
+    return Standing(RunState.ON_PLATEAU, plateau.describe_accuracy(curve["accuracy"][-1]))
 
 
 def _loss_tells(curve: Curve, plateau: Plateau) -> bool:
@@ -148,11 +150,11 @@ def _by_accuracy(curve: Curve, plateau: Plateau) -> Standing:
     latest = curve["accuracy"][-plateau.rule.window :]
     now = f"accuracy is {latest[-1]:.3f}"
     if len(latest) < plateau.rule.window:
-        return Standing(State.BEFORE_PLATEAU, f"{now}, and the log is too short to say more")
+        return Standing(RunState.BEFORE_PLATEAU, f"{now}, and the log is too short to say more")
     if np.median(latest) >= plateau.floor:
-        return Standing(State.ON_PLATEAU, plateau.describe_accuracy(latest[-1]))
+        return Standing(RunState.ON_PLATEAU, plateau.describe_accuracy(latest[-1]))
     return Standing(
-        State.BEFORE_PLATEAU,
+        RunState.BEFORE_PLATEAU,
         f"{now}, under the level of {plateau.levels.copy:.3f}, and the log shows no loss that "
         "fell and went flat",
     )
@@ -172,7 +174,7 @@ def _bad_loss(curve: Curve, plateau: Plateau, context: Context) -> Standing | No
         reason = f"its loss is {last:.3g}, hardly under its first {first:.3g}"
     else:
         return None
-    return Standing(State.OTHER, reason)
+    return Standing(RunState.OTHER, reason)
 
 
 def _by_flat_loss(whole: Curve, so_far: Curve, plateau: Plateau, context: Context) -> Standing:
@@ -180,10 +182,10 @@ def _by_flat_loss(whole: Curve, so_far: Curve, plateau: Plateau, context: Contex
     record = so_far.records[-1]
     if record["update"] < plateau.ordinary_from:
         reason = f"its curriculum runs until update {plateau.ordinary_from:,}"
-        return Standing(State.BEFORE_PLATEAU, reason)
+        return Standing(RunState.BEFORE_PLATEAU, reason)
     unmet = _describe_unmet(record, plateau)
     if unmet:
-        return Standing(State.BEFORE_PLATEAU, unmet)
+        return Standing(RunState.BEFORE_PLATEAU, unmet)
 
     # Later evaluations may show that a checkpoint lies at the start of a flat stretch.
     is_flat = plateau.is_flat(whole)[: len(so_far)]
@@ -192,16 +194,16 @@ def _by_flat_loss(whole: Curve, so_far: Curve, plateau: Plateau, context: Contex
         since = so_far.records[np.flatnonzero(~is_flat)[-1] + 1]
         loss = f"update {since['update']:,} ({since['loss']:.2f}, now {record['loss']:.2f})"
         met = "".join(f", and {_reading(record, metric)}" for metric in plateau.prerequisites)
-        return Standing(State.ON_PLATEAU, f"its loss levelled off at {loss}, {level}{met}")
+        return Standing(RunState.ON_PLATEAU, f"its loss levelled off at {loss}, {level}{met}")
     if context.checkpoint is not None or not is_flat.any():
         reason = f"its loss ({record['loss']:.2f}) has not fallen and gone flat"
-        return Standing(State.BEFORE_PLATEAU, reason)
+        return Standing(RunState.BEFORE_PLATEAU, reason)
 
     # One stray evaluation does not end a run's plateau, though we would not branch from it.
     went_flat = f"its loss went flat at update {so_far.updates[is_flat][0]:,}"
     if is_flat[-plateau.rule.window :].any():
-        return Standing(State.ON_PLATEAU, f"{went_flat}, and {level}")
-    return Standing(State.OTHER, f"{went_flat}, and is moving again")
+        return Standing(RunState.ON_PLATEAU, f"{went_flat}, and {level}")
+    return Standing(RunState.OTHER, f"{went_flat}, and is moving again")
 
 
 def _describe_unmet(record: Record, plateau: Plateau) -> str | None:
@@ -213,10 +215,10 @@ def _reading(record: Record, metric: str) -> str:
     return f"{metric.replace('_', ' ')} is {record[metric] or 0:.3f}"
 
 
-def trusted_state(state: State, *, level_is_fitted: bool) -> State:
+def trusted_state(state: RunState, *, level_is_fitted: bool) -> RunState:
     """Returns UNKNOWN where a checkpoint's curve cannot tell a plateau from a slow, steady rise."""
-    if state == State.MEMORISING or (state == State.ON_PLATEAU and level_is_fitted):
-        return State.UNKNOWN
+    if state == RunState.MEMORISING or (state == RunState.ON_PLATEAU and level_is_fitted):
+        return RunState.UNKNOWN
     return state
 
 

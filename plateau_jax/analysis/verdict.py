@@ -54,6 +54,7 @@ class Comparison:
         floor: The accuracy that treated branches must end at. None with no retention check.
         not_delivered: How the arm's manipulation check failed, if it did.
         no_test: Why the branches make no test, if they make none.
+        is_paired: Whether branches of one order saw the same data. A table may name no orders.
     """
 
     treated: Side
@@ -62,6 +63,7 @@ class Comparison:
     floor: float | None
     not_delivered: str | None = None
     no_test: str | None = None
+    is_paired: bool = True
 
     def counted(self) -> "Comparison":
         """Returns it with each run counted once, and no control waiting while it stood still."""
@@ -196,9 +198,8 @@ def _why_not_sooner(comparison: Comparison) -> Cause:
         has_doubt = any(branch.doubt for branch in (*treated, *control))
         return Cause.UNEVEN_RUNS if has_doubt else Cause.SHORT_RUNS
     by_order = {branch.order: branch.time for branch in control}
-    if all(branch.soonest > by_order.get(branch.order, math.inf) for branch in treated):
-        return Cause.LATER
-    return Cause.NOT_SOONER
+    is_later = all(branch.soonest > by_order.get(branch.order, math.inf) for branch in treated)
+    return Cause.LATER if is_later and comparison.is_paired else Cause.NOT_SOONER
 
 
 def _judge_retention(comparison: Comparison) -> Cause:
@@ -254,6 +255,9 @@ def median_wait(side: Side, wait: Callable[[BranchResult], float] = _waited) -> 
 
 def measure_gain(treated: Side, control: Side) -> Gain:
     """Returns bounds on how much less the arm waited than the control."""
+    unknown = Bounds(None, None)
+    if any(branch.status == Status.DIVERGED for branch in (*treated, *control)):
+        return Gain(unknown, unknown, unknown, unknown)  # such a branch was not waiting
 
     def compare(wait: Callable[[BranchResult], float]) -> tuple[Bounds, Bounds]:
         arm_least, arm_most = median_wait(treated, wait)
@@ -264,7 +268,7 @@ def measure_gain(treated: Side, control: Side) -> Gain:
         return difference, _bounds(low_ratio, high_ratio)
 
     if any(branch.tokens is None for branch in (*treated, *control)):
-        return Gain(*compare(_waited), Bounds(None, None), Bounds(None, None))
+        return Gain(*compare(_waited), unknown, unknown)
     return Gain(*compare(_waited), *compare(lambda branch: branch.tokens or 0))
 
 

@@ -9,7 +9,7 @@ from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.diagnosis import DiagnosisResult, NextStep, RunDiagnosis
 from plateau_jax.analysis.halves import Half
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.results import Result, State
+from plateau_jax.analysis.results import Result, RunState
 from plateau_jax.commands import flags, jobs
 from plateau_jax.commands.arms import read_arms, resolve_arms
 from plateau_jax.commands.start import Catalogue, Start
@@ -74,14 +74,14 @@ def _remarks(result: DiagnosisResult) -> list[str]:
     runs = result.diagnoses
     remarks = []
     shares = [
-        run.candidate_share or 0 for run in runs if run.state == State.ON_PLATEAU and run.reads
+        run.candidate_share or 0 for run in runs if run.state == RunState.ON_PLATEAU and run.reads
     ]
     if result.guess_share is not None and shares and min(shares) < (1 + result.guess_share) / 2:
         remarks.append(
             "Where few predictions come from the row, the model guesses and does not yet copy. "
             "That is the plateau's early stretch, or a collapse. If it lasts, lower the rate."
         )
-    if any(run.state == State.SECOND_LEVEL for run in runs):
+    if any(run.state == RunState.SECOND_LEVEL for run in runs):
         remarks.append(
             "A second level near the one-word or partial-match level may be a match on part of "
             "the description. The post saw one near 0.77, and has no fix for it."
@@ -129,7 +129,7 @@ def _tests(
     were_flat = [
         seed for seed in controls if seed.loss_flat_from is not None and not seed.memorising
     ]
-    stuck = [seed for seed in were_flat if seed.state == State.ON_PLATEAU] or were_flat
+    stuck = [seed for seed in were_flat if seed.state == RunState.ON_PLATEAU] or were_flat
     found = {seed.slow_half for seed in stuck}
     tests = []
     for half in [half for half in Half if half in found - {Half.UNCLEAR}] or [Half.UNCLEAR]:
@@ -178,7 +178,7 @@ def _more_training(
     run: RunFolder, experiment: Experiment, diagnoses: Sequence[RunDiagnosis]
 ) -> list[NextStep]:
     """Proposes how to bring the seeds that are not yet on the plateau to it."""
-    early = {(d.arm, d.seed): d for d in diagnoses if d.state == State.BEFORE_PLATEAU}
+    early = {(d.arm, d.seed): d for d in diagnoses if d.state == RunState.BEFORE_PLATEAU}
     words = flags.for_training(experiment)
     if not (early and words):
         return []

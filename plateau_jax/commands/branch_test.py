@@ -9,7 +9,7 @@ from typing import Any
 from plateau_jax import devices, keys
 from plateau_jax.analysis.conclude import Source, conclude, next_legs
 from plateau_jax.analysis.curves import BranchId, Curve, join_curves
-from plateau_jax.analysis.results import ArmInfo, Borrowed, BranchPoint, Setup, State, Timing
+from plateau_jax.analysis.results import ArmInfo, Borrowed, BranchPoint, RunState, Setup, Timing
 from plateau_jax.analysis.rules import Metric, Rules
 from plateau_jax.analysis.states import trusted_state
 from plateau_jax.commands import experiments, flags, jobs
@@ -33,11 +33,11 @@ from plateau_jax.store.provenance import software
 from plateau_jax.store.run_folder import PathLike, RunFolder, differences, without_home
 
 _START_NOTES = {
-    State.BEFORE_PLATEAU: (
+    RunState.BEFORE_PLATEAU: (
         "Smoke test: the checkpoint had not reached the plateau, so this is no test of a fix."
     ),
-    State.MEMORISING: "The checkpoint was memorising its rows, so takeoff here is generalising.",
-    State.UNKNOWN: "The checkpoint came with no curve, so the controls show whether it was stuck.",
+    RunState.MEMORISING: "The checkpoint was memorising its rows, so takeoff here is generalising.",
+    RunState.UNKNOWN: "The checkpoint came with no curve, so the controls show whether it was stuck.",
 }
 
 
@@ -173,7 +173,7 @@ def _preview(spec: Spec) -> Preview:
     spec.folder.check(spec.job)
     jobs.announce(jobs.title(experiment))
     params, optimizer = devices.run_once(lambda: experiment.init(keys.root("weights")))
-    job = _Test(spec, BranchPoint("", None, 0, State.ON_PLATEAU, "", "")).job()
+    job = _Test(spec, BranchPoint("", None, 0, RunState.ON_PLATEAU, "", "")).job()
     state = job.program.shared_state(params, optimizer, dict.fromkeys(spec.borrowed, params))
     baseline = experiment.baseline
     trained = f"seeds {list(baseline.seeds)} to update {baseline.branch_at:,}"
@@ -300,7 +300,7 @@ class _Test:
         notes = []
         for later in self._origin.borrowed:
             is_used = any(lever.borrows == later.update for lever in arm.levers)
-            if is_used and later.state not in (State.BEFORE_PLATEAU, State.ON_PLATEAU):
+            if is_used and later.state not in (RunState.BEFORE_PLATEAU, RunState.ON_PLATEAU):
                 notes.append(
                     f"The weights borrowed from update {later.update:,} had left the plateau: "
                     f"{later.reason}."

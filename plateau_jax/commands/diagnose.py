@@ -14,7 +14,7 @@ from plateau_jax import config
 from plateau_jax.analysis.curves import TRAIN_LOSS, TRAINING, Curve
 from plateau_jax.analysis.diagnosis import DiagnosisResult, diagnose_curve, with_logged_reads
 from plateau_jax.analysis.plateau import Levels, Plateau
-from plateau_jax.analysis.results import State
+from plateau_jax.analysis.results import RunState
 from plateau_jax.analysis.rules import DiagnosisRules, Evaluation
 from plateau_jax.analysis.states import Context
 from plateau_jax.analysis.takeoff import find_takeoff
@@ -155,7 +155,7 @@ def _diagnose_logs(
         diagnosis = diagnose_curve(curve, plateau, context, arm=curve.arm, seed=curve.number)
         diagnoses.append(with_logged_reads(diagnosis, curve, rules.reads))
 
-    is_stuck = any(diagnosis.state == State.ON_PLATEAU for diagnosis in diagnoses)
+    is_stuck = any(diagnosis.state == RunState.ON_PLATEAU for diagnosis in diagnoses)
     has_both_losses = all(np.isfinite(curve[TRAIN_LOSS]).any() for curve in curves)
     result = DiagnosisResult(
         metric=column,

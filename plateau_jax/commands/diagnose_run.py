@@ -22,7 +22,7 @@ from plateau_jax.analysis.diagnosis import (
 )
 from plateau_jax.analysis.halves import Reading
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.results import Result, State
+from plateau_jax.analysis.results import Result, RunState
 from plateau_jax.analysis.rules import DiagnosisRules, EarlyCheck, Metric, has_missed
 from plateau_jax.analysis.states import Context
 from plateau_jax.analysis.takeoff import find_takeoff
@@ -295,7 +295,7 @@ def _map_attention(
 ) -> dict[str, Any] | None:
     """Returns `attention.json`: one subject's last checkpoint, on one row. A stuck one is best."""
     readable = [subject for subject in subjects if subject.weights]
-    subject = min(readable, key=lambda each: each.diagnosis.state != State.ON_PLATEAU)
+    subject = min(readable, key=lambda each: each.diagnosis.state != RunState.ON_PLATEAU)
     update, place = list(subject.weights.items())[-1]
     tokens, sources = quiz.example(kind)
     if len(tokens) > _MOST_TOKENS_MAPPED:

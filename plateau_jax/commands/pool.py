@@ -17,8 +17,8 @@ from plateau_jax.analysis.results import (
     PoolInput,
     PoolResult,
     Result,
+    RunState,
     Setup,
-    State,
     Timing,
 )
 from plateau_jax.analysis.rules import MOST_ORDERS, Branching, Evaluation, Metric, Rules
@@ -292,14 +292,14 @@ def _shared_info(arm: str, parts: Sequence[_Part]) -> ArmInfo:
     return dataclasses.replace(first, notes=notes)
 
 
-def _least_certain_start(parts: Sequence[_Part]) -> State:
+def _least_certain_start(parts: Sequence[_Part]) -> RunState:
     """Returns the checkpoint's state. Runs of different lengths may have read it differently."""
     is_fitted = parts[0].result.level_is_fitted
     states = [trusted_state(part.start.state, level_is_fitted=is_fitted) for part in parts]
     off_plateau = [state for state in states if state in reasons.OFF_PLATEAU]
     if off_plateau:
         return off_plateau[0]
-    return State.UNKNOWN if State.UNKNOWN in states else states[0]
+    return RunState.UNKNOWN if RunState.UNKNOWN in states else states[0]
 
 
 def _total_timing(timings: Sequence[Timing]) -> Timing:

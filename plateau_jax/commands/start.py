@@ -14,7 +14,7 @@ import numpy as np
 from plateau_jax import devices
 from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.results import State
+from plateau_jax.analysis.results import RunState
 from plateau_jax.analysis.states import choose_checkpoint, classify_checkpoint
 from plateau_jax.commands import experiments
 from plateau_jax.commands.foreign_checkpoint import read_foreign
@@ -25,7 +25,7 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.store.run_folder import PathLike, RunFolder
 from plateau_jax.tasks.base import Finite
 
-_PAST_THE_PLATEAU = (State.TOOK_OFF, State.DIVERGED)
+_PAST_THE_PLATEAU = (RunState.TOOK_OFF, RunState.DIVERGED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Start:
     run: pathlib.Path
     seed: int | None
     update: int
-    state: State
+    state: RunState
     reason: str
     has_optimizer: bool = dataclasses.field(default=True, repr=False)
     # Set if the run was made in this process, since its folder may not be able to rebuild it.
@@ -234,7 +234,7 @@ def open_foreign_start(given: Any, experiment: Experiment) -> tuple[Start, Exper
         run=found.run,
         seed=None,
         update=found.update,
-        state=State.UNKNOWN,
+        state=RunState.UNKNOWN,
         reason=reason,
         has_optimizer=found.has_optimizer,
         _restored=found.arrays,
@@ -260,6 +260,6 @@ def later_start(start: Start, update: int) -> Start:
         raise UsageError(
             f"{error} An arm borrows that one: give it another at=, or train with {cap}."
         ) from None
-    if later.state == State.DIVERGED:
+    if later.state == RunState.DIVERGED:
         raise UsageError(f"Cannot borrow weights from {later}: {later.reason}.")
     return later

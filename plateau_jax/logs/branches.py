@@ -149,6 +149,7 @@ def _from_takeoffs(logs: Logs, options: LogOptions, control: str) -> tuple[Sourc
         table={BranchId(ending.arm, ending.order): ending for ending in endings},
         setup=setup,
         remedies=_REMEDIES._replace(retention="add a column `final`, and pass --retention_floor"),
+        has_orders=all("order" in piece.run.labels for piece in logs.pieces),
     )
     return source, Rules(Metric(options.copy_level), retention=None if has_finals else 0)
 

@@ -195,3 +195,7 @@ def test_useless_arms_pass_no_more_often_than_p_says(orders, every, cap):
     assert 0 < one <= bar and family <= bar < uncorrected
     if (orders, every) == (3, 1):
         assert uncorrected == pytest.approx(0.2, abs=0.04)
+
+
+def test_a_branch_that_diverged_leaves_the_gain_unknown():
+    assert set(vars(judge([1000, DIVERGED, 1200], LATE).gain).values()) == {(None, None)}

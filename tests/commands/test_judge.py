@@ -156,3 +156,11 @@ def test_logged_reads_name_the_slow_half_and_a_logged_gap_shows_memorising():
     gap = stuck.assign(val_loss=2.3, train_loss=2.3 * np.exp(-stuck.step / 1000))
     (diagnosis,) = pj.diagnose(gap, copy_level=0.1).diagnoses
     assert diagnosis["state"] == "other" and "memoris" in diagnosis["reason"]
+
+
+def test_rows_with_no_orders_are_not_paired():
+    table = pd.DataFrame(
+        {"arm": ["control"] * 3 + ["fix"] * 3, "takeoff": [10, 20, 30, 11, 21, 31]}
+    )
+    assert pj.judge(table).verdicts[0].cause == "not_sooner"
+    assert pj.judge(table.assign(order=[1, 2, 3] * 2)).verdicts[0].cause == "later"
