@@ -42,7 +42,7 @@ _LEAST_ATTENTION = 1e-9  # keeps the log finite for a head that is certain
 class Questions(NamedTuple):
     """Questions whose rows have one length. Every mask is false after the position `at`."""
 
-    tokens: np.ndarray  # NxL; each question has its own copy of its row
+    tokens: np.ndarray  # NxL; each question has its own copy of its row, as the model sees it
     at: np.ndarray  # N; the position whose logits are the answer
     is_source: np.ndarray  # NxL; where the answer was shown
     is_wrong: np.ndarray  # NxL; where one other value was shown
@@ -148,7 +148,7 @@ def _find_questions(
     is_other_NxL = is_distinct_NxL & (tokens_NxL != tokens_NxL[each, answer_N, None])
     wrong_N = np.argmax(is_other_NxL * (1 + random.random(is_other_NxL.shape)), axis=1)
     questions = Questions(
-        tokens=tokens_NxL,
+        tokens=np.asarray(rows.model_input[row_N]),
         at=(answer_N - 1).astype(np.int32),
         is_source=is_shown_NxL & (referent_NxL == referent_NxL[each, answer_N, None]),
         is_wrong=is_shown_NxL & (referent_NxL == referent_NxL[each, wrong_N, None]),

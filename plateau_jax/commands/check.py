@@ -42,7 +42,7 @@ def check(experiment: Experiment | Task | PathLike, arms: Arms = ()) -> Summary:
         UsageError: For the first thing that would stop a run, with its fix.
     """
     if isinstance(experiment, Task):
-        small = presets.preset("zoology_mqar")
+        small = presets.FOR_ANY_ROWS
         experiment = dataclasses.replace(small, task=experiment, batch_size=4, preset=None)
     experiment = experiments.open_experiment(experiment)
     validation.check_experiment(experiment)

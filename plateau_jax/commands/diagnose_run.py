@@ -115,6 +115,8 @@ def _open(run: Any) -> tuple[RunFolder, dict[str, Any], Experiment | None]:
 def _find_experiment(
     run: RunFolder, given: Experiment | PathLike | None, own: Experiment | None
 ) -> Experiment | None:
+    if presets.has_retired_task(run.path):
+        return None
     if given is not None:
         return experiments.as_trained(experiments.open_experiment(given), run.path)
     task = run.require_config()["source"]["task"]
@@ -252,6 +254,8 @@ def _obstacle(
     """Says why no weights can be read, so that the curves have to do."""
     if plateau.is_fitted:
         return "the reads need a task that gives roles, in a third array, `referent`"
+    if presets.has_retired_task(run.path):
+        return f"the reads need the run's rows, and it was trained on {presets.RETIRED_TASK}"
     if experiment is None:
         return f"the reads need the run's own code or rows: {experiments.how_to_supply(run.path)}"
     if not experiment.tapped_layers:

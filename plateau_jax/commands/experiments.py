@@ -102,6 +102,7 @@ def rebuild(run: PathLike, task: str | None = None) -> Experiment:
         run: The run's folder.
         task: Where its `.npz` file of rows is now, if it has moved.
     """
+    presets.refuse_retired_task(run)
     stored = RunFolder(run).require_config()
     stored_task = stored["source"]["task"]
     if not stored_task:
@@ -160,6 +161,7 @@ def with_variables(experiment: Experiment, arrays: checkpoints.Arrays) -> Experi
 
 def require_fit(run: PathLike, experiment: Experiment) -> None:
     """Refuses another task or model than the run's, on which alone it is known to be stuck."""
+    presets.refuse_retired_task(run)
     stored = RunFolder(run).require_config()
     changes = differences(_task_and_model(stored["job"]), _task_and_model(experiment.identity()))
     if not changes and not probing.is_same(stored["source"]["model_probe"], experiment.model_probe):

@@ -284,6 +284,7 @@ def find_folder(
     if out is None and not folder.path.exists():
         siblings = pathlib.Path("runs").glob(f"{safe_name(name)}-*")
         candidates = [RunFolder(path) for path in sorted(siblings)]
+    presets.mind_retired_folders(experiment, candidates, is_named=out is not None)
     for candidate in candidates:
         stored = _config_if_only_hashes_differ(candidate, job)
         if stored is None:

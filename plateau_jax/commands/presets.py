@@ -1,25 +1,26 @@
 """The built-in experiments. `docs/presets.md` has what each costs and what its baselines do."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plateau_jax import config
 from plateau_jax.analysis.rules import Baseline, Branching, Evaluation
-from plateau_jax.errors import unknown
+from plateau_jax.errors import UsageError, spell_argument, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.models.transformer import Transformer
 from plateau_jax.optimizers import AdamW
-from plateau_jax.store.run_folder import PathLike
+from plateau_jax.report.progress import say
+from plateau_jax.store.run_folder import PathLike, RunFolder
 from plateau_jax.tasks.base import Finite, Task
 from plateau_jax.tasks.graded import Graded
-from plateau_jax.tasks.mqar import Mqar, zoology_mqar
+from plateau_jax.tasks.mqar import Mqar, ZoologyMqar
 
 _SMALL_MODEL = Transformer(layers=2, width=32, heads=2, mlp_ratio=0)
 
-# For a fixed set of rows: Zoology's MQAR, or a user's file.
-_FOR_ANY_ROWS = Experiment(
-    zoology_mqar(),
+# For a user's file of rows, or their bare task. Either one replaces the task here.
+FOR_ANY_ROWS = Experiment(
+    ZoologyMqar(),
     Transformer(layers=2, width=64, heads=2, mlp_ratio=2),
     AdamW(1e-3),
     batch_size=32,
@@ -79,12 +80,13 @@ _PRESETS = {
             test=Branching(cap=20_000, retention=5000, usual_wait=12_000),
         ),
     },
-    "zoology_mqar": {"small": _FOR_ANY_ROWS},
+    "zoology_mqar": {"small": FOR_ANY_ROWS},
 }
 TASKS = tuple(_PRESETS)
 POSTS_TASKS = ("mqar", "graded")
+RETIRED_TASK = "an earlier zoology_mqar, which showed the model its answers and has been replaced"
 _NPZ = "FILE.npz"  # stands for any file of rows, which replaces the preset's task
-_SIZES = _PRESETS | {_NPZ: {"small": _FOR_ANY_ROWS, "paper": _PRESETS["mqar"]["paper"]}}
+_SIZES = _PRESETS | {_NPZ: {"small": FOR_ANY_ROWS, "paper": _PRESETS["mqar"]["paper"]}}
 
 
 def preset(
@@ -143,8 +145,7 @@ def task_flag(experiment: Experiment) -> str | None:
         return None
     if isinstance(task, Finite):
         return str(task.file) if task.file else None
-    is_built_in = type(task) in (Mqar, Graded) or task is _FOR_ANY_ROWS.task
-    return task.name if is_built_in else None
+    return task.name if type(task) in (Mqar, Graded, ZoologyMqar) else None
 
 
 def rebuild(flag: str, description: Mapping[str, Any]) -> Experiment:
@@ -152,6 +153,43 @@ def rebuild(flag: str, description: Mapping[str, Any]) -> Experiment:
     base = preset(flag, description["preset"] or "small")
     paths = config.settable(config.flatten(base))
     return base.override({path: description[path] for path in paths if path in description})
+
+
+def has_retired_task(run: PathLike) -> bool:
+    """Says whether a run was trained on the earlier `zoology_mqar`, which showed its answers."""
+    try:
+        stored = RunFolder(run).require_config()
+    except UsageError:  # it is no run, or is damaged, which whoever opens it will report
+        return False
+    job = stored["job"]
+    # That task was a sampler, known by a hash of its rows. The present one has settings instead.
+    if job.get("task") != ZoologyMqar.name or "task.rows" not in job:
+        return False
+    is_users_namesake = "task_code" in job or stored["plateau"].get("may_memorise")
+    return not is_users_namesake
+
+
+def refuse_retired_task(run: PathLike) -> None:
+    """Refuses to go on with, or branch from, a run whose rows can no longer be drawn."""
+    if has_retired_task(run):
+        raise UsageError(
+            f"{run} was trained on {RETIRED_TASK}. Its results still open, but it cannot go on or "
+            f"be branched from. Train a new baseline, with another {spell_argument('out')}."
+        )
+
+
+def mind_retired_folders(
+    experiment: Experiment, folders: Sequence[RunFolder], *, is_named: bool
+) -> None:
+    """Refuses a named folder of the earlier `zoology_mqar`, and warns of a default one."""
+    if not isinstance(experiment.task, ZoologyMqar):
+        return
+    for folder in folders:
+        if is_named:
+            refuse_retired_task(folder.path)
+        elif has_retired_task(folder.path):
+            say(f"Warning: {folder.path} was trained on {RETIRED_TASK}. This job starts afresh.")
+            return
 
 
 def changes_from_preset(experiment: Experiment) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def _require_causal(experiment: Experiment) -> None:
     """Probes the model on the task's longest rows, at every position that is ever scored."""
     rows = max(evaluation_rows(experiment)[ORDINARY], key=lambda rows: rows.tokens.shape[1])
     scored = np.flatnonzero((rows.in_loss | rows.is_answer).any(axis=0))
-    tokens = np.asarray(rows.tokens)
+    tokens = np.asarray(rows.model_input)
     vocab_size = experiment.task.vocab_size
     probing.require_causal(experiment.model, experiment.shapes[0], tokens, scored, vocab_size)
 

@@ -149,7 +149,7 @@ def _tally(prepared: Any, model: Model, batch: Batch, tap: BatchTap | None = Non
     blocks = []
     for index, rows in enumerate(batch):
         own_tap = functools.partial(tap, index) if tap else None
-        blocks.append(Block(rows.tokens, jnp.maximum(rows.slots - 1, 0), own_tap))
+        blocks.append(Block(rows.model_input, jnp.maximum(rows.slots - 1, 0), own_tap))
     logits_NxV = model.forward(prepared, blocks)
     target_N = _at_slots(batch, lambda rows: rows.tokens)
     is_target_NxV = target_N[:, None] == jnp.arange(logits_NxV.shape[-1])

@@ -36,14 +36,17 @@ class Rows(NamedTuple):
     A mask marks the token to be predicted, not the one before it. Padding is zero in every field.
 
     Attributes:
-        tokens: BxL token ids.
+        tokens: BxL token ids. Each is the target at its position.
         is_real: BxL. False on padding, which comes last in a row.
         is_answer: BxL. The tokens that accuracy is measured on.
         in_loss: BxL. The tokens that the loss is averaged over.
         slots: BxQ. The positions whose tokens get logits. They cover `is_answer` and `in_loss`.
         is_candidate: BxL. The tokens that an answer could be copied from, such as MQAR's values.
-        referent: BxL. On a candidate, the number of its key or entity, from 1. Elsewhere 0.
+        referent: BxL. On a candidate or an answer, the number of its key or entity, from 1.
+            Elsewhere 0.
         kinds: A BxL mask for each kind of question that also gets an accuracy of its own.
+        inputs: BxL, or None if the model sees `tokens`. A task that hides its answers puts other
+            tokens in their place here, and does not count those positions as candidates.
     """
 
     tokens: jax.Array
@@ -54,6 +57,12 @@ class Rows(NamedTuple):
     is_candidate: jax.Array
     referent: jax.Array
     kinds: Mapping[str, jax.Array]
+    inputs: jax.Array | None = None
+
+    @property
+    def model_input(self) -> jax.Array:
+        """The BxL tokens that the model sees."""
+        return self.tokens if self.inputs is None else self.inputs
 
 
 Batch = tuple[Rows, ...]

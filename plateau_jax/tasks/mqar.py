@@ -16,7 +16,7 @@ from plateau_jax.errors import UsageError
 from plateau_jax.keys import SHUFFLE_BITS, Bits, below, chance, draw_bits, shuffled
 from plateau_jax.tasks.base import Batch, Knobs, Rows, Task
 
-_GAP_POWER = 0.01  # in `zoology_mqar`, the chance of a gap g goes as g ** (_GAP_POWER - 1)
+_GAP_POWER = 0.01  # in `zoology_mqar`, gap g has the weight (g + 1) ** (_GAP_POWER - 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,12 +114,104 @@ def _round_at_random(bits: jax.Array, size: float | jax.Array) -> jax.Array:
     return whole.astype(jnp.int32) + chance(bits, fraction)
 
 
+@dataclasses.dataclass(frozen=True)
+class ZoologyMqar(Settings, Task):
+    """MQAR as HazyResearch/zoology lays it out. `zoology_mqar` describes it and its settings.
+
+    After the pairs, a row is cut into places of two tokens. A question takes one place: its key,
+    and then its answer, which the model sees as filler. Its gap is the number of places before it.
+    """
+
+    name = "zoology_mqar"
+
+    vocab_size: int = setting(256, at_least=4, at_most=1_000_000)
+    length: int = setting(64, at_least=4, at_most=65_536)
+    pairs: int = setting(4, at_least=1)
+
+    @property
+    def places(self) -> int:
+        return self.length // 2 - self.pairs
+
+    def validate(self) -> None:
+        key_count = self.vocab_size // 2 - 1
+        if self.length % 2 or self.pairs > min(self.places, key_count):
+            raise UsageError(
+                "zoology_mqar needs an even length of at least 4 tokens a pair, and a vocabulary "
+                f"of more than 2 a pair, not length={self.length}, vocab_size={self.vocab_size} "
+                f"and pairs={self.pairs}."
+            )
+
+    def knobs(self) -> Knobs:
+        return {"noise": 1.0}
+
+    def knob_ranges(self) -> Mapping[str, tuple[float, float]]:
+        return {"noise": (0, 1)}
+
+    def draw(self, key: jax.Array, count: int, knobs: Knobs) -> Batch:
+        bits = draw_bits(
+            key,
+            count,
+            keys=SHUFFLE_BITS,
+            values=SHUFFLE_BITS,
+            gaps=self.pairs,
+            filler=self.length,
+            noise=self.length,
+        )
+        return (jax.vmap(self._build_row, (0, None))(bits, knobs),)
+
+    def _build_row(self, bits: Bits, knobs: Knobs) -> Rows:
+        pair_P = jnp.arange(self.pairs)
+        first_value = self.vocab_size // 2
+        keys_P = 1 + shuffled(bits["keys"], pair_P, first_value - 1)  # token 0 is the blank filler
+        values_P = first_value + shuffled(bits["values"], pair_P, self.vocab_size - first_value)
+        shown_at_P = 2 * pair_P + 1
+        answer_at_P = 2 * (self.pairs + self._draw_gaps(bits["gaps"])) + 1
+
+        is_random_L = chance(bits["noise"], knobs["noise"])
+        inputs_L = jnp.where(is_random_L, below(bits["filler"], self.vocab_size), 0)
+        inputs_L = inputs_L.at[shown_at_P - 1].set(keys_P)
+        inputs_L = inputs_L.at[shown_at_P].set(values_P)
+        inputs_L = inputs_L.at[answer_at_P - 1].set(keys_P)
+
+        referent_L = jnp.zeros(self.length, jnp.int32)
+        referent_L = referent_L.at[shown_at_P].set(pair_P + 1)
+        referent_L = referent_L.at[answer_at_P].set(pair_P + 1)
+        is_in_pairs_L = jnp.arange(self.length) < 2 * self.pairs
+        is_answer_L = (referent_L > 0) & ~is_in_pairs_L
+        return Rows(
+            tokens=inputs_L.at[answer_at_P].set(values_P),
+            is_real=jnp.ones(self.length, bool),
+            is_answer=is_answer_L,
+            in_loss=is_answer_L,
+            slots=answer_at_P,
+            is_candidate=(referent_L > 0) & is_in_pairs_L,
+            referent=referent_L,
+            kinds={},
+            inputs=inputs_L,
+        )
+
+    def _draw_gaps(self, bits_P: jax.Array) -> jax.Array:
+        """Draws a gap for each pair in turn, from the power law over the places still free."""
+        chances_G = np.arange(1, self.places + 1) ** (_GAP_POWER - 1)
+        # Whole numbers give the same row on every machine. Their sum is far under 2**32, which
+        # keeps `below` uniform.
+        weights_G = np.round(2**20 * chances_G).astype(np.int32)
+
+        def draw_one(free_G: jax.Array, bits: jax.Array) -> tuple[jax.Array, jax.Array]:
+            ends_G = free_G.cumsum()
+            gap = jnp.argmax(ends_G > below(bits, ends_G[-1]))
+            return free_G.at[gap].set(0), gap
+
+        _, gaps_P = jax.lax.scan(draw_one, jnp.asarray(weights_G), bits_P)
+        return gaps_P
+
+
 def zoology_mqar(vocab_size: int = 256, length: int = 64, pairs: int = 4) -> Task:
     """Makes an MQAR task in the layout of the Zoology benchmark.
 
     A row shows pairs of distinct keys and values, then asks for each key once, mostly soon after.
-    Random tokens fill the rest. The knob `noise` is the share of that filler that stays random,
-    and the other filler tokens are 0.
+    The answers are labels, which the model never sees: random tokens fill the rest of its input.
+    The knob `noise` is the share of that filler that stays random, and the other tokens are 0.
 
     Args:
         vocab_size: The number of tokens. Keys are from the lower half, and values from the upper.
@@ -127,7 +219,7 @@ def zoology_mqar(vocab_size: int = 256, length: int = 64, pairs: int = 4) -> Tas
         pairs: The number of key-value pairs in a row, and so of questions.
 
     Returns:
-        The task, made with `Task.from_sampler`.
+        The task.
 
     Raises:
         UsageError: If the length is odd, or the row or the vocabulary is too small for the pairs.
@@ -137,44 +229,4 @@ def zoology_mqar(vocab_size: int = 256, length: int = 64, pairs: int = 4) -> Tas
         >>> pj.zoology_mqar(vocab_size=512, length=128, pairs=8).name
         'zoology_mqar'
     """
-    half = vocab_size // 2
-    places = length // 2 - pairs
-    if length % 2 or not 1 <= pairs <= min(places, half - 1):
-        raise UsageError(
-            "zoology_mqar needs an even length of at least 4 tokens a pair, and a vocabulary of "
-            f"more than 2 a pair, not length={length}, vocab_size={vocab_size} and pairs={pairs}."
-        )
-    # Whole numbers, so that a key gives the same row on every machine.
-    weights_G = np.round(2**20 * np.arange(1, places + 1) ** (_GAP_POWER - 1)).astype(np.int32)
-
-    def draw_gap(free_weights_G: jax.Array, bits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        gap = jnp.argmax(free_weights_G.cumsum() > bits % free_weights_G.sum())
-        return jnp.where(jnp.arange(places) == gap, 0, free_weights_G), gap
-
-    def sample(key: jax.Array, noise: float = 1.0) -> tuple[jax.Array, ...]:
-        ends = np.cumsum([half - 1, half, pairs, 2 * places, 2 * places])
-        bits = (jax.random.bits(key, (ends[-1],), jnp.uint32) >> 8).astype(jnp.int32)
-        key_bits, value_bits, gap_bits, filler_bits, noise_bits = jnp.split(bits, ends[:-1])
-
-        keys_P = 1 + _choose_distinct(key_bits, pairs)
-        values_P = half + _choose_distinct(value_bits, pairs)
-        # The columns are the key, the value and the pair's number, counted from 1.
-        shown_Px3 = jnp.stack([keys_P, values_P, 1 + jnp.arange(pairs)], axis=1)
-        _, gaps_P = jax.lax.scan(draw_gap, jnp.asarray(weights_G), gap_bits)
-        asked_Gx3 = (jnp.arange(places)[:, None] == gaps_P) @ shown_Px3  # 0 where nothing is asked
-        filler = jnp.where(noise_bits < noise * 2**24, filler_bits % vocab_size, 0)
-        filler_Gx2 = filler.reshape(places, 2)
-        later_Gx2 = jnp.where(asked_Gx3[:, 2:] > 0, asked_Gx3[:, :2], filler_Gx2)
-
-        number = jnp.concatenate([shown_Px3[:, 2], asked_Gx3[:, 2]])
-        referent_L = jnp.stack([0 * number, number], axis=1).reshape(-1)
-        is_answer_L = (referent_L > 0) & (jnp.arange(length) >= 2 * pairs)
-        tokens_L = jnp.concatenate([shown_Px3[:, :2], later_Gx2]).reshape(-1)
-        return tokens_L, is_answer_L, referent_L
-
-    return Task.from_sampler(sample, vocab_size, most_answers=pairs, name="zoology_mqar")
-
-
-def _choose_distinct(bits: jax.Array, count: int) -> jax.Array:
-    """Returns `count` different integers in `range(len(bits))`."""
-    return jax.lax.top_k(bits.astype(jnp.float32), count)[1]  # 24 bits are exact in a float
+    return ZoologyMqar(vocab_size, length, pairs)
