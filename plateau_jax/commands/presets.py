@@ -80,7 +80,19 @@ _PRESETS = {
             test=Branching(cap=20_000, retention=5000, usual_wait=12_000),
         ),
     },
-    "zoology_mqar": {"small": FOR_ANY_ROWS},
+    "zoology_mqar": {
+        "small": Experiment(
+            ZoologyMqar(vocab_size=256, length=64, pairs=8),
+            _SMALL_MODEL,
+            AdamW(1e-3),
+            batch_size=32,
+            evaluation=Evaluation(every=125),
+            baseline=Baseline(
+                seeds=(3, 4, 5, 6), updates=6000, checkpoint_every=250, branch_at=1500
+            ),
+            test=Branching(cap=6000, retention=1000, usual_wait=2000),
+        ),
+    },
 }
 TASKS = tuple(_PRESETS)
 POSTS_TASKS = ("mqar", "graded")

@@ -240,6 +240,10 @@ class Task(abc.ABC):
         """Returns the D properties that describe each candidate, as BxLxD. None if D is 1."""
         return None
 
+    def own_shortcut_level(self) -> float:
+        """Returns the accuracy of a guess that this task's layout allows, or 0 if there is none."""
+        return 0.0
+
     def vet(self, knobs: Knobs) -> None:  # noqa: B027
         """Raises `UsageError` if a user's rows are not valid at these knobs."""
 

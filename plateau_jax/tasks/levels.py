@@ -13,8 +13,9 @@ from plateau_jax.tasks.base import Batch, Task
 def measure_levels(batch: Batch, task: Task) -> Levels:
     """Returns the accuracy of simple guesses on the questions that decide takeoff.
 
-    The copy level picks any candidate shown so far, and the shortcut picks the most frequent.
-    For a task that marks no candidates, both are 0, and only the questions are counted.
+    The copy level picks any candidate shown so far, and the shortcut picks the most frequent,
+    unless the task has a better shortcut of its own. For a task that marks no candidates, both are
+    0, and only the questions are counted.
     """
     if not task.has_roles:
         questions = sum(int(rows.is_answer.sum()) for rows in batch)
@@ -48,9 +49,8 @@ def measure_levels(batch: Batch, task: Task) -> Levels:
     partial_match = one_word = None
     if partial:
         partial_match, one_word = np.mean(partial, axis=0).max(axis=1).tolist()
-    return Levels(
-        float(np.mean(copy)), float(np.mean(shortcut)), len(copy), partial_match, one_word
-    )
+    shortcut_level = max(float(np.mean(shortcut)), task.own_shortcut_level())
+    return Levels(float(np.mean(copy)), shortcut_level, len(copy), partial_match, one_word)
 
 
 def _partial_matches(agrees_NxD: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Multi-query associative recall (MQAR): `A 3 B 7 C 1 A` is followed by `3`.
 
-Shapes: L tokens a row, P pairs, G places for a question after the pairs.
+Shapes: L tokens a row, P pairs, G places for a question after the pairs, S simulated rows.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from plateau_jax.keys import SHUFFLE_BITS, Bits, below, chance, draw_bits, shuff
 from plateau_jax.tasks.base import Batch, Knobs, Rows, Task
 
 _GAP_POWER = 0.01  # in `zoology_mqar`, gap g has the weight (g + 1) ** (_GAP_POWER - 1)
+_PLACES_SIMULATED = 2**21  # over all the rows from which its shortcut level is estimated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +148,22 @@ class ZoologyMqar(Settings, Task):
     def knob_ranges(self) -> Mapping[str, tuple[float, float]]:
         return {"noise": (0, 1)}
 
+    def own_shortcut_level(self) -> float:
+        """Returns the accuracy of answering with the pair that is most often asked at each gap.
+
+        The first pairs draw their gaps first, and so tend to get the short ones. A stuck model
+        learns that, and rises above the copy level with no lookup.
+        """
+        random = np.random.RandomState(0)  # its stream is frozen
+        waits_SxG = random.exponential(size=(_PLACES_SIMULATED // self.places, self.places))
+        # The order in which such waits end is a draw without replacement.
+        gaps_SxP = np.argsort(waits_SxG / self._gap_weights(), axis=1)[:, : self.pairs]
+        # The guesses are chosen on some rows and scored on others, so that luck earns nothing.
+        choosing_SxP, scoring_SxP = np.array_split(gaps_SxP, 2)
+        counts_PxG = np.stack([np.bincount(gaps, minlength=self.places) for gaps in choosing_SxP.T])
+        guess_G = counts_PxG.argmax(axis=0)
+        return float(np.mean(guess_G[scoring_SxP] == np.arange(self.pairs)))
+
     def draw(self, key: jax.Array, count: int, knobs: Knobs) -> Batch:
         bits = draw_bits(
             key,
@@ -190,12 +207,14 @@ class ZoologyMqar(Settings, Task):
             inputs=inputs_L,
         )
 
+    def _gap_weights(self) -> np.ndarray:
+        return np.arange(1, self.places + 1) ** (_GAP_POWER - 1)
+
     def _draw_gaps(self, bits_P: jax.Array) -> jax.Array:
         """Draws a gap for each pair in turn, from the power law over the places still free."""
-        chances_G = np.arange(1, self.places + 1) ** (_GAP_POWER - 1)
         # Whole numbers give the same row on every machine. Their sum is far under 2**32, which
         # keeps `below` uniform.
-        weights_G = np.round(2**20 * chances_G).astype(np.int32)
+        weights_G = np.round(2**20 * self._gap_weights()).astype(np.int32)
 
         def draw_one(free_G: jax.Array, bits: jax.Array) -> tuple[jax.Array, jax.Array]:
             ends_G = free_G.cumsum()
