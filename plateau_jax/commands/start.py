@@ -16,7 +16,7 @@ from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.plateau import Plateau
 from plateau_jax.analysis.results import RunState
 from plateau_jax.analysis.states import choose_checkpoint, classify_checkpoint
-from plateau_jax.commands import experiments
+from plateau_jax.commands import experiments, presets
 from plateau_jax.commands.foreign_checkpoint import read_foreign
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.scoring import evaluate, evaluation_rows
@@ -189,6 +189,7 @@ def open_start(given: Any) -> Start:
         start = dataclasses.replace(given)  # which forgets arrays that were read earlier
     elif isinstance(given, str | os.PathLike):
         path, named = split_name(given, ("seed", "update"))
+        presets.refuse_retired_task(path)
         start = Catalogue(path).pick(**named)
     else:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Users' samplers and rows, and `zoology_mqar`, which is made as theirs are."""
+"""Users' samplers and rows."""
 
 import dataclasses
 import pickle
@@ -11,7 +11,6 @@ from helpers import tiny
 
 import plateau_jax as pj
 from plateau_jax import keys
-from plateau_jax.commands.experiments import plateau_of
 
 TOKENS = np.stack([*np.divmod(np.arange(100), 10), np.arange(100) % 7], axis=1)
 IS_ANSWER = np.broadcast_to([False, False, True], TOKENS.shape)
@@ -108,17 +107,3 @@ def test_a_run_on_a_file_of_rows_needs_those_very_rows(tmp_path):
     np.savez(path, tokens=TOKENS[:, ::-1], is_answer=IS_ANSWER)
     with pytest.raises(pj.UsageError, match=r"another task or model: task\.rows"):
         pj.branch_test(f"{run.path}:seed=1,update=1", "placebo")
-
-
-def test_zoology_rows_have_the_fields_layout():
-    task = pj.zoology_mqar()
-    (rows,) = jax.jit(lambda: task.draw(keys.root("rows"), 512, task.knobs()))()
-    tokens, is_answer = np.asarray(rows.tokens), np.asarray(rows.is_answer)
-    assert tokens.shape == (512, 64) and task.vocab_size == 256
-    for line, answers in zip(tokens, is_answer, strict=True):
-        shown, (places,) = dict(line[:8].reshape(4, 2)), answers.nonzero()
-        assert len(set(shown.values())) == 4 and max(shown) < 128 <= min(shown.values())
-        assert dict(zip(line[places - 1], line[places], strict=True)) == shown and places.min() > 8
-    by_gap = is_answer[:, 9::2].mean(axis=0)
-    assert by_gap[0] > 2 * by_gap[5] > 4 * by_gap[-1] > 0
-    assert plateau_of(pj.preset("zoology_mqar")).levels.copy == pytest.approx(0.25)
