@@ -30,8 +30,9 @@ def sample(key, asked=ENTRIES):
 def experiment():
     return pj.Experiment(
         task=pj.Task.from_sampler(sample, VOCAB, name="phone_book"),
-        model=pj.Transformer(layers=2, width=32, heads=2, mlp_ratio=0),
-        optimizer=optax.adam(3e-4),
+        # From the default, smaller weights, many seeds stay stuck for longer than the cap.
+        model=pj.Transformer(layers=2, width=32, heads=2, mlp_ratio=0, init_std=0.2),
+        optimizer=optax.adam(1e-3),
         batch_size=32,
-        learning_rate=3e-4,  # a transform hides its rate, and some default doses follow it
+        learning_rate=1e-3,  # a transform hides its rate, and some default doses follow it
     ).override({"evaluation.every": 125, "baseline.branch_at": 1000, "test.cap": 4000})
