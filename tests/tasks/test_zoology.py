@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import pathlib
 import shutil
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import TINY, contents, launch
+from helpers import contents, launch
 from scipy import stats
 
 import plateau_jax as pj
@@ -128,13 +129,15 @@ def test_the_reads_see_no_answer_and_count_only_the_pairs_as_candidates():
     assert is_shown.mean() < 0.05
 
 
-def test_its_knob_and_a_lever_that_uses_roles_are_delivered(tmp_path):
-    small = TINY | {"task.length": 16, "task.pairs": 3}
-    arms = ["knob:noise=0", "supervise_attention"]
-    experiment = pj.preset("zoology_mqar", settings=small)
-    run = pj.train(experiment, arms=arms, seeds=[1], cap=20, out=tmp_path)
-    assert {check["delivered"] for check in run.result["checks"]} - {None} == {True}
-    assert np.nanmax(run.to_frame()[source_surprise.__name__]) < 5  # a missing source gives 28
+def test_supervised_attention_finds_one_source_for_each_answer():
+    rows = draw(pj.zoology_mqar(), 64, noise=0.0)
+    queries = rows.slots - 1
+    is_visible = np.arange(64) <= queries[:, None, :, None]
+    even_weights = is_visible / is_visible.sum(axis=-1, keepdims=True)
+    weights = SimpleNamespace(untouched=even_weights)
+    layer = SimpleNamespace(rows=rows, layer=0, queries=queries, weights=weights)
+    surprise = jax.jit(lambda: source_surprise(SimpleNamespace(attention=[layer])))()
+    assert surprise == pytest.approx(np.log(queries + 1).mean(), rel=1e-4)
 
 
 def test_a_file_of_rows_does_not_follow_the_zoology_preset(tmp_path):
