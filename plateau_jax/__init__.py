@@ -12,7 +12,9 @@ __version__ = "0.2.0"
 _HOMES = {
     "Experiment": "experiment",
     "Lever": "levers.base",
+    "Metric": "analysis.metric",
     "Model": "models.base",
+    "Start": "commands.start",
     "Stopped": "errors",
     "Task": "tasks.base",
     "Transformer": "models.transformer",
@@ -36,7 +38,9 @@ _HOMES = {
 __all__ = [
     "Experiment",
     "Lever",
+    "Metric",
     "Model",
+    "Start",
     "Stopped",
     "Task",
     "Transformer",
@@ -61,12 +65,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from plateau_jax import levers
+    from plateau_jax.analysis.metric import Metric
     from plateau_jax.commands.branch_test import branch_test
     from plateau_jax.commands.check import check
     from plateau_jax.commands.diagnose import diagnose
     from plateau_jax.commands.judge import judge
     from plateau_jax.commands.pool import pool
     from plateau_jax.commands.presets import preset
+    from plateau_jax.commands.start import Start
     from plateau_jax.commands.train import train
     from plateau_jax.devices import setup
     from plateau_jax.errors import Stopped, UsageError

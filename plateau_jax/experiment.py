@@ -12,19 +12,24 @@ import jax
 import numpy as np
 import optax
 
-from plateau_jax import config, keys
+from plateau_jax import config, devices, keys
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.rules import Baseline, Branching, Evaluation, PlateauRule
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, users_code
 from plateau_jax.models import probing
 from plateau_jax.models.base import Matrices, Model, Params, Scores, attend, shapes_by_path
+from plateau_jax.models.losses import LossModel, wrap_loss
 from plateau_jax.models.transformer import Transformer
 from plateau_jax.optimizers import AdamW
 from plateau_jax.optimizers import probe as optimizer_probe
 from plateau_jax.optimizers.probe import CLOCKS, Adam, Behaviour, LeafRule
 from plateau_jax.store.run_folder import fingerprint
 from plateau_jax.tasks.base import Batch, Task
+from plateau_jax.tasks.examples import Examples, SampledExamples, StoredExamples
 
+_MOST_EVALUATED = 8192  # of a user's held-out examples, by default
+_SHARE_RETAINED = 0.9  # of the way to the goal, for a metric that is no accuracy
 # For each part of an experiment: its allowed types, and an example for the error message.
 _PARTS: dict[str, tuple[Any, str]] = {
     "task": (Task, "pj.Task.from_sampler(sample, vocab_size)"),
@@ -49,8 +54,8 @@ class File(NamedTuple):
 class Experiment(Settings):
     """Holds everything that the branches of one run have in common.
 
-    It is frozen, and checked when it is made. Build one from your own parts, or get one from
-    `pj.preset`. Change a setting with `override`.
+    It is frozen, and checked when it is made. Build one with `from_loss`, or from a task of token
+    rows and a model, or get one from `pj.preset`. Change a setting with `override`.
 
     A lever gets the experiment as an argument of `resolve`, `init` and `check`, and as
     `now.experiment`, `seen.experiment` or `at.experiment` in its other hooks. It is never traced,
@@ -70,6 +75,7 @@ class Experiment(Settings):
         weight_decay: The transform's weight decay, for those levers too. Adam's is found without
             it.
         accumulate: How many batches make one step under `optax.MultiSteps`, for those levers too.
+        metric: What decides takeoff, with its goal. Default, for token rows: their accuracy.
         evaluation: How often to evaluate, on how many rows, and how long a takeoff must hold.
         baseline: How to train the runs that a test branches from.
         plateau: When a run counts as stuck on the plateau.
@@ -104,6 +110,7 @@ class Experiment(Settings):
     learning_rate: float | Callable[..., Any] | None = setting(None, at_least=0)
     weight_decay: float | None = setting(None, at_least=0)
     accumulate: int = setting(1, at_least=1, added=True)
+    metric: Metric | None = setting(None, added=True)
     evaluation: Evaluation = dataclasses.field(default_factory=Evaluation)
     baseline: Baseline = dataclasses.field(default_factory=Baseline)
     plateau: PlateauRule = dataclasses.field(default_factory=PlateauRule)
@@ -112,6 +119,100 @@ class Experiment(Settings):
     exact_replay: bool = True
     tile_width: int | None = setting(None, at_least=1, at_most=1024)
     preset: Literal["small", "paper"] | None = None
+
+    @classmethod
+    def from_loss(
+        cls,
+        init: Callable[..., Any],
+        loss: Callable[..., Any],
+        *,
+        optimizer: optax.GradientTransformation,
+        metric: Metric | None = None,
+        sample: Callable[..., Any] | None = None,
+        data: tuple[Any, Any] | None = None,
+        batch_size: int = 64,
+        name: str = "own_task",
+        knobs: Mapping[str, float] | None = None,
+        parts: Mapping[str, str] | None = None,
+        learning_rate: float | Callable[..., Any] | None = None,
+        weight_decay: float | None = None,
+        accumulate: int = 1,
+    ) -> "Experiment":
+        """Makes an experiment from any loss function, on any kind of example.
+
+        Args:
+            init: `init(key)` returns the weights: a pytree of arrays, Linen variables, an NNX
+                module or an Equinox module. They may hold no state that training changes.
+            loss: `loss(params, batch, key)` returns the mean loss, or that and a dictionary of
+                other scalars, all of which are logged. `params` has the type that `init` returns.
+                `key` is a random key in training, and None in evaluation.
+            optimizer: Any optax transform.
+            metric: What decides takeoff, and its goal, as in `pj.Metric("loss", goal=0.0)`.
+            sample: `sample(key, **knobs)` returns one example, as any pytree of arrays. JAX must
+                be able to trace it.
+            data: In place of `sample`: the training set and the held-out set, as two pytrees of
+                arrays with the examples along their first axes.
+            batch_size: Examples in each update.
+            name: The task's name in results.
+            knobs: The sampler's arguments that a lever may change, with their ordinary values.
+                Default: its numeric default arguments.
+            parts: As in `Model.from_functions`.
+            learning_rate: The optimizer's rate or schedule, for the levers that must follow it.
+            weight_decay: Likewise its weight decay, unless it is Adam.
+            accumulate: Likewise how many batches make one step under `optax.MultiSteps`.
+
+        Returns:
+            The experiment. Its code is first run and checked when a job uses it.
+
+        Raises:
+            UsageError: If an argument is missing or of the wrong kind, or the data's arrays have
+                unequal lengths.
+
+        Example:
+            >>> import jax
+            >>> import jax.numpy as jnp
+            >>> import optax
+            >>> import plateau_jax as pj
+            >>> def sample(key):
+            ...     x = jax.random.normal(key, (4,))
+            ...     return x, x.sum()
+            >>> def loss(params, batch, key):
+            ...     x, y = batch
+            ...     return jnp.square(x @ params["w"] - y).mean()
+            >>> experiment = pj.Experiment.from_loss(
+            ...     init=lambda key: {"w": jnp.zeros(4)},
+            ...     loss=loss,
+            ...     sample=sample,
+            ...     optimizer=optax.adam(1e-3),
+            ...     metric=pj.Metric("loss", goal=0.0),
+            ... )
+        """
+        if not isinstance(metric, Metric):
+            raise UsageError(
+                "State what decides takeoff, and its value once the task is learned, as in "
+                "metric=pj.Metric('loss', goal=0.0)."
+            )
+        task: Examples
+        evaluation = Evaluation()
+        if sample is not None and data is None:
+            task = SampledExamples(sample, knobs, name)
+        elif data is not None and sample is None and knobs is None:
+            task = StoredExamples(data, name)
+            evaluation = Evaluation(rows=min(task.held_out_size, _MOST_EVALUATED))
+        else:
+            raise UsageError("Give either sample=, with any knobs=, or data=(training, held_out).")
+        return cls(
+            task,
+            wrap_loss(init, loss, dict(parts or {})),
+            optimizer,
+            batch_size,
+            learning_rate=learning_rate,
+            weight_decay=weight_decay,
+            accumulate=accumulate,
+            metric=metric,
+            evaluation=evaluation,
+            test=Branching() if metric.is_accuracy else Branching(retention_floor=_SHARE_RETAINED),
+        )
 
     def override(self, settings: Mapping[str, Any]) -> "Experiment":
         """Makes a copy with some settings changed.
@@ -144,7 +245,7 @@ class Experiment(Settings):
             >>> pj.preset("mqar").describe()["task"]
             'mqar'
         """
-        names = {
+        names: dict[str, Any] = {
             "task": self.task.name,
             "model": type(self.model).__name__,
             "optimizer": type(self.optimizer).__name__,
@@ -152,6 +253,8 @@ class Experiment(Settings):
         hashes = {f"task.{name}": value for name, value in self.task.identity().items()}
         if not isinstance(self.model, Transformer):
             hashes["model.shapes"] = fingerprint(shapes_by_path(self.shapes[0]))
+        if self.metric:
+            names |= {"metric": self.metric.name, "metric.goal": self.metric.goal}
         return config.flatten(self) | names | hashes
 
     # What a lever may use.
@@ -169,7 +272,7 @@ class Experiment(Settings):
             UsageError: If the model's or the optimizer's `init` fails.
         """
         model = self.model
-        if not isinstance(model, Transformer):  # the built-in model's weights fit any length
+        if self.has_rows and not isinstance(model, Transformer):  # whose weights fit any length
             model = model.for_rows(self.row_length)
         with users_code("The model's init"):
             params = model.init(key, self.task.vocab_size, self.task.output_size)
@@ -199,15 +302,23 @@ class Experiment(Settings):
             layers.append(scores.layer)
             return attend(scores)
 
-        row = jax.ShapeDtypeStruct((1, self.row_length), "int32")
-        jax.eval_shape(
-            lambda params, at: self.model.logits(params, at, at, tap), self.shapes[0], row
-        )
+        model = self.model
+        if isinstance(model, LossModel):
+            jax.eval_shape(
+                functools.partial(model.metrics, tap=tap), self.shapes[0], self.batch_shapes
+            )
+        else:
+            row = jax.ShapeDtypeStruct((1, self.row_length), "int32")
+            jax.eval_shape(
+                lambda params, at: model.logits(params, at, at, tap), self.shapes[0], row
+            )
         return layers
 
     @property
     def row_length(self) -> int:
         """The number of tokens in the task's longest row."""
+        if not self.has_rows:
+            raise UsageError("The examples of from_loss are no rows of tokens, and have no length.")
         return max(rows.tokens.shape[1] for rows in self.batch_shapes)
 
     @functools.cached_property
@@ -229,6 +340,16 @@ class Experiment(Settings):
             given = getattr(self, part)
             if not isinstance(given, allowed):
                 raise UsageError(f"{part} must be one like {example}, not {type(given).__name__}.")
+        if self.test.keep_every % self.evaluation.every:
+            raise UsageError(
+                f"test.keep_every is {self.test.keep_every}. Make it a multiple of "
+                f"evaluation.every, which is {self.evaluation.every}."
+            )
+        if isinstance(self.task, Examples) != isinstance(self.model, LossModel):
+            raise UsageError("The task and the model of from_loss fit only each other.")
+        is_stated = isinstance(self.metric, Metric) and self.metric.stuck is None
+        if not is_stated and (self.metric is not None or not self.has_rows):
+            raise UsageError("metric must be one like pj.Metric('loss', goal=0.0).")
         if self.precision == "bfloat16" and not isinstance(self.model, Transformer):
             raise UsageError(
                 "precision=bfloat16 is for the built-in model. Give your own model's layers "
@@ -267,6 +388,16 @@ class Experiment(Settings):
         return dataclasses.replace(self, **parts).from_file(self.file)
 
     # Internal: what follows from the settings and the parts.
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether it trains on rows of tokens, and not on a loss of the user's own."""
+        return not isinstance(self.task, Examples)
+
+    @property
+    def metric_name(self) -> str:
+        """The logged metric that decides takeoff."""
+        return self.metric.name if self.metric else "accuracy"
 
     def next_checkpoint(self, update: int) -> int:
         """Returns the first update from this one on at which training keeps a checkpoint."""
@@ -310,6 +441,10 @@ class Experiment(Settings):
         """
         if isinstance(self.model, Transformer):
             return None
+        if isinstance(self.model, LossModel):
+            task = self.task
+            batch = devices.run_once(lambda: task.draw(keys.root("probe"), 16, task.knobs()))
+            return probing.probe_loss(self.model, self.shapes[0], batch)
         return probing.probe(self.model, self.shapes[0], self.task.vocab_size, self.row_length)
 
     @functools.cached_property

@@ -8,11 +8,13 @@ from plateau_jax.paper.reproduce import Reproduction
 from plateau_jax.store.run_folder import PathLike, RunFolder
 
 
-def load(path: PathLike) -> Any:
+def load(path: PathLike, experiment: Any = None) -> Any:
     """Opens a run folder, finished or not, with or without its checkpoints. It imports no JAX.
 
     Args:
         path: The folder.
+        experiment: The experiment that it ran, or its file, for `params()` to return weights of
+            your own type. This does import JAX.
 
     Returns:
         What the function that wrote it returns: a `BranchTest`, `TrainRun`, `Judgement`, `Pooled`,
@@ -25,4 +27,10 @@ def load(path: PathLike) -> Any:
     kind = RunFolder(path).kind
     if kind not in run_types:
         raise UsageError(f"{path} is a run of an unknown kind, {kind!r}. Upgrade plateau_jax.")
-    return run_types[kind](path)
+    if experiment is None:
+        return run_types[kind](path)
+    if kind not in ("train", "branch_test"):
+        raise UsageError(f"{path} trained nothing, so it has no experiment. Leave that out.")
+    from plateau_jax.commands.experiments import as_trained, open_experiment
+
+    return RUN_TYPES[kind](path, as_trained(open_experiment(experiment), path))

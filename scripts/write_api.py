@@ -36,12 +36,22 @@ _HEADING = re.compile(r"^(Args|Attributes|Returns|Raises|Examples?|References?):
 # The other methods and properties of these classes are the engine's.
 _ONLY_THESE_METHODS = {
     pj.Experiment: (
-        *("override", "describe", "init", "shapes", "hidden_matrices", "tapped_layers"),
+        *(
+            "from_loss",
+            "override",
+            "describe",
+            "init",
+            "shapes",
+            "hidden_matrices",
+            "tapped_layers",
+        ),
         *("row_length", "transform", "stated_rate"),
     ),
     pj.Task: ("from_sampler", "from_rows", "from_npz"),
     pj.Model: ("from_functions", "from_linen", "from_nnx"),
     pj.Transformer: (),
+    pj.Metric: (),
+    pj.Start: ("params",),
 }
 
 

@@ -2,8 +2,9 @@
 
 from plateau_jax.analysis.conclude import Source, conclude
 from plateau_jax.analysis.curves import BranchId
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import ArmInfo, BranchResult, Setup
-from plateau_jax.analysis.rules import Metric, Rules
+from plateau_jax.analysis.rules import Rules
 
 DIVERGED, CAP = "diverged", 20_000
 
@@ -30,7 +31,7 @@ def judge_all(arms, control, floor=0.95, undelivered=None):
     setup = Setup(copy_level=0.1, arms=dict.fromkeys(labels, ArmInfo(not_delivered=undelivered)))
     table = {BranchId(ending.arm, ending.order): ending for ending in endings}
     retention = {"retention": 0} if floor is None else {"retention_floor": floor}
-    rules = Rules(Metric(0.1), every=1, **retention)
+    rules = Rules(Metric.accuracy(0.1), every=1, **retention)
     return conclude(Source({}, setup, table=table, copies={}), rules).verdicts
 
 

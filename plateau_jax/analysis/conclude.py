@@ -163,8 +163,8 @@ def _compare(arm: str, source: Source, rules: Rules, checks: Sequence[CheckResul
     return Comparison(
         treated,
         control,
-        threshold=rules.metric.threshold,
-        floor=rules.retention_floor if has_retention else None,
+        metric=rules.metric,
+        floor=rules.metric.level(rules.retention_floor) if has_retention else None,
         not_delivered=info.not_delivered or reasons.failed_check(checks),
         no_test=no_test,
         is_paired=source.has_orders,

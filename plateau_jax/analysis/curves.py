@@ -18,7 +18,7 @@ ACTED, ACTED_AT_START = "acted", "acted_at_start"  # logged beside a user's leve
 NOT_DELIVERED, NO_TEST, COPY_OF = MARKS = ("not_delivered", "no_test", "copy_of")
 STOOD_STILL = "stood_still"
 
-_LEAST_LOSS = 1e-5  # under this, float32 can hide training that goes on
+LEAST_LOSS = 1e-5  # under this, float32 can hide training that goes on
 _LIVELY = 5  # evaluations
 
 
@@ -93,10 +93,9 @@ class Curve:
         """Whether a loss or a weight stopped being finite. The curve ends there."""
         return bool(self.records and self.records[-1].get("diverged"))
 
-    @property
-    def final(self) -> float | None:
-        """The last accuracy, or None if the branch diverged."""
-        return None if self.diverged else self.records[-1]["accuracy"]
+    def final(self, metric: str) -> float | None:
+        """Returns a metric's last value, or None if the branch diverged."""
+        return None if self.diverged else self.records[-1][metric]
 
     def tokens_by(self, update: int) -> int | None:
         """Returns how many tokens it had trained on by this update, if the curve says."""
@@ -144,7 +143,7 @@ def first_streak(flags: np.ndarray, length: int) -> int | None:
 def mark_repeats(accuracy: np.ndarray, loss: np.ndarray) -> np.ndarray:
     """Marks each evaluation that equals the one before it, to the last digit."""
     is_same = (loss[1:] == loss[:-1]) & (accuracy[1:] == accuracy[:-1])
-    return np.append(False, is_same) & (loss > _LEAST_LOSS)
+    return np.append(False, is_same) & (loss > LEAST_LOSS)
 
 
 def find_logged_standstill(accuracy: np.ndarray, loss: np.ndarray) -> np.ndarray:
@@ -170,7 +169,7 @@ def updates_stood_still(curve: Curve, after: float, until: float, least: int = 1
     A pause of under `least` updates does not count, since gradients may accumulate for that long.
     """
     is_still = curve[STOOD_STILL] == 1
-    if np.isnan(curve[STOOD_STILL]).all():  # only logs and finished tests have that column
+    if np.isnan(curve[STOOD_STILL]).all():  # token tasks log no such column while they run
         is_still = mark_repeats(curve["accuracy"], curve["loss"])
     if not is_still.any():
         return 0
@@ -186,7 +185,7 @@ def still_in_retention(
 ) -> int:
     """Counts the updates from `start` on that moved no weight."""
     witnesses = [curve]
-    if not curve["loss"][-1] > _LEAST_LOSS:
+    if not abs(curve["loss"][-1]) > LEAST_LOSS:
         # A loss near 0 hides a standstill. The controls are on the same schedule, and show it.
         witnesses += controls
     return max(updates_stood_still(each, start, curve.updates[-1], least) for each in witnesses)

@@ -91,10 +91,11 @@ class DiagnosisResult:
     Attributes:
         run: The folder that was diagnosed. None for logs.
         kind: The kind of question that the slow half is judged on. None for logs.
-        metric: For logs: the column that was read as the accuracy.
+        metric: The name of a stated `Metric`. For logs: the column that was read as the accuracy.
+        goal: The goal of a stated `Metric`. Levels and each `accuracy` are then in its units.
         read: For logs: how they were read.
         copy_level: The accuracy of a model that is stuck.
-        shortcut_level: The accuracy of answering with a row's most frequent value.
+        shortcut_level: The accuracy of the best guess that needs no lookup.
         level_is_fitted: Whether the curves' stuck accuracy stands in for the copy level.
         threshold: The accuracy that takeoff must pass.
         partial_match_level: The accuracy of matching all but one word of a description.
@@ -109,6 +110,7 @@ class DiagnosisResult:
     run: str | None = optional()
     kind: str | None = optional()
     metric: str | None = optional()
+    goal: float | None = optional()
     read: Account | None = optional()
     copy_level: float
     shortcut_level: float | None
@@ -141,7 +143,10 @@ def diagnose_curve(
     if context.began is None:  # a branch begins on the plateau
         loss_flat_from, plateau_start = plateau.find_onset(curve, context.takeoff)
     second_level = plateau.find_second_level(curve)
-    accuracy = curve.final
+    accuracy = curve.final(context.metric.name)
+    error = None
+    if accuracy is not None and not plateau.stated:
+        error = plateau.standard_error(min(accuracy, 1))
     return RunDiagnosis(
         arm=arm,
         seed=seed,
@@ -156,7 +161,7 @@ def diagnose_curve(
         memorising=state == RunState.MEMORISING,
         status=status_of(curve, context.takeoff),
         accuracy=accuracy,
-        standard_error=None if accuracy is None else plateau.standard_error(min(accuracy, 1)),
+        standard_error=error,
     )
 
 

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from plateau_jax.analysis.curves import TRAIN_LOSS, Curve, Record, first_streak
-from plateau_jax.analysis.rules import Metric, PlateauRule
+from plateau_jax.analysis.metric import Metric
+from plateau_jax.analysis.results import optional
+from plateau_jax.analysis.rules import PlateauRule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +17,7 @@ class Levels:
     """What a model that copies from the row, but cannot match, scores on the evaluation rows."""
 
     copy: float  # guessing evenly among the candidates shown
-    shortcut: float  # answering with the most frequent one
+    shortcut: float  # the best guess that needs no lookup, such as the most frequent one
     questions: int  # how many answers an evaluation scores
     # Where a description has several words: matching all but one of them, and just one.
     partial_match: float | None = None
@@ -34,6 +36,8 @@ class Plateau:
         ordinary_from: Before this update a curriculum is still under way.
         is_fitted: Whether the rows give no levels, so that `fitted_to` takes them from curves.
         may_memorise: Whether training may see the same rows again.
+        stated: The user's own metric, with the value of untrained weights as its stuck level.
+            The levels are then in its units.
     """
 
     levels: Levels
@@ -43,10 +47,11 @@ class Plateau:
     ordinary_from: int
     is_fitted: bool = False
     may_memorise: bool = False
+    stated: Metric | None = optional()
 
     @property
     def metric(self) -> Metric:
-        return Metric(stuck=self.levels.copy)
+        return (self.stated or Metric.accuracy(None)).stuck_at(self.levels.copy)
 
     @property
     def shortcut_level(self) -> float | None:
@@ -67,10 +72,11 @@ class Plateau:
         return math.sqrt(accuracy * (1 - accuracy) / self.levels.questions)
 
     def fitted_to(self, curves: Iterable[Curve]) -> "Plateau":
-        """Fills in missing levels with the median accuracy between a first stall and takeoff."""
+        """Fills in missing levels with the median value between a first stall and takeoff."""
         if not self.is_fitted:
             return self
-        stuck = [self._stuck_accuracies(curve) for curve in curves]
+        find = self._stuck_values if self.stated else self._stuck_accuracies
+        stuck = [find(curve) for curve in curves]
         if not stuck:
             return self
         level = float(np.median(np.concatenate(stuck)))
@@ -90,6 +96,20 @@ class Plateau:
                 is_flat[start : start + window] = True
         return is_flat
 
+    def find_stalls(self, curve: Curve) -> np.ndarray:
+        """For a stated metric: returns where each evaluation's stall began, as an index, or -1.
+
+        A run is stalled if the latter half of its updates brought it hardly nearer to the goal,
+        and it is still far from there. The metric may get worse, as in grokking.
+        """
+        assert self.stated and self.stated.stuck is not None
+        distance = self.stated.distance(curve)
+        halfway = np.searchsorted(curve.updates, curve.updates / 2, side="right") - 1
+        start = np.minimum(halfway, np.arange(len(curve)) + 1 - self.rule.window)
+        is_flat = distance >= (1 - self.rule.flatness) * distance[np.maximum(start, 0)]
+        is_far = distance > (1 - self.rule.solved) * abs(self.stated.goal - self.stated.stuck)
+        return np.where((start >= 0) & is_flat & is_far, start, -1)
+
     def is_memorising(self, curve: Curve) -> bool:
         """Says whether the training loss ends far under the best evaluation loss."""
         loss = curve["loss"]
@@ -106,6 +126,10 @@ class Plateau:
     def find_onset(self, curve: Curve, takeoff: int | None) -> tuple[int | None, int | None]:
         """Returns the updates at which the loss went flat, and accuracy settled at the level."""
         early = curve if takeoff is None else curve.until(takeoff - 1)
+        if self.stated:
+            stalls = self.find_stalls(early)
+            began = stalls[stalls >= 0]
+            return None, int(early.updates[began[0]]) if began.size else None
         flat = early.updates[self.is_flat(early)]
         is_settled = (self.floor <= early["accuracy"]) & (early["accuracy"] <= self.ceiling)
         is_settled &= early.updates >= self.ordinary_from
@@ -115,6 +139,8 @@ class Plateau:
 
     def find_second_level(self, curve: Curve) -> tuple[int, int] | None:
         """Returns the ends of the latest stall between the plateau and a solved task."""
+        if self.stated:
+            return None
         accuracy = curve["accuracy"]
         is_between = (self.ceiling < accuracy) & (accuracy < self.rule.solved)
         is_between &= curve.updates >= self.ordinary_from
@@ -159,6 +185,20 @@ class Plateau:
             stall = accuracy[start : start + window]
             if stall.max() < self.rule.solved and np.ptp(stall) <= self._margin(stall.mean()):
                 later = accuracy[start:]
-                threshold = Metric(stuck=stall.mean()).threshold
+                threshold = Metric.accuracy(stall.mean()).threshold
                 return later[: first_streak(later > threshold, self.hold)]
         return np.append(accuracy, 0)[:1]  # it never stalled, so all that is known is its start
+
+    def _stuck_values(self, curve: Curve) -> np.ndarray:
+        """For a stated metric: returns its values where it stalled before any takeoff."""
+        assert self.stated and self.stated.stuck is not None
+        values = curve[self.stated.name]
+        stalled = np.flatnonzero(self.find_stalls(curve) >= 0)
+        if not stalled.size:  # all that is known is its start
+            return np.array([self.stated.stuck])
+        # A metric may get far worse than it began, and coming back from there is no takeoff.
+        better = np.fmax if self.stated.sign > 0 else np.fmin
+        values = better(values, values[0])
+        takeoff = first_streak(self.stated.stuck_at(values[stalled[0]]).is_past(curve), self.hold)
+        early = stalled[stalled < (takeoff or len(curve))]
+        return values[early if early.size else stalled[:1]]

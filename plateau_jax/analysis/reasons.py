@@ -113,9 +113,12 @@ def _how_it_held(comparison: Comparison, retention: int | None) -> str:
     fallen = [b for b in treated if b.takeoff is not None and b.fell_at is not None]
     if fallen:
         falls = ", ".join(f"order {branch.order} at {branch.fell_at:,}" for branch in fallen)
+        better, fell = (
+            ("more", "fell under") if comparison.metric.sign > 0 else ("less", "rose over")
+        )
         return (
-            f"it ended at {comparison.floor:g} or more with the levers off{length}, though "
-            f"{len(fallen)} of {len(treated)} fell under the threshold on the way ({falls})"
+            f"it ended at {_floor(comparison)} or {better} with the levers off{length}, though "
+            f"{len(fallen)} of {len(treated)} {fell} the threshold on the way ({falls})"
         )
     stuck = count_stuck(treated)
     which = f" in the {len(treated) - stuck} of {len(treated)} that took off" if stuck else ""
@@ -126,16 +129,23 @@ def _name_misses(comparison: Comparison) -> str:
     def describe(branch: BranchResult) -> str:
         if branch.takeoff is None:
             return f"order {branch.order} never took off"
-        # Rounded down, so that a near miss is not shown as the floor itself.
-        final = math.floor(round((branch.final or 0) * 1000, 6)) / 1000
-        under = ", back under the threshold" if comparison.ended_stuck(branch) else ""
-        return f"order {branch.order} ended at {final:.3f}{under}"
+        metric, final = comparison.metric, branch.final
+        if metric.is_accuracy:  # rounded down, so that a near miss is not shown as the floor
+            final = math.floor(round((final or 0) * 1000, 6)) / 1000
+        side = "under" if metric.sign > 0 else "over"
+        back = f", back {side} the threshold" if comparison.ended_stuck(branch) else ""
+        return f"order {branch.order} ended at {metric.show(final)}{back}"
 
     misses = comparison.misses
     return (
         f"{len(misses)} of {len(comparison.treated)} treated branches missed the retention floor "
-        f"of {comparison.floor:g} ({', '.join(map(describe, misses))})"
+        f"of {_floor(comparison)} ({', '.join(map(describe, misses))})"
     )
+
+
+def _floor(comparison: Comparison) -> str:
+    metric = comparison.metric
+    return f"{comparison.floor:g}" if metric.is_accuracy else metric.show(comparison.floor)
 
 
 def _name_doubts(branches: Side) -> str:

@@ -365,7 +365,7 @@ class Setup:
 
     Attributes:
         copy_level: The accuracy of a model that is stuck. None for a table that does not say.
-        shortcut_level: The accuracy of answering with a row's most frequent value.
+        shortcut_level: The accuracy of the best guess that needs no lookup.
         level_is_fitted: Whether the curves' stuck accuracy stands in for the copy level.
         control: The label of the control arm.
         arms: What is known of each treated arm, by label.
@@ -376,7 +376,8 @@ class Setup:
         accumulates: How many updates made one step of the optimizer.
         timing: What the test cost, if we ran it.
         branch_at: For logs: the step of the shared checkpoint.
-        metric: For logs: the column that was read as the accuracy.
+        metric: The name of a stated `Metric`. For logs: the column that was read as the accuracy.
+        goal: The goal of a stated `Metric`. Levels and final values are then in its units.
         read: For logs: how they were read.
         title: In a pool: the title of the test's first run.
         takeoff_kind: The kind of question that decides takeoff, if the task has several.
@@ -396,6 +397,7 @@ class Setup:
     timing: Timing | None = optional()
     branch_at: int | None = optional()
     metric: str | None = optional()
+    goal: float | None = optional()
     read: Account | None = optional()
     title: str | None = optional()
     takeoff_kind: str | None = None

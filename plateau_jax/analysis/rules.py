@@ -4,9 +4,8 @@ import dataclasses
 import math
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from plateau_jax.analysis.curves import RETENTION, TRAINING, TREATMENT, Curve
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError
 
@@ -26,7 +25,7 @@ class Evaluation(Settings):
     Attributes:
         every: The updates between two evaluations.
         rows: How many fixed rows each evaluation scores.
-        hold: How many evaluations in a row must be above the threshold to make a takeoff.
+        hold: How many evaluations in a row must be past the threshold to make a takeoff.
     """
 
     every: int = setting(250, at_least=1, at_most=MOST_UPDATES)
@@ -120,12 +119,15 @@ class Branching(Settings):
     Attributes:
         cap: The most updates of treatment.
         retention: Updates with the levers off afterwards. Zero skips the check.
-        retention_floor: The accuracy that a treated branch must end at.
+        retention_floor: The accuracy that a treated branch must end at. For another metric, the
+            share of the way from the stuck level to the goal.
         fresh_optimizer: Whether every branch restarts its optimizer. None means yes if any arm
             changes the optimizer.
         usual_wait: About how long a control waits. Levers' default schedules are shares of it.
         stop: `finished` runs every branch to its end. `decided` stops an arm once no ending
             could change its outcome.
+        keep_every: Keeps each branch's weights every so many updates, and at its takeoff. Zero
+            keeps only the final ones.
     """
 
     cap: int = setting(10_000, at_least=1, at_most=MOST_UPDATES)
@@ -134,35 +136,7 @@ class Branching(Settings):
     fresh_optimizer: bool | None = None
     usual_wait: int = setting(5000, at_least=1, at_most=MOST_UPDATES)
     stop: Literal["finished", "decided"] = "finished"
-
-
-@dataclasses.dataclass(frozen=True)
-class Metric:
-    """The measurement that decides takeoff.
-
-    Attributes:
-        stuck: Its value on the plateau. None for a table of takeoff times, which needs none.
-        goal: Its value once the task is learned.
-        name: Its column in a curve.
-    """
-
-    stuck: float | None
-    goal: float = 1.0
-    name: str = "accuracy"
-
-    @classmethod
-    def with_threshold(cls, threshold: float | None) -> "Metric":
-        """Returns the accuracy whose threshold a stored result records."""
-        return cls(stuck=None if threshold is None else 2 * threshold - 1)
-
-    @property
-    def threshold(self) -> float:
-        """The value that takeoff must pass: midway from the stuck level to the goal."""
-        return 0.0 if self.stuck is None else (self.stuck + self.goal) / 2
-
-    def is_past(self, curve: Curve) -> np.ndarray:
-        """Marks the evaluations that are past the threshold."""
-        return curve[self.name] > self.threshold
+    keep_every: int = setting(0, at_least=0, at_most=MOST_UPDATES, added=True)
 
 
 class Leg(NamedTuple):
@@ -186,7 +160,7 @@ class Rules:
         every: The updates between evaluations. None if another loop chose when to evaluate.
         cap: A takeoff must start by this update.
         retention: The length of the retention check: 0 for none, and None if it is unknown.
-        retention_floor: The accuracy that a treated branch must end at.
+        retention_floor: What a treated branch must end at, as `Metric.level` reads it.
         stops_when_decided: Whether an arm ends once nothing can change its outcome.
         accumulates: How many updates make one step of the optimizer.
     """

@@ -79,9 +79,11 @@ class TrainResult:
 
     Attributes:
         copy_level: The accuracy of a model that is stuck.
-        shortcut_level: The accuracy of answering with a row's most frequent value.
+        shortcut_level: The accuracy of the best guess that needs no lookup.
         level_is_fitted: Whether the curves' stuck accuracy stands in for the copy level.
         threshold: The accuracy that takeoff must pass.
+        metric: The name of a stated `Metric`.
+        goal: Its goal. Levels and final values are then in its units.
         updates: The length of each run.
         runs: One for each arm and seed.
         learned_level: The accuracy of a solved task.
@@ -97,6 +99,8 @@ class TrainResult:
     shortcut_level: float | None
     level_is_fitted: bool
     threshold: float
+    metric: str | None = optional()
+    goal: float | None = optional()
     updates: int
     runs: Sequence[SeedResult]
     learned_level: float
@@ -112,9 +116,11 @@ def measure_seed(
     arm: str, seed: int, curve: Curve, plateau: Plateau, check: EarlyCheck | None = None
 ) -> SeedResult:
     """Returns how one run from scratch went. A takeoff to a second level has not learned."""
-    takeoff = find_takeoff(curve, plateau.metric, plateau.hold)
+    metric = plateau.metric
+    takeoff = find_takeoff(curve, metric, plateau.hold)
     loss_flat_from, plateau_start = plateau.find_onset(curve, takeoff)
-    learned = first_streak(curve["accuracy"] >= plateau.rule.solved, plateau.hold)
+    is_solved = metric.sign * curve[metric.name] >= metric.sign * metric.level(plateau.rule.solved)
+    learned = first_streak(is_solved, plateau.hold)
     at_switch = {}
     if 0 < plateau.ordinary_from <= curve.updates[-1]:
         record = curve.until(plateau.ordinary_from).records[-1]
@@ -125,7 +131,7 @@ def measure_seed(
         loss_flat_from=loss_flat_from,
         plateau_start=plateau_start,
         takeoff=takeoff,
-        final=curve.final,
+        final=curve.final(metric.name),
         status=status_of(curve, takeoff),
         stopped_at=int(curve.updates[-1]) if has_missed(curve, check) else None,
         learned_at=None if learned is None else int(curve.updates[learned]),

@@ -10,16 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.curves import TRAIN_LOSS, Curve, Record, updates_stood_still
+from plateau_jax.analysis.curves import STOOD_STILL, TRAIN_LOSS, Curve, Record, updates_stood_still
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.plateau import Plateau
 from plateau_jax.analysis.results import RunState
-from plateau_jax.analysis.rules import Metric, PlateauRule, Rules
+from plateau_jax.analysis.rules import PlateauRule, Rules
 from plateau_jax.analysis.takeoff import find_takeoff
 
 # Over the first third of its wait, a steady rise covers a third of the way to the threshold.
 _EARLY_SHARE = 1 / 3
 _MOST_OF_THE_WAY = 0.3
 _CLEAR_RISE = 0.25  # of the way
+_UNSTABLE = 0.5  # how far both losses must have risen, as a share of the first
 
 
 class Standing(NamedTuple):
@@ -53,6 +55,8 @@ class Context:
 def classify(curve: Curve, plateau: Plateau, context: Context) -> Standing:
     """Returns where a run stands at the end of its curve, or at a checkpoint."""
     so_far = curve if context.checkpoint is None else curve.until(context.checkpoint)
+    if plateau.stated and not so_far.diverged:
+        return _by_goal(so_far, plateau, context)
     past = _past_the_plateau(so_far, plateau, context)
     if past:
         return past
@@ -92,12 +96,12 @@ def choose_checkpoint(
 
 def _past_the_plateau(curve: Curve, plateau: Plateau, context: Context) -> Standing | None:
     end = curve.updates[-1]
+    if curve.diverged:
+        return Standing(RunState.DIVERGED, f"it diverged by update {end:,}")
     accuracy = curve["accuracy"][-1]
     now = f"accuracy is {accuracy:.3f}"
     takeoff, threshold = context.takeoff, context.metric.threshold
     is_low = accuracy <= threshold
-    if curve.diverged:
-        return Standing(RunState.DIVERGED, f"it diverged by update {end:,}")
     if takeoff is not None and context.checkpoint is not None:  # whatever came of it since
         return Standing(RunState.TOOK_OFF, f"it took off at update {takeoff:,}")
     if takeoff is not None and is_low:
@@ -125,6 +129,40 @@ def _past_the_plateau(curve: Curve, plateau: Plateau, context: Context) -> Stand
         more = f"more than {stuck} explains ({plateau.ceiling:.3f})"
         return Standing(RunState.RISING, f"{now}, {more}: it may be leaving the plateau")
     return None
+
+
+def _by_goal(curve: Curve, plateau: Plateau, context: Context) -> Standing:
+    """Classifies a run on a stated metric. Flat and far short of the goal is the plateau."""
+    metric, takeoff = context.metric, context.takeoff
+    now = f"{metric.name} is {metric.show(curve.final(metric.name))}"
+    threshold = metric.show(metric.threshold)
+    is_past = metric.is_past(curve)[-1]
+    if takeoff is not None and (is_past or context.checkpoint is not None):
+        return Standing(
+            RunState.TOOK_OFF, f"it passed {threshold} at update {takeoff:,}, and {now}"
+        )
+    if takeoff is not None:
+        return Standing(RunState.OTHER, f"it took off at update {takeoff:,} and fell back: {now}")
+    if is_past:
+        reason = f"{now}, {metric.beyond} {threshold}, though no takeoff was confirmed"
+        return Standing(RunState.TOOK_OFF, reason)
+
+    first, training = curve["loss"][0], curve[TRAIN_LOSS][-1]
+    if len(curve) > 1 and (curve[STOOD_STILL][1:] == 1).all():
+        reason = "its weights have never moved, as at a learning rate of zero"
+        return Standing(RunState.OTHER, reason)
+    if min(training, curve["loss"][-1]) > first + _UNSTABLE * abs(first):
+        reason = f"its training loss rose from {first:.3g} to {training:.3g}: it is unstable"
+        return Standing(RunState.OTHER, reason)
+
+    now += f", against a goal of {metric.goal:g}"
+    stalls = plateau.find_stalls(curve)
+    if stalls[-1] >= 0:
+        since = curve.updates[stalls[-1]]
+        return Standing(RunState.ON_PLATEAU, f"{now}, and hardly nearer than at update {since:,}")
+    if (stalls >= 0).any() or context.began not in (None, RunState.BEFORE_PLATEAU):
+        return Standing(RunState.RISING, f"{now}, and moving: it may be leaving the plateau")
+    return Standing(RunState.BEFORE_PLATEAU, f"{now}, and has not gone flat")
 
 
 def _by_its_start(curve: Curve, plateau: Plateau, began: RunState) -> Standing:
@@ -228,17 +266,20 @@ def unstuck_controls(controls: Sequence[Curve], rules: Rules) -> str | None:
     if not usable:
         return None
     early = _EarlyFigures(*np.median([_early_figures(curve, rules) for curve in usable], axis=0))
-    threshold = rules.metric.threshold
+    metric = rules.metric
+    threshold = metric.sign * metric.threshold
     way = threshold - early.first
     if early.last - early.first > _CLEAR_RISE * way:
         # Controls that were cut short are held to as much of the way as they went.
         way = min(way, early.last - early.first)
     if early.later - early.first > _MOST_OF_THE_WAY * way or early.first > threshold:
+        first, later = (metric.show(metric.sign * value) for value in (early.first, early.later))
         return (
-            f"the controls were not stuck: their accuracy went from {early.first:.3f} to "
-            f"{early.later:.3f} by update {early.end:,.0f}; branch from an earlier checkpoint, or "
-            "evaluate more often"
+            f"the controls were not stuck: their {metric.name} went from {first} to {later} by "
+            f"update {early.end:,.0f}; branch from an earlier checkpoint, or evaluate more often"
         )
+    if metric.is_stated:  # its plateau needs no flat loss
+        return None
     fall = early.first_loss - early.later_loss
     has_levelled_off = fall > 3 * (early.later_loss - early.last_loss)
     if fall > PlateauRule.least_fall * early.first_loss and has_levelled_off:
@@ -254,7 +295,7 @@ class _EarlyFigures(NamedTuple):
     """A control over the first third of its wait."""
 
     end: float  # the update at which that stretch ends
-    first: float  # accuracy at its start
+    first: float  # the metric at its start, with the sign that makes it rise
     later: float  # at its end
     last: float  # and at the end of the wait
     first_loss: float
@@ -268,10 +309,11 @@ def _early_figures(curve: Curve, rules: Rules) -> _EarlyFigures:
     wait = (updates[-1] if takeoff is None else takeoff) - updates[0]
     wait -= updates_stood_still(curve, 0, updates[0] + wait)  # or a schedule's end levels it off
     end = max(updates[1], updates[0] + _EARLY_SHARE * wait)
-    accuracies = np.interp([updates[0], end, updates[0] + wait], updates, curve["accuracy"])
+    rising = rules.metric.sign * curve[rules.metric.name]
+    values = np.interp([updates[0], end, updates[0] + wait], updates, rising)
     losses = np.full(3, np.nan)
     has_loss = np.isfinite(curve["loss"])  # many loops log none at their first step
     if has_loss.any():
         ends = [updates[0], end, 2 * end - updates[0]]
         losses = np.interp(ends, updates[has_loss], curve["loss"][has_loss], right=np.nan)
-    return _EarlyFigures(end, *accuracies, *losses)
+    return _EarlyFigures(end, *values, *losses)

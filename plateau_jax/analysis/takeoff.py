@@ -14,8 +14,9 @@ from plateau_jax.analysis.curves import (
     still_in_retention,
     updates_stood_still,
 )
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import BranchResult, Side, Status
-from plateau_jax.analysis.rules import Metric, Rules
+from plateau_jax.analysis.rules import Rules
 
 
 def find_takeoff(curve: Curve, metric: Metric, hold: int, by: float = math.inf) -> int | None:
@@ -47,7 +48,7 @@ def measure_branch(
         order=branch.order,
         run=branch.run,
         takeoff=takeoff,
-        final=curve.final,
+        final=curve.final(rules.metric.name),
         status=status_of(curve, takeoff),
         fell_at=None if takeoff is None else _first_fall(curve, rules.metric, takeoff),
         waited=waited,
@@ -120,8 +121,7 @@ def _watch(curve: Curve, rules: Rules) -> _Watch:
 
 
 def _first_fall(curve: Curve, metric: Metric, takeoff: int) -> int | None:
-    is_low = curve[metric.name] <= metric.threshold
-    falls = curve.updates[is_low & (curve.updates > takeoff)]
+    falls = curve.updates[metric.is_short(curve) & (curve.updates > takeoff)]
     return int(falls[0]) if falls.size else None
 
 

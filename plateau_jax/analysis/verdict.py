@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Callable
 
 from plateau_jax.analysis.curves import TREATMENT
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.permutation import p_range, sooner_p_value
 from plateau_jax.analysis.results import (
     Bounds,
@@ -50,8 +51,8 @@ class Comparison:
     Attributes:
         treated: How the arm's branches ended.
         control: How its controls ended.
-        threshold: The accuracy that takeoff must pass.
-        floor: The accuracy that treated branches must end at. None with no retention check.
+        metric: What decides takeoff.
+        floor: The value that treated branches must end at. None with no retention check.
         not_delivered: How the arm's manipulation check failed, if it did.
         no_test: Why the branches make no test, if they make none.
         is_paired: Whether branches of one order saw the same data. A table may name no orders.
@@ -59,7 +60,7 @@ class Comparison:
 
     treated: Side
     control: Side
-    threshold: float
+    metric: Metric
     floor: float | None
     not_delivered: str | None = None
     no_test: str | None = None
@@ -82,7 +83,8 @@ class Comparison:
 
     def at_best(self) -> "Comparison":
         """Returns it as it would be if the unfinished branches ended in the arm's favour."""
-        return self.supposing(takes_off=False, final=1.0, control_final=1.0)
+        best = self.metric.sign * math.inf
+        return self.supposing(takes_off=False, final=best, control_final=best)
 
     @property
     def is_open(self) -> bool:
@@ -136,14 +138,18 @@ class Comparison:
 
     @property
     def lost_the_skill(self) -> bool:
-        """Whether a treated branch took off, and ended back under the threshold."""
+        """Whether a treated branch took off, and ended back short of the threshold."""
         return any(b.takeoff is not None and self.ended_stuck(b) for b in self.treated)
 
     def ended_stuck(self, branch: BranchResult) -> bool:
-        return (branch.final or 0) <= self.threshold
+        sign = self.metric.sign
+        return branch.final is None or sign * branch.final <= sign * self.metric.threshold
 
     def ended_low(self, branch: BranchResult) -> bool:
-        return (branch.final or 0) < (self.floor or 0) or self.ended_stuck(branch)
+        if self.ended_stuck(branch):
+            return True
+        sign = self.metric.sign
+        return self.floor is not None and sign * (branch.final or 0) < sign * self.floor
 
 
 def decide(comparison: Comparison) -> Cause | None:
@@ -161,7 +167,8 @@ def decide(comparison: Comparison) -> Cause | None:
     # The arm is sooner. Each rule of retention moves one way with each branch's ending, so the
     # extreme endings stand for all.
     cause = _judge_retention(counted.at_best())
-    for takes_off, final, control_final in itertools.product((False, True), (1.0, 0.0), (1.0, 0.0)):
+    extremes = (math.inf, -math.inf)
+    for takes_off, final, control_final in itertools.product((False, True), extremes, extremes):
         supposed = counted.supposing(takes_off=takes_off, final=final, control_final=control_final)
         if OUTCOMES[_judge_retention(supposed)] != OUTCOMES[cause]:
             return None
@@ -277,7 +284,7 @@ def _bounds(low: float, high: float) -> Bounds:
 
 
 def compare_finals(treated: Side, control: Side) -> Finals | None:
-    """Returns the ranges of the end accuracies. None if a branch diverged or was cut short."""
+    """Returns the ranges of the final values. None if a branch diverged or was cut short."""
     if any(branch.final is None or branch.stopped_in for branch in (*treated, *control)):
         return None
     ours = [branch.final or 0.0 for branch in treated]

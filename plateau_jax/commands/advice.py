@@ -31,6 +31,11 @@ _FEEDS = {
     },
     Half.UNCLEAR: {"muon": "acts on both halves"},
 }
+_ON_ANY_TASK = {
+    "rate:factor=3": "triples the learning rate",
+    "weight_decay": "sets the weight decay",
+    "grokfast": "amplifies the slow part of the gradient",
+}
 _AIMS = {
     Half.MATCH: "To feed the match",
     Half.COPY: "To feed the copy path",
@@ -57,7 +62,8 @@ def with_advice(
     notes = jobs.setting_notes(experiment) if experiment else []
     if run.kind == "branch_test":
         ends = "Each branch is read at the branch point and at its end, after any retention."
-        notes.insert(0, ends)
+        if result.goal is None:
+            notes.insert(0, ends)
         advice += _against_the_control(result)
         steps += _diagnose_baseline(run)
     elif experiment:
@@ -65,6 +71,7 @@ def with_advice(
         if tests:
             advice += [sentence for sentence, _ in tests]
             steps += [step for _, step in tests]
+        if tests and result.goal is None:
             notes = [_FAILED, _EVIDENCE, *notes]
         steps += _more_training(run, experiment, result.diagnoses)
     return dataclasses.replace(result, advice=advice, commands=steps, notes=notes)
@@ -126,9 +133,11 @@ def _tests(
     first_checkpoint = experiment.next_checkpoint(1)
     if not run.checkpoints.is_dir() or all(seed.update < first_checkpoint for seed in controls):
         return []
-    were_flat = [
-        seed for seed in controls if seed.loss_flat_from is not None and not seed.memorising
-    ]
+    were_flat = []
+    for seed in controls:
+        since = seed.plateau_start if experiment.metric else seed.loss_flat_from
+        if since is not None and not seed.memorising:
+            were_flat.append(seed)
     stuck = [seed for seed in were_flat if seed.state == RunState.ON_PLATEAU] or were_flat
     found = {seed.slow_half for seed in stuck}
     tests = []
@@ -145,7 +154,8 @@ def _tests(
             command = f"pj.branch_test({str(start)!r}, {list(arms)}, experiment=experiment)"
         reasons = "; ".join(f"{arm} {why}" for arm, why in arms.items())
         purpose = f"To test that from seed {start.seed}'s plateau:"
-        tests.append((f"{_AIMS[half]}: {reasons}.", NextStep(purpose, command)))
+        aim = "What people try first" if experiment.metric else _AIMS[half]
+        tests.append((f"{aim}: {reasons}.", NextStep(purpose, command)))
     return tests
 
 
@@ -163,7 +173,7 @@ def _first_start(
 def _arms_that_feed(half: Half, experiment: Experiment) -> dict[str, str]:
     """Returns those that fit the experiment, each with what it does."""
     arms = {}
-    for arm, why in _FEEDS[half].items():
+    for arm, why in (_ON_ANY_TASK if experiment.metric else _FEEDS[half]).items():
         if arm == "muon" and experiment.stated_rate is None:
             arm = "muon:lr=1e-3"  # an optax transform hides the rate that Muon's default follows
         try:

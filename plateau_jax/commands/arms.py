@@ -54,7 +54,7 @@ class Arm:
 def known_levers(experiment: Experiment | None) -> dict[str, type[Lever]]:
     """Returns the levers of the experiment's file and the built-in ones, by name."""
     from_file = experiment.file.levers if experiment and experiment.file else {}
-    return {**from_file, **LEVERS}
+    return {**from_file, **LEVERS, **from_file}  # a file's lever hides a built-in one of its name
 
 
 def read_arms(

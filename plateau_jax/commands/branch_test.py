@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from plateau_jax import devices, keys
 from plateau_jax.analysis.conclude import Source, conclude, next_legs
 from plateau_jax.analysis.curves import BranchId, Curve, join_curves
 from plateau_jax.analysis.results import ArmInfo, Borrowed, BranchPoint, RunState, Setup, Timing
-from plateau_jax.analysis.rules import Metric, Rules
+from plateau_jax.analysis.rules import Rules
 from plateau_jax.analysis.states import trusted_state
-from plateau_jax.commands import experiments, flags, jobs
+from plateau_jax.commands import experiments, flags, jobs, weights
 from plateau_jax.commands.arms import Arm
 from plateau_jax.commands.jobs import check_arm, describe_doses
 from plateau_jax.commands.runs import BranchTest, TrainRun, write_run
@@ -21,6 +21,7 @@ from plateau_jax.commands.start import Start, later_start
 from plateau_jax.commands.train import with_baseline
 from plateau_jax.engine import checkpoints, runner
 from plateau_jax.engine.program import Branch, Program
+from plateau_jax.engine.step import State
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import UsageError, spell_setting
 from plateau_jax.experiment import Experiment
@@ -37,7 +38,9 @@ _START_NOTES = {
         "Smoke test: the checkpoint had not reached the plateau, so this is no test of a fix."
     ),
     RunState.MEMORISING: "The checkpoint was memorising its rows, so takeoff here is generalising.",
-    RunState.UNKNOWN: "The checkpoint came with no curve, so the controls show whether it was stuck.",
+    RunState.UNKNOWN: (
+        "The checkpoint came with no curve, so the controls show whether it was stuck."
+    ),
 }
 
 
@@ -68,7 +71,8 @@ def branch_test(
 
     Args:
         checkpoint: A checkpoint, a `train` run to pick one from, or either's name, as in
-            `"runs/mqar:seed=2,update=750"`; or the path of your own Orbax checkpoint.
+            `"runs/mqar:seed=2,update=750"`; the path of your own Orbax checkpoint; or a
+            `pj.Start` of weights in memory.
             Default: a baseline is trained once and cached.
         arms: The fixes. Each is a name such as `"muon:lr=1e-3/3e-3"`, a lever, or a list of levers
             to apply together.
@@ -148,17 +152,17 @@ def _run(spec: Spec, stopper: Stopper, watch: Watcher) -> None:
     arrays, origin = _find_branch_point(spec, stopper)
     say(f"Branching from {name_origin(origin)}: {origin.reason}.")
     shapes = spec.experiment.shapes[0]
-    weights = checkpoints.fit(
+    fitted = checkpoints.fit(
         arrays, {"params": shapes, "later": dict.fromkeys(spec.borrowed, shapes)}
     )
-    optimizer = _first_optimizer_state(spec.experiment, arrays, weights["params"], origin.update)
+    optimizer = _first_optimizer_state(spec.experiment, arrays, fitted["params"], origin.update)
     # The folder keeps its own copy, so it outlasts the cache and shows what it branched from.
     checkpoints.Store(folder.branch_point).save(origin.update, arrays, to_json(origin))
-    spec = jobs.Pilots(spec, (weights["params"], optimizer), origin.update, stopper).calibrate()
+    spec = jobs.Pilots(spec, (fitted["params"], optimizer), origin.update, stopper).calibrate()
 
     test = _Test(spec, origin)
     job = dataclasses.replace(test.job(), after_save=watch)
-    first_state = job.program.shared_state(weights["params"], optimizer, weights["later"])
+    first_state = job.program.shared_state(fitted["params"], optimizer, fitted["later"])
     state, log = runner.run(job, first_state, folder, stopper)
     final = checkpoints.Store(folder.final_weights)
     final.save(log.clock, {"params": state.params}, {"branches": spec.names})
@@ -211,7 +215,9 @@ def _read_start(borrowed: Sequence[int], start: Start) -> tuple[checkpoints.Arra
         checksum=checkpoints.checksum(start.arrays),
         borrowed=[Borrowed(each.update, each.state, each.reason) for each in later],
     )
-    return start.arrays | {"later": {str(each.update): each.params() for each in later}}, origin
+    return start.arrays | {
+        "later": {str(each.update): each.arrays["params"] for each in later}
+    }, origin
 
 
 def _first_optimizer_state(
@@ -250,13 +256,19 @@ class _Test:
             names=self._spec.names,
             next_legs=lambda curves: next_legs(self._so_far(curves), self.rules(curves)),
             first_update=self._origin.update,
+            after_evaluation=self._keep_weights,
         )
+
+    def _keep_weights(self, log: runner.Log, fetch: Callable[[], State]) -> None:
+        every = self._spec.experiment.test.keep_every
+        if every:
+            weights.keep(self._spec.folder, every, self.rules(log.curves).metric, log, fetch)
 
     def rules(self, curves: Sequence[Curve]) -> Rules:
         experiment = self._spec.experiment
         metric = self._plateau.metric
         if curves[0] and (self._plateau.is_fitted or experiment.task.threshold_from_checkpoint):
-            metric = Metric(stuck=curves[0].records[0]["accuracy"])
+            metric = metric.stuck_at(curves[0][metric.name][0])
         return Rules.from_settings(
             metric, experiment.evaluation, experiment.test, self._spec.accumulates
         )
@@ -265,11 +277,11 @@ class _Test:
         """Returns the finished test, with everything that its result records."""
         spec, plateau = self._spec, self._plateau
         source = self._so_far(curves)
+        metric = self.rules(curves).metric
         setup = dataclasses.replace(
             source.setup,
-            copy_level=curves[0].records[0]["accuracy"]
-            if plateau.is_fitted
-            else plateau.levels.copy,
+            copy_level=metric.stuck if plateau.is_fitted else plateau.levels.copy,
+            **metric.as_fields(),
             shortcut_level=plateau.shortcut_level,
             level_is_fitted=plateau.is_fitted,
             doses=describe_doses(spec.arms, spec.experiment),

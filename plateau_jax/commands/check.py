@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 from plateau_jax import devices, keys
 from plateau_jax.analysis.curves import CONTROL
@@ -15,6 +16,7 @@ from plateau_jax.commands.jobs import check_arm
 from plateau_jax.commands.spec import Arms
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.runner import try_out
+from plateau_jax.engine.scoring import metric_names
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import FROM_CHECKPOINT
@@ -63,25 +65,35 @@ def check(experiment: Experiment | Task | PathLike, arms: Arms = ()) -> Summary:
 
 def _describe_task(experiment: Experiment) -> str:
     task = experiment.task
+    knobs = f"Knobs: {', '.join(task.knobs()) or 'none'}."
+    if experiment.metric:
+        metric = experiment.metric
+        fresh = experiments.fresh_metrics(experiment)
+        values = ", ".join(f"{name} {value:.3g}" for name, value in fresh.items())
+        goal = f"The goal of {metric.name} is {metric.goal:g}."
+        return f"Task: untrained weights give {values}. {goal} {knobs}"
     levels = experiments.plateau_of(experiment).levels
     facts = [f"rows of {experiment.row_length} tokens, from a vocabulary of {task.vocab_size:,}"]
     if task.is_finite:
         facts.append(f"{len(task.training_rows.tokens):,} rows to train on")
     facts.append(f"{levels.questions:,} answers in each evaluation")
     facts.append(f"a copy level of {levels.copy:.3f}" if task.has_roles else "no roles")
-    return f"Task: {'; '.join(facts)}. Knobs: {', '.join(task.knobs()) or 'none'}."
+    return f"Task: {'; '.join(facts)}. {knobs}"
 
 
 def _describe_model(experiment: Experiment) -> str:
     size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(experiment.shapes[0]))
     taps = len(experiment.tapped_layers)
-    sentences = [f"Model: causal, with {size:,} weights and {taps} tapped layers."]
+    causal = "causal, with " if experiment.has_rows else ""
+    sentences = [f"Model: {causal}{size:,} weights and {taps} tapped layers."]
     for part in ("hidden", "copy", "match"):
         sentences.append(f"{part.title()}: {', '.join(part_names(experiment, part)) or 'none'}.")
     return " ".join(sentences)
 
 
 def _describe_reads(experiment: Experiment) -> str:
+    if experiment.metric:
+        return "diagnose can read the curves. The two reads are for the accuracy of a token task."
     missing = []
     if not experiment.task.has_roles:
         missing.append("the task's third array, `referent`")
@@ -123,6 +135,9 @@ def _try_arms(experiment: Experiment, arms: Sequence[Arm]) -> list[str]:
         )
     first, last = control["loss"]
     findings = [f"In {_UPDATES} updates, the evaluation loss went from {first:.3f} to {last:.3f}."]
+    for name in metric_names(experiment):
+        if np.isnan(control[name]).any():
+            findings.append(f"WARNING: the metric {name} is not finite.")
     for arm, curve in zip(arms, treated, strict=True):
         problem: str | None = "it diverged"
         if not curve.diverged:

@@ -21,15 +21,16 @@ from plateau_jax.analysis.diagnosis import (
     with_reads,
 )
 from plateau_jax.analysis.halves import Reading
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.plateau import Plateau
 from plateau_jax.analysis.results import Result, RunState
-from plateau_jax.analysis.rules import DiagnosisRules, EarlyCheck, Metric, has_missed
+from plateau_jax.analysis.rules import DiagnosisRules, EarlyCheck, has_missed
 from plateau_jax.analysis.states import Context
 from plateau_jax.analysis.takeoff import find_takeoff
 from plateau_jax.commands import experiments, jobs, presets
 from plateau_jax.commands.advice import with_advice
 from plateau_jax.commands.runs import Diagnosis, Run, write_run
-from plateau_jax.commands.start import Start, split_name
+from plateau_jax.commands.start import IN_MEMORY, Start, split_name
 from plateau_jax.engine import checkpoints
 from plateau_jax.errors import UsageError, unknown
 from plateau_jax.experiment import Experiment
@@ -102,6 +103,8 @@ def diagnose_run(
 
 def _open(run: Any) -> tuple[RunFolder, dict[str, Any], Experiment | None]:
     """Returns the folder, what was named within it, and its experiment if this process has it."""
+    if isinstance(run, Start) and run.run == IN_MEMORY:
+        raise UsageError("Weights in memory have no curve to diagnose. Pass a run, or your log.")
     if isinstance(run, Start):
         return RunFolder(run.run), {"seed": run.seed, "update": run.update}, run._experiment
     if isinstance(run, Run):
@@ -191,7 +194,7 @@ def _branches(
     subjects = []
     for index, curve in curves.items():
         takeoff = test.branches[index].takeoff
-        context = Context(Metric.with_threshold(test.threshold), takeoff, began=origin.state)
+        context = Context(Metric.of(test), takeoff, began=origin.state)
         diagnosis = diagnose_curve(
             curve, plateau, context, arm=curve.arm, seed=origin.seed, order=curve.number
         )
@@ -240,6 +243,7 @@ def _diagnose(
         shortcut_level=plateau.shortcut_level,
         level_is_fitted=plateau.is_fitted,
         threshold=threshold,
+        **plateau.metric.as_fields(),
         partial_match_level=plateau.levels.partial_match,
         one_word_level=plateau.levels.one_word,
         guess_share=guess_share,
@@ -252,6 +256,8 @@ def _obstacle(
     run: RunFolder, experiment: Experiment | None, subjects: Sequence[_Subject], plateau: Plateau
 ) -> str | None:
     """Says why no weights can be read, so that the curves have to do."""
+    if plateau.stated:
+        return "the reads are for a lookup in rows of tokens, judged by its accuracy"
     if plateau.is_fitted:
         return "the reads need a task that gives roles, in a third array, `referent`"
     if presets.has_retired_task(run.path):

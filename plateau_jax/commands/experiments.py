@@ -4,6 +4,8 @@ A user's file is executed only when they name it. The copy that a run folder kee
 opening somebody's folder runs none of their code.
 """
 
+import dataclasses
+import functools
 import hashlib
 import os
 import pathlib
@@ -12,16 +14,17 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from plateau_jax import config, levers
-from plateau_jax.analysis.plateau import Plateau
+from plateau_jax import config, devices, keys, levers
+from plateau_jax.analysis.plateau import Levels, Plateau
 from plateau_jax.commands import presets
 from plateau_jax.engine import checkpoints
-from plateau_jax.engine.scoring import ORDINARY, evaluation_rows
+from plateau_jax.engine.scoring import ORDINARY, evaluate_once, evaluation_rows
 from plateau_jax.errors import UsageError, spell_argument, users_code
 from plateau_jax.experiment import Experiment, File
 from plateau_jax.levers.base import Lever
 from plateau_jax.models import probing
 from plateau_jax.models.base import by_path
+from plateau_jax.models.losses import LossModel
 from plateau_jax.store.run_folder import PathLike, RunFolder, differences
 from plateau_jax.tasks.levels import measure_levels
 
@@ -67,21 +70,23 @@ def _execute(path: pathlib.Path, source: bytes) -> types.ModuleType:
 def _find_levers(module: types.ModuleType) -> dict[str, type[Lever]]:
     """Returns the user's lever classes that a module defines or imports, by their names."""
     built_in = [getattr(levers, name) for name in levers.__all__]
-    by_name = {kind.name: kind for kind in built_in}
+    by_name: dict[str, type[Lever]] = {}
     for kind in vars(module).values():
-        if not (isinstance(kind, type) and issubclass(kind, Lever)):
+        if not (isinstance(kind, type) and issubclass(kind, Lever)) or kind in built_in:
             continue
         if not hasattr(kind, "name"):
             if kind.__subclasses__():  # a base class needs none
                 continue
             raise UsageError(f'The lever {kind.__name__} needs a name, as in name = "my_lever".')
-        first = by_name.setdefault(kind.name, kind)
+        # A subclass that forgot its name is a slip. Any other lever may hide a built-in one.
+        parents = [base for base in built_in if issubclass(kind, base) and base.name == kind.name]
+        first = parents[0] if parents else by_name.setdefault(kind.name, kind)
         if first is not kind:
             raise UsageError(
                 f"{kind.__name__} and {first.__name__} are both named {kind.name}. "
                 f'Give {kind.__name__} its own, as in name = "my_{kind.name}".'
             )
-    return {name: kind for name, kind in by_name.items() if kind not in built_in}
+    return by_name
 
 
 def source_of(experiment: Experiment) -> dict[str, Any]:
@@ -159,13 +164,21 @@ def with_variables(experiment: Experiment, arrays: checkpoints.Arrays) -> Experi
     return experiment.with_parts(model=experiment.model.with_variables(variables))
 
 
+def as_users(experiment: Experiment | None, params: Any) -> Any:
+    """Returns stored weights in the type that the user's `init` returns, if there is one."""
+    if experiment is None or not isinstance(experiment.model, LossModel):
+        return params
+    fitted = checkpoints.fit({"params": params}, {"params": experiment.shapes[0]})
+    return experiment.model.as_users(fitted["params"])
+
+
 def require_fit(run: PathLike, experiment: Experiment) -> None:
     """Refuses another task or model than the run's, on which alone it is known to be stuck."""
     presets.refuse_retired_task(run)
     stored = RunFolder(run).require_config()
     changes = differences(_task_and_model(stored["job"]), _task_and_model(experiment.identity()))
     if not changes and not probing.is_same(stored["source"]["model_probe"], experiment.model_probe):
-        changes = "the model gives other logits from the same weights"
+        changes = "the model gives other outputs from the same weights"
     if changes:
         raise UsageError(
             f"{run} was trained with another task or model: {changes}. "
@@ -181,6 +194,17 @@ def _task_and_model(settings: Mapping[str, Any]) -> dict[str, Any]:
 def plateau_of(experiment: Experiment) -> Plateau:
     """Returns what it means to be stuck in this experiment, measured on its evaluation rows."""
     task = experiment.task
+    if experiment.metric:
+        first = fresh_metrics(experiment)[experiment.metric.name]
+        return Plateau(
+            levels=Levels(first, first, experiment.evaluation.rows),
+            rule=experiment.plateau,
+            hold=experiment.evaluation.hold,
+            prerequisites={},
+            ordinary_from=task.ordinary_from,
+            is_fitted=True,
+            stated=experiment.metric.stuck_at(first),
+        )
     return Plateau(
         levels=measure_levels(evaluation_rows(experiment)[ORDINARY], task),
         rule=experiment.plateau,
@@ -190,3 +214,27 @@ def plateau_of(experiment: Experiment) -> Plateau:
         is_fitted=not task.has_roles,
         may_memorise=task.is_finite,
     )
+
+
+def fresh_metrics(experiment: Experiment) -> dict[str, float]:
+    """Returns the evaluation metrics of untrained weights."""
+    return _fresh_metrics(
+        _Untrained(experiment.task, experiment.model, experiment.evaluation.rows, experiment)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Untrained:
+    """What those metrics depend on, so that copies of an experiment share them."""
+
+    task: Any
+    model: Any
+    rows: int
+    experiment: Experiment = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=4)
+def _fresh_metrics(untrained: _Untrained) -> dict[str, float]:
+    experiment = untrained.experiment
+    params = devices.run_once(lambda: experiment.init(keys.root("weights"))[0])
+    return evaluate_once(params, experiment)

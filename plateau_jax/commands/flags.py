@@ -6,7 +6,7 @@ from typing import Any
 from plateau_jax import config
 from plateau_jax.commands import experiments, presets
 from plateau_jax.commands.arms import Arm, changes_optimizer, known_levers
-from plateau_jax.commands.start import Start
+from plateau_jax.commands.start import IN_MEMORY, Start
 from plateau_jax.experiment import Experiment
 from plateau_jax.store.provenance import as_settings, shell_command
 
@@ -38,7 +38,7 @@ def for_test(experiment: Experiment, start: Start | None, arms: Sequence[Arm]) -
     They keep a restart of the optimizer that another arm of the experiment's test caused.
     """
     source = _source_of(experiment)
-    if source is None or not can_name(arms, experiment):
+    if source is None or not can_name(arms, experiment) or (start and start.run == IN_MEMORY):
         return None
     usual, flags = source
     if start:

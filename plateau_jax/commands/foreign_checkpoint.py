@@ -71,11 +71,18 @@ def read_foreign(path: pathlib.Path, update: int | None, experiment: Experiment)
             raise UsageError(f"{path} has no step {update}. Choices: {sorted(managed)}.")
         path = managed[update]
     stored = checkpoints.read_foreign(path)
+    if update is None or managed:  # a manager's numbers may be epochs
+        update = _find_step(stored, path, update)
+    return match(stored, path, update, experiment)
+
+
+def match(
+    stored: _Stored, path: pathlib.Path, update: int | None, experiment: Experiment
+) -> Contents:
+    """Finds the experiment's weights and optimizer state among arrays that are given by path."""
     params, params_prefix = _take_params(stored, experiment, path)
     optimizer = _take_optimizer(stored, experiment, params_prefix, path)
     has_optimizer = optimizer is not None
-    if update is None or managed:  # a manager's numbers may be epochs
-        update = _find_step(stored, path, update)
     _require_schedule_can_resume(experiment, path, update, has_optimizer)
 
     if not has_optimizer:

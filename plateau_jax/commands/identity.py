@@ -49,7 +49,7 @@ _SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
 # A file is self-contained if it imports only these modules and uses none of these names.
 _PURE_MODULES = {
     *("__future__", "collections", "dataclasses", "functools", "itertools", "math", "typing"),
-    *("chex", "flax", "jax", "numpy", "optax", "plateau_jax"),
+    *("chex", "equinox", "flax", "jax", "numpy", "optax", "plateau_jax"),
 }
 _READS_ELSEWHERE = {
     *("__import__", "eval", "exec", "input", "open"),
@@ -110,10 +110,13 @@ def _hash_model(experiment: Experiment) -> str | None:
         return None
 
     def apply(params: Any, tokens: jax.Array, key: jax.Array) -> Any:
-        with listening(lambda scores: scores.values, tokens):  # leaves our softmax out
+        rows = tokens if experiment.has_rows else None
+        with listening(lambda scores: scores.values, rows):  # leaves our softmax out
             return model.apply(params, tokens, None), model.apply(params, tokens, key)
 
-    tokens = jax.ShapeDtypeStruct((2, experiment.row_length), jnp.int32)
+    tokens: Any = experiment.batch_shapes
+    if experiment.has_rows:
+        tokens = jax.ShapeDtypeStruct((2, experiment.row_length), jnp.int32)
     params = experiment.shapes[0]
     key = _key_shape()
     make_hash = fingerprints.of_computation(model.make, key, tokens)
@@ -174,6 +177,8 @@ def _hash_lever(lever: Lever, seen: Observation) -> list[str]:
             hashes.append(fingerprints.of_computation(call_hook, *inputs, with_gradient=is_in_loss))
     if fills(lever, "reshape"):
         hashes.append(str(lever.reshape(experiment.task).code()))
+    if fills(lever, "resize"):
+        hashes.append(str(lever.resize(experiment.batch_size)))
     for measure in lever.measures:
         hashes.append(fingerprints.of_computation(measure, seen))
     departure = Departure(experiment, seen.updates)  # only its shapes matter
@@ -351,7 +356,7 @@ def _why_code_may_differ(
     if outside:
         return f"{file.path.name} uses `{outside[0]}`, and so more than its own text"
     if not probing.is_same(stored["source"]["model_probe"], experiment.model_probe):
-        return "the model gives other logits from the same weights"
+        return "the model gives other outputs from the same weights"
     return None
 
 

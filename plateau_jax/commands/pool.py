@@ -9,6 +9,7 @@ from typing import Any
 from plateau_jax.analysis import reasons
 from plateau_jax.analysis.conclude import Source, conclude
 from plateau_jax.analysis.curves import CONTROL, BranchId, Curve
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import (
     ArmInfo,
     BranchPoint,
@@ -21,7 +22,7 @@ from plateau_jax.analysis.results import (
     Setup,
     Timing,
 )
-from plateau_jax.analysis.rules import MOST_ORDERS, Branching, Evaluation, Metric, Rules
+from plateau_jax.analysis.rules import MOST_ORDERS, Branching, Evaluation, Rules
 from plateau_jax.analysis.states import trusted_state
 from plateau_jax.commands.runs import RUN_TYPES, BranchTest, Pooled, Run, write_run
 from plateau_jax.errors import UsageError
@@ -36,7 +37,7 @@ from plateau_jax.store.run_folder import (
 
 # These say what a job ran, where it began or how it was laid out, and not what a branch does.
 _UNSHARED = ("arms", "orders", "checkpoint", "first_update", "file", "levers", "preset")
-_UNSHARED_SETTINGS = ("baseline.", "plateau.", "test.usual_wait", "tile_width")
+_UNSHARED_SETTINGS = ("baseline.", "plateau.", "test.usual_wait", "test.keep_every", "tile_width")
 
 
 def pool(runs: Sequence[Run[Any] | PathLike], *, out: PathLike | None = None) -> Pooled:
@@ -103,7 +104,7 @@ class _Part:
             job = self.config["job"]
             return {k.removeprefix(prefix): v for k, v in job.items() if k.startswith(prefix)}
 
-        metric = Metric.with_threshold(self.result.threshold)
+        metric = Metric.of(self.result)
         evaluation = Evaluation(**under("evaluation."))
         test = Branching(**under("test."))
         return Rules.from_settings(metric, evaluation, test, self.result.accumulates)
@@ -234,6 +235,8 @@ def _as_source(parts: Sequence[_Part]) -> Source:
         copy_level=first.result.copy_level,
         shortcut_level=first.result.shortcut_level,
         level_is_fitted=first.result.level_is_fitted,
+        metric=first.result.metric,
+        goal=first.result.goal,
         arms={arm: _shared_info(arm, list(owners[arm].values())) for arm in arms},
         doses={arm: doses for part in parts for arm, doses in part.result.doses.items()},
         branch_point=first.start,

@@ -153,6 +153,8 @@ def task_flag(experiment: Experiment) -> str | None:
     It is None if the experiment has a user's code, which no settings can describe.
     """
     task = experiment.task
+    if experiment.metric:
+        return None
     if type(experiment.model) is not Transformer or type(experiment.optimizer) is not AdamW:
         return None
     if isinstance(task, Finite):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from plateau_jax.analysis.curves import Curve, join_curves
 from plateau_jax.analysis.diagnosis import DiagnosisResult
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import BranchResult, PoolResult, Result, Verdict
 from plateau_jax.analysis.seeds import TrainResult
 from plateau_jax.errors import UsageError, printable, unknown
@@ -95,7 +96,7 @@ class Run(Generic[_Result]):
             return self._plot_finished()
         plateau = self.config["plateau"]
         level = None if plateau["is_fitted"] else plateau["levels"]["copy"]
-        return figures.draw_curves(self._frame(copy_level=level), self._curves)
+        return figures.draw_curves(self._frame(copy_level=level, metric=self._metric), self._curves)
 
     def redraw(self) -> None:
         """Writes `report.html` and the figures again."""
@@ -114,6 +115,12 @@ class Run(Generic[_Result]):
     @functools.cached_property
     def _curves(self) -> list[Curve]:
         return self._folder.curves()
+
+    @property
+    def _metric(self) -> Metric:
+        """The metric of a run that has no result yet."""
+        stated = self.config.get("plateau", {}).get("stated")
+        return self._folder.parse(Metric, stated) if stated else Metric.accuracy(None)
 
     def _publish(self) -> None:
         text.publish(self._folder, self._summary(), self._figures())
@@ -151,7 +158,7 @@ class Judgement(Run[Result]):
     def _summary(self) -> Summary:
         title = f"{self._heading} on {self.config['title']}"
         if self.result is None:
-            return summary.summarise_unfinished(title, self._curves, "order")
+            return summary.summarise_unfinished(title, self._curves, "order", self._metric)
         return summary.summarise_test(title, self.details)
 
     def _plot_finished(self) -> Figure:
@@ -166,26 +173,27 @@ class BranchTest(Judgement):
 
     _heading = "Branch test"
 
-    def params(self, arm: str, order: int) -> dict[str, Any]:
-        """Reads a branch's final weights.
+    def params(self, arm: str, order: int, update: int | str | None = None) -> Any:
+        """Reads a branch's weights.
 
         Args:
             arm: The label of its arm, or `"control"`.
             order: The number of its data order.
+            update: `"takeoff"`, or an update from the branch point. Both need the setting
+                `test.keep_every`. Default: the branch's end.
 
         Returns:
-            Nested dictionaries of NumPy arrays.
+            For an experiment `from_loss` that is at hand, what its `init` returns. Otherwise nested
+            dictionaries of NumPy arrays.
         """
-        from plateau_jax.engine import checkpoints
+        from plateau_jax.commands import experiments, weights
 
         names = [(branch.arm, branch.order) for branch in self.branches]
         if (arm, order) not in names:
             raise unknown("branch", f"{arm} {order}", (f"{a} {o}" for a, o in names))
-        store = checkpoints.Store(self._folder.final_weights)
-        if not store.updates():
-            raise UsageError(f"{store.folder} is missing. Copy the run with its checkpoints.")
-        arrays, _ = store.restore(store.updates()[-1])
-        return dict(checkpoints.select(arrays["params"], names.index((arm, order))))
+        index = names.index((arm, order))
+        arrays = weights.read(self._folder, index, self.branches[index], update)
+        return experiments.as_users(self._experiment, arrays)
 
 
 class Pooled(Run[PoolResult]):
@@ -273,7 +281,7 @@ class TrainRun(Run[TrainResult]):
     def _summary(self) -> Summary:
         title = f"Training on {self.config['title']}"
         if self.result is None:
-            return summary.summarise_unfinished(title, self._curves, "seed")
+            return summary.summarise_unfinished(title, self._curves, "seed", self._metric)
         return summary.summarise_training(title, self.details)
 
     def _plot_finished(self) -> Figure:
@@ -300,7 +308,7 @@ class Diagnosis(Run[DiagnosisResult]):
         """
         import pandas as pd
 
-        if self.details.read:
+        if self.details.read or self.details.goal is not None:
             return super().to_frame()
         rows = []
         for run in self.details.diagnoses:
@@ -319,7 +327,7 @@ class Diagnosis(Run[DiagnosisResult]):
         """
         runs = self.details.diagnoses
         frame = self._frame(**_levels(self.details))
-        if self.details.read:
+        if self.details.read or frame.metric.is_stated:
             return figures.draw_curves(frame, self._curves, runs)
         frame = dataclasses.replace(frame, is_test=runs[0].order is not None)
         return figures.draw_reads(frame, self._curves, self.details)
@@ -341,7 +349,8 @@ class Diagnosis(Run[DiagnosisResult]):
         return summarise_diagnosis(self.config["title"], self.details)
 
     def _figures(self) -> dict[str, Figure]:
-        drawn = {"curves" if self.details.read else "reads": self.plot()}
+        has_only_curves = self.details.read or self.details.goal is not None
+        drawn = {"curves" if has_only_curves else "reads": self.plot()}
         if (self._folder.path / "attention.json").exists():
             drawn["attention"] = self.plot_attention()
         return drawn
@@ -362,6 +371,7 @@ def _levels(result: Result | TrainResult | DiagnosisResult) -> dict[str, Any]:
         "copy_level": result.copy_level,
         "level_is_fitted": result.level_is_fitted,
         "threshold": result.threshold,
+        "metric": Metric.of(result),
     }
 
 

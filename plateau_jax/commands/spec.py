@@ -30,10 +30,11 @@ from plateau_jax.engine import checkpoints
 from plateau_jax.engine.scoring import metric_names
 from plateau_jax.errors import UsageError, blaming, spell_argument, spell_lever_list, unknown
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.base import FROM_CHECKPOINT, FROM_SCRATCH, OPTIMIZER, Lever
+from plateau_jax.levers.base import DECAY, FROM_CHECKPOINT, FROM_SCRATCH, OPTIMIZER, Lever
 from plateau_jax.models import probing
 from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.store.run_folder import PathLike, RunFolder
+from plateau_jax.tasks.examples import count_examples, take
 
 Arms = Sequence[ArmLike] | str | Lever
 
@@ -105,11 +106,12 @@ class Spec:
         experiment = self.experiment
         if not experiment.task.is_finite:
             return False
-        rows = experiment.task.training_rows.tokens
-        batches, spare = divmod(len(rows), experiment.batch_size)
+        rows = experiment.task.training_rows
+        batches, spare = divmod(count_examples(rows), experiment.batch_size)
         if spare or self.accumulates % batches:
             return False
-        return not probing.has_dropout(experiment.model, experiment.shapes[0], rows[:16])
+        some = take(rows.tokens if experiment.has_rows else rows, slice(16))
+        return not probing.has_dropout(experiment.model, experiment.shapes[0], some)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,9 +141,12 @@ def specify_test(
     given = _given_experiment(experiment, start, task)
     typed_arms = _read_test_arms(arms, given, len(numbers))
     if from_elsewhere and not (given or task):
+        what = (
+            "in memory" if isinstance(checkpoint, Start) else "an Orbax checkpoint from elsewhere"
+        )
         raise UsageError(
-            f"{checkpoint} is an Orbax checkpoint from elsewhere, so it cannot say what its model "
-            f"and task are. Pass {spell_argument('experiment', 'FILE.py')}."
+            f"{checkpoint} is {what}, so it cannot say what its model and task are. "
+            f"Pass {spell_argument('experiment', 'FILE.py')}."
         )
 
     experiment = _choose_experiment(given, typed_arms, task, preset).override(settings)
@@ -153,7 +158,7 @@ def specify_test(
         experiments.require_fit(start.run, experiment)
     if start:
         _refuse_baseline_settings(settings, start)
-        if any(OPTIMIZER in lever.sets for arm in typed_arms for lever in arm.levers):
+        if any({OPTIMIZER, DECAY} & {*lever.sets} for arm in typed_arms for lever in arm.levers):
             experiment = _with_saved_hyperparameters(experiment, start)
 
     branch_at = start.update if start else experiment.next_checkpoint(experiment.baseline.branch_at)

@@ -1,5 +1,6 @@
 """The checkpoint that a test starts from: finding it, choosing it and restoring it."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -10,36 +11,54 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import traverse_util
 
-from plateau_jax import devices
 from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.plateau import Plateau
 from plateau_jax.analysis.results import RunState
+from plateau_jax.analysis.rules import MOST_UPDATES
 from plateau_jax.analysis.states import choose_checkpoint, classify_checkpoint
 from plateau_jax.commands import experiments, presets
-from plateau_jax.commands.foreign_checkpoint import read_foreign
+from plateau_jax.commands.foreign_checkpoint import match, read_foreign
 from plateau_jax.engine import checkpoints
-from plateau_jax.engine.scoring import evaluate, evaluation_rows
+from plateau_jax.engine.scoring import evaluate_once
 from plateau_jax.errors import UsageError, spell_argument, spell_command
 from plateau_jax.experiment import Experiment
+from plateau_jax.models.base import by_path
+from plateau_jax.models.losses import trainable, untrained
 from plateau_jax.store.run_folder import PathLike, RunFolder
 from plateau_jax.tasks.base import Finite
 
+IN_MEMORY = pathlib.Path("<memory>")  # stands for the folder of a `Start` that has none
 _PAST_THE_PLATEAU = (RunState.TOOK_OFF, RunState.DIVERGED)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(init=False, unsafe_hash=True)
 class Start:
-    """One checkpoint to branch from, whoever saved it. In a run with arms, it is the control's.
+    """One checkpoint to branch from: weights that you have in memory, or a run's.
 
-    Attributes:
-        run: The folder that holds it.
-        seed: Its seed, or None if your own loop saved it.
-        update: The update at which it was saved.
-        state: `before_plateau`, `on_plateau`, `rising`, `memorising`, `took_off` or `diverged`.
-            One from your own loop has no curve, and is `unknown`.
-        reason: The figures that say so.
-        has_optimizer: Whether it holds the optimizer's state.
+        The arrays are copied, so your own training can go on. Pass it to `branch_test` with an
+        `experiment`. `TrainRun.plateau_checkpoint` returns one too, which is the control's.
+
+        Args:
+            params: The weights: a pytree, Linen variables, an NNX module or an Equinox module.
+            opt_state: The state of the experiment's optimizer. Default: fresh moments.
+            update: How many updates they have been trained for. A schedule goes on from there.
+
+        Attributes:
+            run: The folder that holds it, if any does.
+            seed: Its seed, or None if your own loop trained it.
+            update: The update at which it was saved.
+            state: `before_plateau`, `on_plateau`, `rising`, `memorising`, `took_off` or `diverged`.
+                One from your own loop has no curve, and is `unknown`.
+            reason: The figures that say so.
+            has_optimizer: Whether it holds the optimizer's state.
+
+        Example:
+            >>> import numpy as np
+            >>> import plateau_jax as pj
+            >>> pj.Start({"w": np.zeros(4)}, update=2000).update
+            2000
     """
 
     run: pathlib.Path
@@ -54,17 +73,46 @@ class Start:
         default=None, repr=False, compare=False
     )
 
+    def __init__(self, params: Any, opt_state: Any = None, update: int | None = None) -> None:
+        if not isinstance(update, int | np.integer) or not 0 <= update <= MOST_UPDATES:
+            raise UsageError(
+                "Say how many updates the weights have been trained for, as in "
+                f"pj.Start(params, opt_state, update=2000), not update={update!r}."
+            )
+        arrays = {
+            "params": trainable(params),
+            "variables": untrained(params),
+            "opt_state": opt_state,
+        }
+        copied = {path: np.array(array) for path, array in by_path(arrays).items()}
+        self._restored = traverse_util.unflatten_dict(copied, sep="/")
+        self.run = IN_MEMORY
+        self.seed = None
+        self.update = int(update)
+        self.state = RunState.UNKNOWN
+        self.reason = "it is in memory"
+        self.has_optimizer = opt_state is not None
+
     def __str__(self) -> str:
         seed = "" if self.seed is None else f"seed={self.seed},"
         return f"{self.run}:{seed}update={self.update}"
 
-    def params(self) -> dict[str, Any]:
+    def params(self) -> Any:
         """Reads the weights.
 
         Returns:
-            Nested dictionaries of NumPy arrays.
+            For an experiment `from_loss` that is at hand, what its `init` returns. Otherwise nested
+            dictionaries of NumPy arrays.
         """
-        return dict(jax.tree.map(np.copy, self.arrays["params"]))
+        return experiments.as_users(self._experiment, jax.tree.map(np.copy, self.arrays["params"]))
+
+    # Internal: a checkpoint that we found.
+
+    @classmethod
+    def of(cls, **fields: Any) -> "Start":
+        start = cls.__new__(cls)
+        vars(start).update(fields)
+        return start
 
     @functools.cached_property
     def arrays(self) -> checkpoints.Arrays:
@@ -142,7 +190,14 @@ class Catalogue:
 
     def _at(self, seed: int, update: int) -> Start:
         state, reason = classify_checkpoint(self._curves[seed], self._plateau, update)
-        return Start(self._path, seed, update, state, reason, _experiment=self._experiment)
+        return Start.of(
+            run=self._path,
+            seed=seed,
+            update=update,
+            state=state,
+            reason=reason,
+            _experiment=self._experiment,
+        )
 
     def _matching(self, seed: int | None, update: int | None) -> list[tuple[int, int]]:
         saved = self._saved
@@ -176,7 +231,9 @@ def split_name(name: PathLike, keys: Sequence[str]) -> tuple[pathlib.Path, dict[
 
 
 def is_foreign(given: Any) -> bool:
-    """Says whether this names an Orbax checkpoint that is no part of a run of ours."""
+    """Says whether this is the work of a user's own loop, in memory or saved with Orbax."""
+    if isinstance(given, Start):
+        return given.run == IN_MEMORY
     if not isinstance(given, str | os.PathLike):
         return False
     path, _ = split_name(given, ("seed", "update"))
@@ -186,7 +243,8 @@ def is_foreign(given: Any) -> bool:
 def open_start(given: Any) -> Start:
     """Returns the checkpoint of ours that `given` names. One past the plateau is refused."""
     if isinstance(given, Start):
-        start = dataclasses.replace(given)  # which forgets arrays that were read earlier
+        start = copy.copy(given)
+        vars(start).pop("arrays", None)  # the folder may have changed since they were read
     elif isinstance(given, str | os.PathLike):
         path, named = split_name(given, ("seed", "update"))
         presets.refuse_retired_task(path)
@@ -211,27 +269,28 @@ def open_foreign_start(given: Any, experiment: Experiment) -> tuple[Start, Exper
     Returns:
         The checkpoint, and the experiment with the checkpoint's variables in its model.
     """
-    path, named = split_name(given, ("update",))
     if isinstance(experiment.task, Finite) and not experiment.task.has_own_split:
         raise UsageError(
-            f"{path} was trained on your split of the rows, and the task draws another, so it "
-            "would be scored on rows that it has seen. Mark the held-out rows: "
+            "The checkpoint was trained on your split of the rows, and the task draws another, "
+            "so it would be scored on rows that it has seen. Mark the held-out rows: "
             "pj.Task.from_rows(..., held_out=MASK), or an array is_held_out in the .npz."
         )
-    found = read_foreign(path, named.get("update"), experiment)
+    if isinstance(given, Start):
+        found = match(by_path(given.arrays), given.run, given.update, experiment)
+    else:
+        path, named = split_name(given, ("update",))
+        found = read_foreign(path, named.get("update"), experiment)
     experiment = experiments.with_variables(experiment, found.arrays)
     plateau = experiments.plateau_of(experiment)
-    metrics = devices.run_once(
-        lambda params, rows: evaluate(params, experiment, rows),
-        found.arrays["params"],
-        evaluation_rows(experiment),
-    )
-    accuracy = float(metrics["accuracy"])
+    metric = plateau.metric
+    metrics = evaluate_once(found.arrays["params"], experiment)
+    value = metrics[metric.name]
+    reading = f"{metric.name} is {metric.show(value)}"
     if plateau.is_fitted:  # so there is no level to compare with yet
-        reason, most = f"accuracy is {accuracy:.3f}", plateau.rule.solved
+        reason, most = reading, metric.level(plateau.rule.solved)
     else:
-        reason, most = plateau.describe_accuracy(accuracy), plateau.metric.threshold
-    start = Start(
+        reason, most = plateau.describe_accuracy(value), metric.threshold
+    start = Start.of(
         run=found.run,
         seed=None,
         update=found.update,
@@ -240,10 +299,10 @@ def open_foreign_start(given: Any, experiment: Experiment) -> tuple[Start, Exper
         has_optimizer=found.has_optimizer,
         _restored=found.arrays,
     )
-    if not np.isfinite(metrics["loss"]):
-        problem = "its loss is not finite"
-    elif accuracy > most:
-        problem = f"its accuracy is {accuracy:.3f}, so it has taken off"
+    if not np.isfinite([metrics["loss"], value]).all():
+        problem = f"its {metric.name if np.isfinite(metrics['loss']) else 'loss'} is not finite"
+    elif metric.sign * value > metric.sign * most:
+        problem = f"its {reading}, so it has taken off"
     else:
         return start, experiment
     raise UsageError(f"Cannot branch from {start}: {problem}. Name an earlier one.")

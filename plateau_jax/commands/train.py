@@ -164,7 +164,8 @@ def _job(spec: Spec, reached: int, test_updates: int = 0) -> runner.Job:
     every = experiment.evaluation.every
     store = checkpoints.Store(spec.folder.checkpoints)
 
-    def keep_checkpoint(clock: int, fetch: Callable[[], State]) -> None:
+    def keep_checkpoint(log: runner.Log, fetch: Callable[[], State]) -> None:
+        clock = log.clock
         due = experiment.next_checkpoint(clock), length, check and check.update
         if clock and clock in due:
             state = fetch()
@@ -225,9 +226,10 @@ def _summarise(
         shortcut_level=plateau.shortcut_level,
         level_is_fitted=plateau.is_fitted,
         threshold=plateau.metric.threshold,
+        **plateau.metric.as_fields(),
         updates=experiment.baseline.updates,
         runs=runs,
-        learned_level=plateau.rule.solved,
+        learned_level=plateau.metric.level(plateau.rule.solved),
         recipes=recipes,
         doses=describe_doses(spec.arms, experiment),
         checks=checks,

@@ -1,5 +1,6 @@
 """Checks that run before any training: that a user's code is sound, and that the job fits."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,9 @@ from plateau_jax.analysis.curves import (
     TRAIN_LOSS,
     TRAIN_TOKENS,
 )
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.commands.arms import Arm, update_states
+from plateau_jax.commands.experiments import fresh_metrics
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.scoring import ORDINARY, evaluation_rows, metric_names
 from plateau_jax.errors import UsageError, blaming, spell_setting, users_code
@@ -39,10 +42,40 @@ _TRACING_HINT = "Inside a hook, doses and arrays are traced: choose with jnp.whe
 def check_experiment(experiment: Experiment) -> None:
     """Refuses an unsound task, or a model that sees its answers or cannot take the rows."""
     experiment.task.vet(experiment.task.knobs())
-    if experiment.model_probe is not None:
+    if experiment.model_probe is not None and experiment.has_rows:
         _require_causal(experiment)
     if isinstance(experiment.model, Transformer):
         experiment.model.require_positions(experiment.row_length)
+    if experiment.metric:
+        _require_metric(experiment, experiment.metric)
+
+
+def _require_metric(experiment: Experiment, metric: Metric) -> None:
+    """Refuses a metric that is missing or not finite, or whose goal untrained weights have met."""
+    fresh = fresh_metrics(experiment)
+    for name in fresh:
+        if name in _RESERVED_NAMES:
+            raise UsageError(f"The loss returns a metric called {name}, which we log. Rename it.")
+    if metric.name not in fresh:
+        raise UsageError(
+            f"The metric {metric.name!r} is missing: the loss returns {', '.join(fresh)}. Name one "
+            f"of those, or return it, as in `return loss, {{{metric.name!r}: value}}`."
+        )
+    for name in ("loss", metric.name):
+        if not math.isfinite(fresh[name]):
+            raise UsageError(
+                f"The {name} of untrained weights is not finite: it is {fresh[name]}. Check for a "
+                "division by 0 or a log of 0, and for NaN in the examples."
+            )
+    first = fresh[metric.name]
+    falls = metric.falls_by_name
+    if first == metric.goal or (falls is not None and falls != (metric.goal < first)):
+        side = "beyond" if falls is None else "below" if falls else "above"
+        raise UsageError(
+            f"The goal of {metric.name}, {metric.goal:g}, is on the wrong side of the start: "
+            f"untrained weights score {first:.3g}. State its value once the task is learned, "
+            f"which is {side} that."
+        )
 
 
 def _require_causal(experiment: Experiment) -> None:
@@ -63,6 +96,9 @@ def require_room(experiment: Experiment, branches: int) -> None:
     batch = experiment.batch_shapes
     leaves = jax.tree.leaves(experiment.shapes)
     state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    if not experiment.has_rows:
+        devices.require_room(branches * state_bytes, jax.local_device_count())
+        return
     # The backward pass keeps each head's attention map. The last layer's has only a few rows.
     maps = (model.layers - 1) * model.heads if isinstance(model, Transformer) else 0
     attention_weights = maps * sum(rows.tokens.size * rows.tokens.shape[1] for rows in batch)

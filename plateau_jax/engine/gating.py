@@ -120,7 +120,7 @@ def _as_shaped(tree: Any) -> Any:
 def has_acted(levers: Sequence[Gated], seen: Observation, trails: Sequence[Trail]) -> jax.Array:
     """Returns 1 if a lever changed a trail, the loss, the rows' shape or the attention, else 0."""
     changes = [has_changed(trails), seen.added_loss != 0]
-    changes += [gated.is_open for gated in levers if fills(gated.lever, "reshape")]
+    changes += [gated.is_open for gated in levers if any_fills([gated], "reshape", "resize")]
     if any_fills(levers, "scores", "weights"):
         for layer in seen.attention:
             untouched = jax.nn.softmax(layer.scores.untouched, where=layer.visible)

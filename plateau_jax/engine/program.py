@@ -80,7 +80,7 @@ class Program:
         # Every branch takes every measure, so that a control can be compared with any arm.
         self._measures = _choose_measures(experiment, self._levers.values(), measures)
 
-        members = self._branches_by_task()
+        members = self._branches_by_shape()
         self.tiles = Tiles([*members.values()], len(hardware), experiment.tile_width, is_cpu=is_cpu)
         self._mesh = Mesh(np.array(hardware[: self.tiles.devices]), (AXIS,))
 
@@ -89,11 +89,13 @@ class Program:
         self._is_large = experiment.hidden_weights > devices.LARGE
         is_shared_out = self._is_large and len(hardware) >= _CORES_TO_SHARE * self.tiles.devices
         self._chunk = experiment.model.tokens_in_cache if is_cpu and not is_shared_out else None
+        is_small_loss = is_cpu and not experiment.has_rows and not self._is_large
+        self._is_on_one_core = self._chunk is not None or is_small_loss
 
         self.groups = []
-        for task, indices in members.items():
+        for (task, batch_size), indices in members.items():
             levers = [lever for index in indices for lever in branches[index].levers]
-            self.groups.append(self._group(task, slots=self._by_slot(levers)))
+            self.groups.append(self._group(task, batch_size, slots=self._by_slot(levers)))
         self._compiled: Any = None
 
     def initial_state(
@@ -106,7 +108,7 @@ class Program:
             optimizer: The optimizer's states, stacked by branch.
             later: The weights that levers borrow from later checkpoints, by update.
         """
-        group = self._group(self.experiment.task, slots=self._levers)
+        group = self._group(self.experiment.task, self.experiment.batch_size, slots=self._levers)
 
         def start_each(branches: Any, later: Any) -> Any:
             return jax.lax.map(lambda pair: start_branch(group, pair[0], pair[1], later), branches)
@@ -133,7 +135,7 @@ class Program:
         options = devices.compiler_options(
             self._platform,
             is_large=self._is_large,
-            in_cache=self._chunk is not None,
+            in_cache=self._is_on_one_core,
             exact_replay=self.experiment.exact_replay,
         )
         advance = jax.jit(
@@ -198,7 +200,7 @@ class Program:
 
         def run(treatment: Treatment, clock: jax.Array, later: Any, rows: Any, stored: Any) -> Any:
             params, optimizer = experiment.init(wrap(treatment.key))
-            all_levers = self._group(experiment.task, slots=self._levers)
+            all_levers = self._group(experiment.task, experiment.batch_size, slots=self._levers)
             state = start_branch(all_levers, params, treatment, later)
             state = state._replace(optimizer=optimizer)
             stepped = [step(group, state, treatment, clock, {}, stored) for group in self.groups]
@@ -232,27 +234,30 @@ class Program:
     def _by_slot(self, levers: Iterable[Lever]) -> dict[str, Lever]:
         return {self._slots[code_key(lever)]: lever for lever in levers}
 
-    def _branches_by_task(self) -> dict[Task, list[int]]:
-        """Groups the branches' indices by the task that they draw their rows from."""
+    def _branches_by_shape(self) -> dict[tuple[Task, int], list[int]]:
+        """Groups the branches' indices by the task that they draw from, and their batch size."""
 
         def slots_of(index: int) -> list[str]:
             return sorted(self._by_slot(self.branches[index].levers))
 
-        members: dict[Task, list[int]] = {}
+        members: dict[tuple[Task, int], list[int]] = {}
         # Arms with the same levers sit together, so that a tile can skip the others' levers.
         for index in sorted(range(len(self.branches)), key=slots_of):
             task = self.experiment.task
+            batch_size = self.experiment.batch_size
             for lever in self.branches[index].levers:
                 task = lever.reshape(task)
-            members.setdefault(task, []).append(index)
+                batch_size = lever.resize(batch_size)
+            members.setdefault((task, batch_size), []).append(index)
         return members
 
-    def _group(self, task: Task, slots: Iterable[str]) -> Group:
+    def _group(self, task: Task, batch_size: int, slots: Iterable[str]) -> Group:
         all_levers = self._levers.values()
         start_measures = [measure for lever in all_levers for measure in lever.start_measures]
         return Group(
             experiment=self.experiment,
             task=task,
+            batch_size=batch_size,
             levers={slot: self._levers[slot] for slot in slots},
             measures=self._measures,
             start_measures=tuple(dict.fromkeys(start_measures)),

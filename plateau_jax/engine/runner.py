@@ -41,7 +41,7 @@ class Job:
         names: The fields that identify each branch in `metrics.jsonl`.
         next_legs: Given all curves so far, returns each branch's next leg, or None if it has ended.
         first_update: The update of the branch point. The clock counts from there.
-        after_evaluation: Called with the clock and a function that fetches the state.
+        after_evaluation: Called with the log and a function that fetches the state.
         after_save: Called with every record so far.
         updates_after: Branch updates that follow this job. Only the time estimate uses it.
     """
@@ -51,7 +51,7 @@ class Job:
     names: Sequence[Record]
     next_legs: Callable[[Sequence[Curve]], Sequence[Leg | None]]
     first_update: int = 0
-    after_evaluation: Callable[[int, Callable[[], State]], None] = lambda *_: None
+    after_evaluation: Callable[["Log", Callable[[], State]], None] = lambda *_: None
     after_save: Callable[[Sequence[Record]], None] = lambda _: None
     updates_after: int = 0
 
@@ -149,7 +149,7 @@ def _train(
             longest_call = max(longest_call, seconds)
 
             if was_evaluated:
-                job.after_evaluation(log.clock, functools.partial(program.fetch, placed))
+                job.after_evaluation(log, functools.partial(program.fetch, placed))
                 legs = job.next_legs(log.curves)
             else:
                 seconds_an_update = seconds / updates
@@ -160,7 +160,9 @@ def _train(
             recent_updates, recent_seconds = np.sum(recent_calls, axis=0)
             rate = recent_updates / recent_seconds
             left = _updates_left(legs, log.clock)
-            progress.show(_status(log, legs), log.branch_updates, left, rate)
+            progress.show(
+                _status(log, legs, program.experiment.metric_name), log.branch_updates, left, rate
+            )
 
             if stopper.should_stop(longest_call + _SECONDS_TO_SAVE_AND_EXIT):
                 break
@@ -268,9 +270,9 @@ def _updates_left(legs: Sequence[Leg | None], clock: int) -> int:
     return sum(leg.latest_end - clock for leg in legs if leg)
 
 
-def _status(log: Log, legs: Sequence[Leg | None]) -> str:
-    accuracies = [records[-1]["accuracy"] or 0 for records in log.records]
+def _status(log: Log, legs: Sequence[Leg | None], metric: str) -> str:
+    values = [records[-1][metric] or 0 for records in log.records]
     return (
         f"update {log.clock:,}, {_count_running(legs)}/{len(legs)} running, "
-        f"accuracy {min(accuracies):.2f}-{max(accuracies):.2f}"
+        f"{metric} {min(values):.2f}-{max(values):.2f}"
     )

@@ -14,7 +14,10 @@ from jax.typing import DTypeLike
 from plateau_jax import devices, keys
 from plateau_jax.experiment import Experiment
 from plateau_jax.models.base import Block, Model, Params, Scores
+from plateau_jax.models.losses import LossModel
+from plateau_jax.models.tap import attend
 from plateau_jax.tasks.base import Batch, Rows, Task
+from plateau_jax.tasks.examples import count_examples
 
 EvaluationRows = dict[str, Batch]  # by the suffix of their metrics
 ORDINARY = ""  # the set that decides takeoff
@@ -30,7 +33,9 @@ def score(
     tap: BatchTap | None = None,
     dtype: DTypeLike = "float32",
 ) -> Metrics:
-    """Returns the cross-entropy and the accuracies, each averaged over the whole batch."""
+    """Returns a batch's `loss` and other metrics: the user's, or cross-entropy and accuracies."""
+    if isinstance(model, LossModel):
+        return model.metrics(params, batch, functools.partial(tap, 0) if tap else attend)
     prepared = model.prepare(params, dtype, _tokens(batch))
     return _means(_tally(prepared, model, batch, tap))
 
@@ -75,8 +80,13 @@ def plain_gradient(
 def evaluate(
     params: Params, experiment: Experiment, sets: EvaluationRows, chunk: int | None = None
 ) -> Metrics:
-    """Returns `loss`, `accuracy` (the takeoff metric), and each kind's accuracy on each set."""
+    """Returns `loss`, `accuracy` (the takeoff metric), and each kind's accuracy on each set.
+
+    A user's loss gets all of its examples at once, since a metric such as R² is no mean of parts.
+    """
     model = experiment.model
+    if isinstance(model, LossModel):
+        return model.metrics(params, sets[ORDINARY])
     prepared = model.prepare(params, experiment.compute_type, _tokens(sets[ORDINARY]))
     # Chunks no larger than a training batch keep evaluation within training's memory.
     most_tokens = _batch_tokens(experiment, sets)
@@ -105,6 +115,15 @@ def evaluation_rows(experiment: Experiment) -> EvaluationRows:
     return _draw_evaluation_rows(experiment.task, experiment.evaluation.rows)
 
 
+def evaluate_once(params: Params, experiment: Experiment) -> dict[str, float]:
+    """Evaluates one set of weights outside a job."""
+    rows = evaluation_rows(experiment)
+    metrics = devices.run_once(
+        lambda params, rows: evaluate(params, experiment, rows), params, rows
+    )
+    return {name: float(value) for name, value in metrics.items()}
+
+
 def metric_names(experiment: Experiment) -> list[str]:
     """Returns the names of the metrics that `evaluate` gives, sorted. It compiles nothing."""
     rows = evaluation_rows(experiment)
@@ -115,6 +134,8 @@ def metric_names(experiment: Experiment) -> list[str]:
 def evaluation_cost(experiment: Experiment) -> float:
     """Estimates how many updates one evaluation costs: a forward pass is a third of an update."""
     sets = evaluation_rows(experiment)
+    if not experiment.has_rows:
+        return count_examples(sets[ORDINARY]) / (3 * experiment.batch_size)
     tokens = sum(_tokens(batch) for batch in sets.values())
     return tokens / (3 * _batch_tokens(experiment, sets))
 

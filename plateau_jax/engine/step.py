@@ -4,6 +4,7 @@ Nothing here knows about other branches or about devices. `advance` adds those.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,14 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from plateau_jax.analysis.curves import ACTED, ACTED_AT_START, TRAIN_LOSS, TRAIN_TOKENS
+from plateau_jax.analysis.curves import (
+    ACTED,
+    ACTED_AT_START,
+    LEAST_LOSS,
+    STOOD_STILL,
+    TRAIN_LOSS,
+    TRAIN_TOKENS,
+)
 from plateau_jax.engine.gating import (
     Gated,
     Treatment,
@@ -63,6 +71,7 @@ class Group:
 
     experiment: Experiment
     task: Task  # the experiment's, or a lever's version of it with longer rows
+    batch_size: int  # the experiment's, or a lever's
     levers: Mapping[str, Lever]  # by slot
     measures: tuple[Measure, ...]
     start_measures: tuple[StartMeasure, ...]
@@ -95,7 +104,11 @@ def start_branch(
     first_readings = {}
     for measure in group.start_measures:
         first_readings[measure.__name__] = _sum_and_count(_call_measure(measure, seen))
-    names = [TRAIN_LOSS, TRAIN_TOKENS, *(measure.__name__ for measure in group.measures)]
+    names = [TRAIN_LOSS, *(measure.__name__ for measure in group.measures)]
+    if experiment.has_rows:
+        names.append(TRAIN_TOKENS)
+    if experiment.metric:
+        names.append(STOOD_STILL)
     if group.is_watched:
         names.append(ACTED)
         first_readings[ACTED_AT_START] = _sum_and_count(has_changed([trail]))
@@ -126,6 +139,23 @@ def step(
         needed: By slot, whether any branch that is batched with this one has the lever on.
         stored: The training rows of a finite task.
     """
+    train = functools.partial(_train, state, treatment, clock, needed, stored)
+    usual = dataclasses.replace(group, batch_size=group.experiment.batch_size)
+    if group.batch_size == usual.batch_size:
+        return train(group)
+    # Every arm of this group has another batch size. With its levers off, it takes the control's.
+    is_treated = jnp.stack([treatment.gates[slot] for slot in group.levers]).any()
+    return State(*jax.lax.cond(is_treated, lambda: train(group), lambda: train(usual)))
+
+
+def _train(
+    state: State,
+    treatment: Treatment,
+    clock: jax.Array,
+    needed: Mapping[str, Any],
+    stored: Any,
+    group: Group,
+) -> State:
     experiment = group.experiment
     update = clock + treatment.first_update
     key = jax.random.fold_in(wrap(treatment.key), update)
@@ -153,11 +183,16 @@ def step(
     )
     updates = _change_updates(levers, proposed, seen, now, lever_states)
     seen = seen._replace(updates=updates)
+    params = optax.apply_updates(state.params, updates.final)
 
     # Add this update's measurements to the sums that the next evaluation reports.
     values = {measure.__name__: _call_measure(measure, seen) for measure in group.measures}
     values[TRAIN_LOSS] = seen.metrics["loss"]
-    values[TRAIN_TOKENS] = jnp.concatenate([rows.is_real for rows in batch], axis=None).sum()
+    if experiment.has_rows:
+        values[TRAIN_TOKENS] = jnp.concatenate([rows.is_real for rows in batch], axis=None).sum()
+    if experiment.metric:  # near a saddle the loss repeats to the last digit, so it cannot tell
+        is_same = jax.tree.leaves(jax.tree.map(jnp.array_equal, params, state.params))
+        values[STOOD_STILL] = jnp.stack(is_same).all() & (abs(seen.metrics["loss"]) > LEAST_LOSS)
     if group.is_watched:
         values[ACTED] = has_acted(levers, seen, [rows_key, knobs, gradients, updates])
     readings = dict(state.readings)
@@ -165,7 +200,7 @@ def step(
         readings[name] = _sum_and_count(value) + readings[name]
 
     return State(
-        params=optax.apply_updates(state.params, updates.final),
+        params=params,
         optimizer=optimizer_state,
         levers=lever_states,
         readings=readings,
@@ -192,7 +227,7 @@ def _draw_batch(
         return gated.select(gated.call("knobs", knobs, now(gated)), knobs)
 
     task = group.experiment.task
-    batch_size = group.experiment.batch_size
+    batch_size = group.batch_size
     key = through(levers, "rows_key", stream(data_key, "rows"), change_key)
     knobs = through(levers, "knobs", task.knobs_at(update), change_knobs)
     if task.is_finite:
@@ -231,11 +266,12 @@ def _loss(
     Returns:
         The loss to descend, and the fields of `seen` that the forward pass fills in.
     """
-    attention_by_block: list[list[Attention]] = [[] for _ in seen.batch]
+    blocks: Sequence[Any] = seen.batch if seen.experiment.has_rows else [None]
+    attention_by_block: list[list[Attention]] = [[] for _ in blocks]
 
     def tap(block: int, layer: Scores) -> jax.Array:
         """Turns one layer's scores on one block of rows into attention weights."""
-        rows = seen.batch[block]
+        rows = blocks[block]
         recorded = attention_by_block[block]
 
         def now_here(gated: Gated) -> Moment:
@@ -249,8 +285,11 @@ def _loss(
         def change_weights(gated: Gated, old: jax.Array) -> Any:
             return gated.when_open(lambda: gated.call("weights", old, now_here(gated)), old)
 
-        queries = jnp.broadcast_to(layer.queries, (len(rows.tokens), layer.queries.shape[1]))
-        is_real = jnp.take_along_axis(rows.is_real, queries, axis=1)
+        queries = jnp.broadcast_to(layer.queries, (len(layer.values), layer.queries.shape[1]))
+        if rows is None:
+            is_real = jnp.ones(queries.shape, bool)
+        else:
+            is_real = jnp.take_along_axis(rows.is_real, queries, axis=1)
         visible = layer.visible & is_real[:, None, :, None]
         scores = through(levers, "scores", layer.values, change_scores)
         softmax = attend(layer._replace(values=scores.final))

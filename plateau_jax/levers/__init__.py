@@ -13,13 +13,16 @@ from plateau_jax.levers.rows import (
     Repeats,
     ReuseWords,
 )
+from plateau_jax.levers.training import BatchSize, Grokfast, Rate, WeightDecay
 from plateau_jax.levers.weights import ShrinkPerturb, SwapHalf, WeightNoise
 
 __all__ = [
     "AttentionDropout",
+    "BatchSize",
     "DenseRestatements",
     "FixedMap",
     "FreshAdamW",
+    "Grokfast",
     "HalfRate",
     "Knob",
     "LengthRamp",
@@ -29,6 +32,7 @@ __all__ = [
     "Muon",
     "Nudge",
     "Placebo",
+    "Rate",
     "Repeats",
     "ReuseWords",
     "ScoreNoise",
@@ -38,6 +42,7 @@ __all__ = [
     "StagedLength",
     "SuperviseAttention",
     "SwapHalf",
+    "WeightDecay",
     "WeightNoise",
 ]
 

@@ -73,7 +73,7 @@ class Attention:
     """Holds one layer's attention on the batch's rows of one length.
 
     Attributes:
-        rows: The B rows, of L tokens each.
+        rows: The B rows, of L tokens each. None under `Experiment.from_loss`.
         layer: The layer's index, from 0.
         queries: BxQ. The position of each query in its row.
         visible: Bx1xQxL. The positions that a query may attend to: none if it is on padding.
@@ -99,12 +99,13 @@ class Observation(NamedTuple):
         experiment: The experiment that is being trained.
         clock: The number of updates since the branch point.
         knobs: The task's knobs that this batch was drawn with, by name.
-        batch: The training rows: a tuple with one `Rows` for each row length.
+        batch: The batch that your loss is given. For token tasks, a tuple with one `Rows` for
+            each row length.
         params: The weights before the update.
         optimizer: The state of the experiment's optimizer before the update.
         update: The number of updates since training began.
         attention: An `Attention` for each row length and tapped layer.
-        metrics: The loss and the accuracies on this batch, named as in evaluation.
+        metrics: The loss and the other metrics on this batch, named as in evaluation.
         added_loss: The scalar that levers added to the task's loss.
         untouched_gradients: The gradients of the loss, with what levers added to it.
         gradients: The gradients that the optimizer is given. Inside the hook `gradients`, they

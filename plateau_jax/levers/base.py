@@ -28,11 +28,13 @@ from plateau_jax.models.base import Params
 from plateau_jax.tasks.base import Knobs, Task
 
 OPTIMIZER = "the optimizer"
+DECAY = "the weight decay"
 HOOKS = (
     "start",
     "rows_key",
     "knobs",
     "reshape",
+    "resize",
     "scores",
     "weights",
     "loss",
@@ -130,7 +132,7 @@ class Lever(Settings):
 
     @property
     def sets(self) -> tuple[str, ...]:
-        """Returns what no lever joined to this one may also set: knob names, or `OPTIMIZER`."""
+        """Returns what no lever joined to this one may also set: knobs, `OPTIMIZER` or `DECAY`."""
         return ()
 
     @property
@@ -174,6 +176,17 @@ class Lever(Settings):
             The task to draw rows from. Its rows must not be shorter.
         """
         return task
+
+    def resize(self, batch_size: int) -> int:
+        """Changes how many examples a batch has.
+
+        Args:
+            batch_size: The experiment's.
+
+        Returns:
+            The batch size while the lever is on.
+        """
+        return batch_size
 
     # Once, at the branch point.
 

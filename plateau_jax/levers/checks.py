@@ -23,8 +23,13 @@ from plateau_jax.models.base import Params
 
 
 def rows_checksum(seen: Observation) -> jax.Array:
-    """Returns a number from 0 to 1 that changes with any token of the batch."""
-    tokens = jnp.concatenate([rows.tokens.ravel() for rows in seen.batch]).astype(jnp.uint32)
+    """Returns a number from 0 to 1 that changes with any token or number of the batch."""
+    if seen.experiment.has_rows:
+        tokens = jnp.concatenate([rows.tokens.ravel() for rows in seen.batch]).astype(jnp.uint32)
+    else:
+        numbers = [leaf.ravel().astype(jnp.float32) for leaf in jax.tree.leaves(seen.batch)]
+        bits = jax.lax.bitcast_convert_type(jnp.concatenate(numbers), jnp.uint32)
+        tokens = bits ^ (bits >> 16)  # a whole number's low bits are all zero
     odd_numbers = 2 * jnp.arange(tokens.size, dtype=jnp.uint32) + 1
     return (tokens * odd_numbers).sum() * jnp.uint32(0x9E3779B1) / 2.0**32
 

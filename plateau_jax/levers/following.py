@@ -101,17 +101,23 @@ def gradients_as_taken(seen: Observation) -> Params:
     return jax.tree.unflatten(jax.tree.structure(steps), gradients.values())
 
 
-def require_followable(experiment: Experiment, paths: Sequence[str]) -> None:
-    """Raises `UsageError` unless a lever can replace the update rule of these weights alone."""
+def require_known_decay(experiment: Experiment, paths: Sequence[str]) -> None:
+    """Raises `UsageError` unless the rate and the decay of these weights are known at each step."""
     _require_accumulation(experiment)
     _require_schedule(experiment, paths)
     for path in paths:
-        treatment = experiment.behaviour.trained[path]
-        if treatment.decay is None and experiment.weight_decay is None:
+        if experiment.behaviour.trained[path].decay is None and experiment.weight_decay is None:
             raise UsageError(
                 "the optimizer decays the weights by an amount that it hides, and the arm must "
                 "keep that. State it: pj.Experiment(..., weight_decay=0.01)."
             )
+
+
+def require_followable(experiment: Experiment, paths: Sequence[str]) -> None:
+    """Raises `UsageError` unless a lever can replace the update rule of these weights alone."""
+    require_known_decay(experiment, paths)
+    for path in paths:
+        treatment = experiment.behaviour.trained[path]
         if treatment.intake == "hidden" or treatment.is_partly_frozen:
             does = "freezes part of" if treatment.is_partly_frozen else "clips or accumulates for"
             raise UsageError(

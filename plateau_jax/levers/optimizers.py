@@ -25,7 +25,7 @@ from plateau_jax.levers.arguments import (
     Observation,
     mean,
 )
-from plateau_jax.levers.base import OPTIMIZER, Lever, Pilot, share_of_wait, with_doses
+from plateau_jax.levers.base import DECAY, OPTIMIZER, Lever, Pilot, share_of_wait, with_doses
 from plateau_jax.levers.weights import (
     HALVES,
     hidden_or_all,
@@ -52,7 +52,7 @@ class OptimizerLever(Lever, abc.ABC):
     lever is switched off.
     """
 
-    sets = (OPTIMIZER,)
+    sets = (OPTIMIZER, DECAY)
     stage = REPLACES
 
     lr: float | None = setting(None, above=0, at_most=1)
@@ -242,7 +242,7 @@ class MatchedAdamW(Lever):
     name = "matched_adamw"
     examples = ("muon_lr=3e-3", "leaves=hidden")
     measures = (movement, first_step)
-    sets = (OPTIMIZER,)
+    sets = (OPTIMIZER, DECAY)
     stage = REPLACES
 
     muon_lr: float | None = setting(None, above=0, at_most=0.5)
@@ -329,6 +329,7 @@ class HalfRate(Lever):
     name = "half_rate"
     examples = ("factor=10", "half=match,factor=3/10")
     stage = SCALES
+    sets = ("the rate",)  # or each lever's check would read the other's factor too
     measures = (*_MOVEMENTS.values(), *_GAINS.values())
 
     half: Literal["copy", "match"] = setting("copy", static=True)

@@ -19,9 +19,10 @@ from plateau_jax.analysis.curves import (
     Columns,
     Curve,
 )
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.reasons import Remedies
 from plateau_jax.analysis.results import Account, ArmInfo, FileAccount, Result, Setup
-from plateau_jax.analysis.rules import MOST_ORDERS, Metric, Rules
+from plateau_jax.analysis.rules import MOST_ORDERS, Rules
 from plateau_jax.analysis.states import trusted_state
 from plateau_jax.errors import UsageError, spell_argument, spell_command
 from plateau_jax.logs import columns, histories
@@ -67,7 +68,7 @@ def with_recorded_rules(options: LogOptions, own_run: RunFolder | None) -> LogOp
         for path in ("evaluation.hold", "test.cap", "test.retention_floor"):
             recorded[path.partition(".")[2]] = config["experiment"][path]
         # Some tasks set the threshold from the checkpoint's accuracy.
-        recorded["copy_level"] = Metric.with_threshold(result.get("threshold")).stuck
+        recorded["copy_level"] = result.get("threshold") and 2 * result["threshold"] - 1
     elif own_run.kind == "judge":
         recorded["branch_at"] = 0
         for name in ("hold", "cap", "retention_floor", "control"):
@@ -151,7 +152,7 @@ def _from_takeoffs(logs: Logs, options: LogOptions, control: str) -> tuple[Sourc
         remedies=_REMEDIES._replace(retention="add a column `final`, and pass --retention_floor"),
         has_orders=all("order" in piece.run.labels for piece in logs.pieces),
     )
-    return source, Rules(Metric(options.copy_level), retention=None if has_finals else 0)
+    return source, Rules(Metric.accuracy(options.copy_level), retention=None if has_finals else 0)
 
 
 def _from_curves(
@@ -168,7 +169,7 @@ def _from_curves(
     if level is None:
         level = histories.infer_stuck_level(tables, control)
         remarks.append(f"With no --copy_level, the first accuracies stand in: {level:.3f}.")
-    metric = Metric(stuck=level)
+    metric = Metric.accuracy(level)
     hold = options.hold or Rules.hold
     histories.require_stuck(logged, branch_at, control, metric.threshold)
     copies = {}

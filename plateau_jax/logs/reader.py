@@ -19,7 +19,7 @@ from plateau_jax import grants
 from plateau_jax.analysis.curves import CONTROL, join_curves
 from plateau_jax.analysis.rules import MOST_INPUT_BYTES
 from plateau_jax.config import Settings, setting
-from plateau_jax.errors import UsageError, blaming, spell_argument, unknown
+from plateau_jax.errors import UsageError, blaming, spell_argument, spell_command, unknown
 from plateau_jax.logs import columns, files, layouts
 from plateau_jax.store.run_folder import OWN_RUN, PathLike, RunFolder
 
@@ -233,7 +233,14 @@ def _find_own_run(source: pathlib.Path | pd.DataFrame) -> RunFolder | None:
         path = source.attrs.get(OWN_RUN)
     else:
         path = source.parent if source.name == "metrics.jsonl" else None
-    return RunFolder(path) if path and RunFolder(path).is_run else None
+    run = RunFolder(path) if path and RunFolder(path).is_run else None
+    stated = run and (run.config() or {}).get("experiment", {}).get("metric.goal")
+    if stated is not None:
+        raise UsageError(
+            f"{path} was judged on a metric with a goal of its own, and logs are read as an "
+            f"accuracy. Pass the folder itself to {spell_command('diagnose')}, or read its report."
+        )
+    return run
 
 
 def _load(source: pathlib.Path | pd.DataFrame, step: str | None) -> files.Table:

@@ -45,7 +45,7 @@ _HALVES = {
 # The arguments that switch a module's dropout, each with its value in training.
 _FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
 _NEWER_FLAGS = {"is_train": True, "enable_dropout": True, "use_dropout": True, "inference": False}
-_STATEFUL = "The model keeps {}, and a branch carries only parameters. Use layers with no state."
+STATEFUL = "The model keeps {}, and a branch carries only parameters. Use layers with no state."
 
 
 class Block(NamedTuple):
@@ -202,6 +202,10 @@ class Model(abc.ABC):
         """Returns the model with these variables in place of its own."""
         return self
 
+    def as_users(self, params: Params) -> Any:
+        """Returns the weights as the type that the user's own code takes."""
+        return params
+
     @property
     def tokens_in_cache(self) -> int | None:
         """How many tokens a CPU should take at a time. None keeps a batch whole."""
@@ -323,7 +327,7 @@ def _wrap_linen(module: nn.Module, parts: Mapping[str, str]) -> OwnModel:
         variables = module.init(key, tokens, **_mode_flags(module, is_training=False))
         for collection in variables:
             if collection != "params":
-                raise UsageError(_STATEFUL.format(collection))
+                raise UsageError(STATEFUL.format(collection))
         return variables["params"]
 
     def apply(params: Params, tokens: jax.Array, key: jax.Array | None) -> Any:
@@ -344,51 +348,69 @@ def _wrap_nnx(build: Callable[..., Any], parts: Mapping[str, str]) -> OwnModel:
         ) from None
     if isinstance(build, nnx.Module) or not callable(build):
         raise UsageError("from_nnx takes a function, as in lambda rngs: MyModel(rngs=rngs).")
-    other_variables = nnx.Not(nnx.Any(nnx.Param, nnx.RngState))
-
-    def make(key: jax.Array, _: jax.Array) -> Params:
-        module = build(nnx.Rngs(key))
-        if jax.tree.leaves(nnx.state(module, nnx.BatchStat)):
-            raise UsageError(_STATEFUL.format("batch statistics"))
-        return nnx.to_pure_dict(nnx.state(module, nnx.Param))
-
-    def variables_of(module: Any) -> dict[str, jax.Array]:
-        return by_path(nnx.to_pure_dict(nnx.state(module, other_variables)))
-
-    def load(module: Any, kind: Any, arrays: Mapping[str, Any]) -> None:
-        state = nnx.state(module, kind)
-        filled = jax.tree.map_with_path(
-            lambda path, own: jnp.asarray(arrays.get(path_name(path), own)), nnx.to_pure_dict(state)
-        )
-        nnx.replace_by_pure_dict(state, filled)
-        nnx.update(module, state)
 
     def apply(params: Params, tokens: jax.Array, key: jax.Array | None, saved: Any = None) -> Any:
         # A new module has this update's dropout. XLA drops its initial weights, which nothing uses.
         fixed_key = keys.root("buffers")
         module = build(nnx.Rngs(fixed_key, dropout=fixed_key if key is None else key))
-        load(module, nnx.Param, by_path(params))
-        if key is not None:  # whatever a stream is called, and wherever its seed came from
-            streams = nnx.state(module, nnx.RngKey)
-            nnx.update(module, jax.tree.map_with_path(functools.partial(_reseed, key), streams))
-        if saved:
-            load(module, other_variables, saved)
-        if key is None:
-            module.eval()
-        else:
-            module.train()
+        load_nnx(module, params, saved or {})
+        flags = _mode_flags(module, is_training=key is not None)
+        return call_nnx(module, key, lambda: module(tokens, **flags))
 
-        before = variables_of(module)
-        logits = module(tokens, **_mode_flags(module, is_training=key is not None))
-        for path, after in variables_of(module).items():
-            if after is not before.get(path, after):
-                raise UsageError(_STATEFUL.format(f"changing {path}"))
-        return logits
+    return OwnModel(
+        make=lambda key, _: nnx_params(build(nnx.Rngs(key))),
+        apply=apply,
+        parts=parts,
+        make_variables=lambda key: nnx_variables(build(nnx.Rngs(key))),
+        had_other_dropout=True,
+    )
 
-    def make_variables(key: jax.Array) -> dict[str, jax.Array]:
-        return variables_of(build(nnx.Rngs(key)))
 
-    return OwnModel(make, apply, parts, make_variables=make_variables, had_other_dropout=True)
+def nnx_params(module: Any) -> Params:
+    """Returns an NNX module's parameters as nested dictionaries. Refuses batch statistics."""
+    from flax import nnx
+
+    if jax.tree.leaves(nnx.state(module, nnx.BatchStat)):
+        raise UsageError(STATEFUL.format("batch statistics"))
+    return nnx.to_pure_dict(nnx.state(module, nnx.Param))
+
+
+def nnx_variables(module: Any) -> dict[str, jax.Array]:
+    """Returns its variables that are neither parameters nor random streams, by path."""
+    from flax import nnx
+
+    return by_path(nnx.to_pure_dict(nnx.state(module, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))))
+
+
+def load_nnx(module: Any, params: Params, variables: Mapping[str, Any]) -> None:
+    """Puts parameters, and any of its other variables, into an NNX module."""
+    from flax import nnx
+
+    arrays = by_path(params) | dict(variables)
+    state = nnx.state(module, nnx.Not(nnx.RngState) if variables else nnx.Param)
+    filled = jax.tree.map_with_path(
+        lambda path, own: jnp.asarray(arrays.get(path_name(path), own)), nnx.to_pure_dict(state)
+    )
+    nnx.replace_by_pure_dict(state, filled)
+    nnx.update(module, state)
+
+
+def call_nnx(module: Any, key: jax.Array | None, call: Callable[[], Any]) -> Any:
+    """Calls a function of an NNX module: in training with new streams, or with no key, in eval."""
+    from flax import nnx
+
+    if key is None:
+        module.eval()
+    else:  # whatever a stream is called, and wherever its seed came from
+        streams = nnx.state(module, nnx.RngKey)
+        nnx.update(module, jax.tree.map_with_path(functools.partial(_reseed, key), streams))
+        module.train()
+    before = nnx_variables(module)
+    result = call()
+    for path, after in nnx_variables(module).items():
+        if after is not before.get(path, after):
+            raise UsageError(STATEFUL.format(f"changing {path}"))
+    return result
 
 
 def _reseed(key: jax.Array, path: jax.tree_util.KeyPath, old: jax.Array) -> jax.Array:

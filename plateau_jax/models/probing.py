@@ -3,6 +3,8 @@
 Shapes: B rows, L tokens a row, Q positions checked, V logits.
 """
 
+from typing import Any
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ import numpy as np
 from plateau_jax import devices, keys
 from plateau_jax.errors import UsageError, checking_shapes, users_code
 from plateau_jax.models.base import Model, Params, path_name
+from plateau_jax.models.losses import LossModel
 
 _ROWS = 4
 _LOGITS_KEPT = 16
@@ -53,6 +56,21 @@ def probe(model: Model, shapes: Params, vocab_size: int, length: int) -> list[fl
         raise UsageError(_NOT_CAUSAL.format("later tokens"))
     last_logits = np.nan_to_num(logits_BxLxV[:, -1].ravel())
     return _evenly_spaced(last_logits, _LOGITS_KEPT).tolist()
+
+
+def probe_loss(model: LossModel, shapes: Params, batch: Any) -> list[float]:
+    """Returns a user's loss on one batch under a few sets of random weights."""
+    random = np.random.RandomState(0)
+    weights = [_random_weights(shapes, random) for _ in range(_ROWS)]
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *weights)
+
+    def losses(stacked: Params, batch: Any) -> jax.Array:
+        return jax.lax.map(lambda params: model.metrics(params, batch)["loss"], stacked)
+
+    with jax.default_matmul_precision("float32"):
+        found = devices.run_once(losses, stacked, batch)
+    # The zero makes the tolerance of `is_same` go by their size, and not only by their spread.
+    return [0.0, *np.nan_to_num(found, posinf=0, neginf=0).tolist()]
 
 
 def _require_logits(logits_BxLxV: np.ndarray, vocab_size: int) -> None:
@@ -112,26 +130,34 @@ def require_causal(
         raise UsageError(_NOT_CAUSAL.format(f"the answer at position {leaks[0]}, or what follows"))
 
 
-def has_dropout(model: Model, shapes: Params, rows_BxL: np.ndarray) -> bool:
-    """Returns whether the model's logits in training depend on a random key."""
-    at_BxL = np.broadcast_to(np.arange(rows_BxL.shape[1]), rows_BxL.shape)
+def has_dropout(model: Model, shapes: Params, examples: Any) -> bool:
+    """Returns whether the model's outputs in training depend on a random key.
+
+    `examples` are BxL tokens, or a batch for a user's loss.
+    """
+
+    def outputs(params: Params, key: jax.Array) -> jax.Array:
+        training = model.in_training(key)
+        if isinstance(training, LossModel):
+            return training.metrics(params, jax.tree.map(jnp.asarray, examples))["loss"]
+        at_BxL = np.broadcast_to(np.arange(examples.shape[1]), examples.shape)
+        return training.logits(params, jnp.asarray(examples), jnp.asarray(at_BxL))
 
     def run_with_two_keys(params: Params) -> jax.Array:
-        def logits(key: jax.Array) -> jax.Array:
-            return model.in_training(key).logits(params, jnp.asarray(rows_BxL), jnp.asarray(at_BxL))
-
-        return jax.lax.map(logits, jax.random.split(keys.root("probe")))
+        return jax.lax.map(lambda key: outputs(params, key), jax.random.split(keys.root("probe")))
 
     params = _random_weights(shapes, np.random.RandomState(0))
     one, other = devices.run_once(run_with_two_keys, params)
-    return not np.array_equal(one, other)
+    return not np.array_equal(one, other, equal_nan=True)
 
 
 def is_same(one: list[float] | None, other: list[float] | None) -> bool:
     """Returns whether two results of `probe` agree. None stands for the built-in model."""
     if one is None or other is None:
         return one == other
-    return bool(np.allclose(one, other, rtol=0, atol=1e-3 * np.std(one) + 1e-6))
+    return len(one) == len(other) and bool(
+        np.allclose(one, other, rtol=0, atol=1e-3 * np.std(one) + 1e-6)
+    )
 
 
 def _evenly_spaced(values: np.ndarray, count: int) -> np.ndarray:

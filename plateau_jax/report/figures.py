@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.curves import CONTROL, Curve
+from plateau_jax.analysis.curves import CONTROL, TRAIN_LOSS, Curve
 from plateau_jax.analysis.diagnosis import DiagnosisResult, RunDiagnosis
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import BranchResult, Status
 from plateau_jax.analysis.seeds import SeedResult
 from plateau_jax.errors import printable
@@ -42,6 +43,7 @@ class Frame:
         copy_level: The accuracy of a stuck model, if it is known.
         level_is_fitted: Whether that was taken from the curves.
         threshold: The accuracy that takeoff must pass, if it is known.
+        metric: What is drawn. The levels are in its units.
     """
 
     title: str
@@ -50,6 +52,7 @@ class Frame:
     copy_level: float | None = None
     level_is_fitted: bool = False
     threshold: float | None = None
+    metric: Metric = dataclasses.field(default_factory=lambda: Metric.accuracy(None))
 
     @property
     def x_label(self) -> str:
@@ -57,6 +60,8 @@ class Frame:
 
     @property
     def y_label(self) -> str:
+        if self.metric.is_stated:
+            return printable(self.metric.name).replace("$", r"\$")
         return f"{self.takeoff_kind or ''} accuracy".strip().capitalize()
 
 
@@ -67,7 +72,8 @@ class _Line(NamedTuple):
 
 
 def draw_curves(frame: Frame, curves: Sequence[Curve], endings: Sequence[Ending] = ()) -> Figure:
-    """Draws accuracy above loss, or for a screen, a panel for each arm. The control comes first."""
+    """Draws the metric above the loss, or a panel for each of many arms. The control is first."""
+    metric = frame.metric
     arms = list(dict.fromkeys(curve.arm for curve in curves))
     treated = arms[1:]
     is_one_recipe = arms == [CONTROL] and not frame.is_test
@@ -79,40 +85,53 @@ def draw_curves(frame: Frame, curves: Sequence[Curve], endings: Sequence[Ending]
 
     figure = canvas.new_figure(canvas.WIDTH, 5, frame.title)
     if len(treated) > _MOST_ARMS_A_PANEL:
-        panels = _draw_screen(figure, lines, treated)
+        panels = _draw_screen(figure, lines, treated, metric)
         figure.supylabel(frame.y_label, fontsize=10)
     else:
-        panels = [_draw_together(figure, lines, arms[0] if treated and frame.is_test else CONTROL)]
+        control = arms[0] if treated and frame.is_test else CONTROL
+        panels = [_draw_together(figure, lines, control, metric)]
         panels[0].set(ylabel=frame.y_label)
-    levels = [(level_name(frame.level_is_fitted), frame.copy_level, "--")]
+    levels: list[tuple[str, float | None, Any]] = [
+        (level_name(frame.level_is_fitted), frame.copy_level, "--")
+    ]
     levels.append(("threshold", frame.threshold, "-."))
+    if not metric.is_accuracy:
+        levels.append(("goal", metric.goal, (0, (1, 4))))
     for panel, (name, level, style) in itertools.product(panels, levels):
         if level is not None:
-            label = f"{name} {level:.3f}"
+            label = f"{name} {metric.show(level)}"
             panel.axhline(level, color="black", linestyle=style, linewidth=0.8, label=label)
     if not all(curve.is_treated[-1] for curve in curves):
         panels[0].plot([], [], ":", color="black", label="retention")
-    panels[0].set(ylim=(0, 1.03))
+    limits = [panel.get_ylim() for panel in panels]
+    for panel in panels:
+        panel.set(ylim=(0, 1.03) if metric.is_accuracy else (np.min(limits), np.max(limits)))
     canvas.add_legend(figure, frame.x_label)
     return figure
 
 
-def _draw_together(figure: Figure, lines: Sequence[_Line], control: str) -> Axes:
-    has_loss = any(np.isfinite(line.curve["loss"]).any() for line in lines)
+def _draw_together(figure: Figure, lines: Sequence[_Line], control: str, metric: Metric) -> Axes:
+    # In grokking it is the training loss that shows what goes on.
+    loss, loss_label = (
+        (TRAIN_LOSS, "Training loss") if metric.is_stated else ("loss", "Loss (nats)")
+    )
+    has_loss = any(np.isfinite(line.curve[loss]).any() for line in lines)
     ratios = [2.4, 1] if has_loss else [1]
     panels = figure.subplots(len(ratios), sharex=True, height_ratios=ratios, squeeze=False)
     top: Axes = panels[0, 0]
     colours = canvas.colours_of((line.label for line in lines), control)
     for line in lines:
-        _draw_line(top, line.curve, "accuracy", colours[line.label], line.label)
-        _mark_ending(top, line, colours[line.label])
+        _draw_line(top, line.curve, metric.name, colours[line.label], line.label)
+        _mark_ending(top, line, metric.name, colours[line.label])
         if has_loss:
-            _draw_line(panels[1, 0], line.curve, "loss", colours[line.label], None)
-            panels[1, 0].set(ylabel="Loss (nats)")
+            _draw_line(panels[1, 0], line.curve, loss, colours[line.label], None)
+            panels[1, 0].set(ylabel=loss_label)
     return top
 
 
-def _draw_screen(figure: Figure, lines: Sequence[_Line], arms: Sequence[str]) -> list[Axes]:
+def _draw_screen(
+    figure: Figure, lines: Sequence[_Line], arms: Sequence[str], metric: Metric
+) -> list[Axes]:
     columns = math.ceil(math.sqrt(len(arms)))
     rows = math.ceil(len(arms) / columns)
     figure.set_size_inches(0.5 + 2.6 * columns, 0.9 + 1.9 * rows)
@@ -122,14 +141,14 @@ def _draw_screen(figure: Figure, lines: Sequence[_Line], arms: Sequence[str]) ->
     for index, arm in enumerate(arms, 1):
         panel = figure.add_subplot(rows, columns, index)
         # Limits are set one by one, since shared axes cost the square of their number.
-        panel.set(xlim=(0, 1.03 * longest + 1), ylim=(0, 1.03))
+        panel.set(xlim=(0, 1.03 * longest + 1))
         panel.set_title(printable(arm), loc="left", fontsize=8, parse_math=False)
         panel.tick_params(labelsize=8)
         for line in lines:
             if line.label in (control, arm):
                 colour, name = (COLOURS[0], "treated") if line.label == arm else (GREY, control)
-                _draw_line(panel, line.curve, "accuracy", colour, name)
-                _mark_ending(panel, line, colour)
+                _draw_line(panel, line.curve, metric.name, colour, name)
+                _mark_ending(panel, line, metric.name, colour)
         panels.append(panel)
     return panels
 
@@ -145,12 +164,12 @@ def _draw_line(axes: Axes, curve: Curve, metric: str, colour: str, label: str | 
         axes.plot(curve.updates[shown], values, style, color=colour, linewidth=1.3, label=name)
 
 
-def _mark_ending(axes: Axes, line: _Line, colour: str) -> None:
+def _mark_ending(axes: Axes, line: _Line, metric: str, colour: str) -> None:
     _, curve, ending = line
     if ending is None or ending.status is None:
         return
     at = (ending.takeoff or 0) if ending.status == Status.TOOK_OFF else curve.treated_until
-    height = float(np.interp(at, curve.updates, curve["accuracy"]))
+    height = float(np.interp(at, curve.updates, curve[metric]))
     canvas.mark(axes, at, height, ending.status, colour)
 
 

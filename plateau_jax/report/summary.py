@@ -9,6 +9,7 @@ import numpy as np
 from plateau_jax.analysis.curves import CONTROL, TREATMENT, Curve
 from plateau_jax.analysis.diagnosis import DiagnosisResult, RunDiagnosis
 from plateau_jax.analysis.halves import Half, RunReads
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import (
     Bounds,
     BranchPoint,
@@ -38,14 +39,13 @@ def summarise_test(title: str, result: Result) -> Summary:
     else:
         context = how_read(result.read)
         context.append(f"Branch point: step {result.branch_at:,}. The control: {result.control}.")
-    if result.threshold:
-        context.append(
-            f"Takeoff is a lasting accuracy above {result.threshold:.3f}, in updates from there."
-        )
-    tables = [_branches_table(result.branches)]
+    metric = Metric.of(result)
+    if result.threshold is not None:
+        context.append(f"{_define_takeoff(metric, result.threshold)}, in updates from there.")
+    tables = [_branches_table(result.branches, metric)]
     if start:
         tables.append(_checks_table(result.checks))
-    tables.append(_gains_table(result.verdicts))
+    tables.append(_gains_table(result.verdicts, metric))
     findings = [_state_verdict(verdict, len(result.verdicts)) for verdict in result.verdicts]
     commands = [
         (f"To confirm {verdict.arm} on fresh data orders:", verdict.confirm)
@@ -75,15 +75,18 @@ def summarise_training(title: str, result: TrainResult) -> Summary:
     """Reports runs from scratch."""
     level = result.copy_level
     levels = f"Copy level {level:.3f}, shortcut level {fixed(result.shortcut_level)}."
-    if result.level_is_fitted:
+    metric = Metric.of(result)
+    if metric.is_stated:
+        levels = f"Stuck level {metric.show(level)}, goal {metric.goal:g}."
+    elif result.level_is_fitted:
         levels = f"The task gives no roles, so the curves' stuck level, {level:.3f}, stands in."
     context = (
-        f"{levels} Takeoff is a lasting accuracy above {result.threshold:.3f}. "
-        f"A seed has learned once it holds {result.learned_level:g}."
+        f"{levels} {_define_takeoff(metric, result.threshold)}. "
+        f"A seed has learned once it holds {result.learned_level:.4g}."
     )
     tables = [
         _recipes_table(result.recipes),
-        _seeds_table(result.runs),
+        _seeds_table(result.runs, metric),
         _accuracies_table(result.runs),
         _checks_table(result.checks),
     ]
@@ -92,14 +95,16 @@ def summarise_training(title: str, result: TrainResult) -> Summary:
     return Summary(title, [context], tables, _count_takeoffs(result), notes)
 
 
-def summarise_unfinished(title: str, curves: Sequence[Curve], counted_by: str) -> Summary:
+def summarise_unfinished(
+    title: str, curves: Sequence[Curve], counted_by: str, metric: Metric
+) -> Summary:
     """Reports the latest evaluation of each `seed` or `order`."""
     rows = []
     for curve in curves:
         last = curve.records[-1]
         when = [count(last["update"]), last["phase"]]
-        rows.append([curve.arm, str(curve.number), *when, fixed(curve.final)])
-    table = Table("Latest evaluations", ["arm", counted_by, "update", "phase", "accuracy"], rows)
+        rows.append([curve.arm, str(curve.number), *when, metric.show(curve.final(metric.name))])
+    table = Table("Latest evaluations", ["arm", counted_by, "update", "phase", metric.name], rows)
     tables = [table] if rows else []
     return Summary(title, [], tables, ["Not finished. Repeat the command to go on."])
 
@@ -107,6 +112,10 @@ def summarise_unfinished(title: str, curves: Sequence[Curve], counted_by: str) -
 def name_origin(start: BranchPoint) -> str:
     source = start.run if start.seed is None else f"seed {start.seed}"
     return f"{source} at update {start.update:,}"
+
+
+def _define_takeoff(metric: Metric, threshold: float) -> str:
+    return f"Takeoff is a lasting {metric.name} {metric.beyond} {metric.show(threshold)}"
 
 
 def _state_verdict(verdict: Verdict, arms: int) -> str:
@@ -117,13 +126,13 @@ def _state_verdict(verdict: Verdict, arms: int) -> str:
     return " ".join([f"Verdict on {verdict.arm}: {outcome}.", reason, *verdict.notes])
 
 
-def _branches_table(branches: Sequence[BranchResult]) -> Table:
+def _branches_table(branches: Sequence[BranchResult], metric: Metric) -> Table:
     # Pooled jobs each have their own controls, and only the folder tells those apart.
     needs_run = len({(branch.arm, branch.order) for branch in branches}) < len(branches)
     header = ["arm", "order", "takeoff", "final", "status"]
     rows = []
     for branch in branches:
-        row = [branch.arm, str(branch.order), count(branch.takeoff), fixed(branch.final)]
+        row = [branch.arm, str(branch.order), count(branch.takeoff), metric.show(branch.final)]
         row.append(_describe_ending(branch))
         rows.append([*row, str(branch.run)] if needs_run else row)
     return Table("Branches", [*header, "run"] if needs_run else header, rows)
@@ -156,7 +165,7 @@ def _checks_table(checks: Sequence[CheckResult]) -> Table:
     return Table("Manipulation checks", header, rows)
 
 
-def _gains_table(verdicts: Sequence[Verdict]) -> Table:
+def _gains_table(verdicts: Sequence[Verdict], metric: Metric) -> Table:
     has_tokens = any(verdict.gain.tokens != (None, None) for verdict in verdicts)
     rows = []
     for verdict in verdicts:
@@ -164,17 +173,18 @@ def _gains_table(verdicts: Sequence[Verdict]) -> Table:
         row = [verdict.arm, _span(gain.updates, "{:+,.0f}"), _ratio(gain.ratio)]
         if has_tokens:
             row += [_span(gain.tokens, "{:+,.0f}"), _ratio(gain.token_ratio)]
-        rows.append([*row, _describe_finals(verdict.finals)])
+        rows.append([*row, _describe_finals(verdict.finals, metric)])
     header = ["arm", "updates", "ratio", *(["tokens", "ratio"] if has_tokens else [])]
     title = "Gain: how much less the arm waited than the control, by medians"
-    return Table(title, [*header, "end accuracy"], rows)
+    return Table(title, [*header, f"end {metric.name}"], rows)
 
 
-def _describe_finals(finals: Finals | None) -> str:
+def _describe_finals(finals: Finals | None, metric: Metric) -> str:
     if finals is None:
         return "-"
     apart = ", apart" if finals.separated else ""
-    return f"{_span(finals.treated, '{:.3f}')} against {_span(finals.control, '{:.3f}')}{apart}"
+    form = "{:.3f}" if metric.is_accuracy else "{:.4g}"
+    return f"{_span(finals.treated, form)} against {_span(finals.control, form)}{apart}"
 
 
 def _ratio(bounds: Bounds) -> str:
@@ -230,16 +240,17 @@ def _recipes_table(recipes: Sequence[RecipeResult]) -> Table:
     return Table("Recipes", header, rows)
 
 
-def _seeds_table(runs: Sequence[SeedResult]) -> Table:
+def _seeds_table(runs: Sequence[SeedResult], metric: Metric) -> Table:
     cells = []
     for run in runs:
         updates = [run.loss_flat_from, run.plateau_start, run.takeoff, run.learned_at]
         status = run.status.replace("_", " ")
         if run.stopped_at is not None:
             status = f"missed the early check at {run.stopped_at:,}"
-        cells.append([*map(count, updates), fixed(run.final), status])
+        cells.append([*map(count, updates), metric.show(run.final), status])
     header = ["loss flat from", "plateau start", "takeoff", "learned at", "final", "status"]
-    return _by_seed("Seeds", runs, header, cells)
+    first = 1 if metric.is_stated else 0  # such a plateau needs no flat loss
+    return _by_seed("Seeds", runs, header[first:], [own[first:] for own in cells])
 
 
 def _accuracies_table(runs: Sequence[SeedResult]) -> Table:
@@ -278,7 +289,7 @@ _HALVES = {
 def summarise_diagnosis(title: str, result: DiagnosisResult) -> Summary:
     runs = result.diagnoses
     read = [run for run in runs if run.reads]
-    tables = [_table("Curves", runs, _curve_cells(runs))]
+    tables = [_table("Curves", runs, _curve_cells(runs, Metric.of(result)))]
     kinds = list(read[0].reads) if read else []
     for kind in kinds:
         heading = "Reads" if len(kinds) == 1 else f"Reads on {kind} questions"
@@ -297,7 +308,7 @@ def summarise_diagnosis(title: str, result: DiagnosisResult) -> Summary:
         title=f"Diagnosis of {result.run}: {title}" if result.run else f"Diagnosis of {title}",
         context=[*how_read(result.read), *_describe_levels(result)],
         tables=[table for table in tables if table.rows],
-        findings=[*(_state_finding(run, runs) for run in runs), *result.advice],
+        findings=[*(_state_finding(run, result) for run in runs), *result.advice],
         notes=result.notes,
         commands=[(step.purpose, step.command) for step in result.commands],
     )
@@ -312,6 +323,9 @@ def name_of(run: RunDiagnosis, among: Sequence[RunDiagnosis]) -> str:
 
 
 def _describe_levels(result: DiagnosisResult) -> list[str]:
+    metric = Metric.of(result)
+    if metric.is_stated:
+        return [f"The goal is {metric.goal:g}. {_define_takeoff(metric, result.threshold)}."]
     levels = {
         "stuck" if result.level_is_fitted else "copy": result.copy_level,
         "shortcut": result.shortcut_level,
@@ -328,12 +342,14 @@ def _describe_levels(result: DiagnosisResult) -> list[str]:
     return lines
 
 
-def _state_finding(run: RunDiagnosis, among: Sequence[RunDiagnosis]) -> str:
-    name = name_of(run, among)
+def _state_finding(run: RunDiagnosis, result: DiagnosisResult) -> str:
+    name = name_of(run, result.diagnoses)
     if "," not in name:  # an arm's label keeps its case
         name = name.capitalize()
-    half = f"{_HALVES[run.slow_half]}: {run.slow_half_reason}."
-    return f"{name}: {run.state.upper()}: {run.reason}. {half}"
+    finding = f"{name}: {run.state.upper()}: {run.reason}."
+    if result.goal is not None:  # the task need be no lookup, so it has no halves
+        return finding
+    return f"{finding} {_HALVES[run.slow_half]}: {run.slow_half_reason}."
 
 
 def _table(title: str, runs: Sequence[RunDiagnosis], cells: Sequence[Mapping[str, str]]) -> Table:
@@ -342,13 +358,13 @@ def _table(title: str, runs: Sequence[RunDiagnosis], cells: Sequence[Mapping[str
     return Table(title, ["", *cells[0]] if cells else [], rows)
 
 
-def _curve_cells(runs: Sequence[RunDiagnosis]) -> list[dict[str, str]]:
+def _curve_cells(runs: Sequence[RunDiagnosis], metric: Metric) -> list[dict[str, str]]:
     rows = []
     for run in runs:
-        accuracy = "-"
-        if run.accuracy is not None:
-            accuracy = f"{run.accuracy:.3f} ± {run.standard_error:.3f}"
-        row = {"update": count(run.update), "state": str(run.state), "accuracy": accuracy}
+        value = metric.show(run.accuracy)
+        if run.standard_error is not None:
+            value += f" ± {run.standard_error:.3f}"
+        row = {"update": count(run.update), "state": str(run.state), metric.name: value}
         if any(each.candidate_share is not None for each in runs):
             row["from the row"] = fixed(run.candidate_share, 2)
         if any(each.loss_flat_from is not None for each in runs):

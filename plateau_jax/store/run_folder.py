@@ -40,6 +40,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"  # of a `train` run: all seeds, by update
         self.branch_point = self.checkpoints / "branch_point"
         self.final_weights = self.checkpoints / "final"
+        self.kept_weights = self.checkpoints / "kept"
         self.saves = self.path / "resume"
         self.pilots = self.path / "pilots"
         self.own_baseline = self.path / "baseline"
@@ -166,7 +167,7 @@ class RunFolder:
         every = job["evaluation.every"]
         if any(np.diff(curve.updates, prepend=-every).max() > every for curve in curves):
             return False
-        finals = [curve.final for curve in curves]
+        finals = [curve.final(stored.get("metric", "accuracy")) for curve in curves]
         if job["kind"] == "branch_test":
             return finals == [branch.final for branch in self.parse(Result, stored).branches]
         training = self.parse(TrainResult, stored)

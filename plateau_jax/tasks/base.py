@@ -6,8 +6,6 @@ Shapes: B rows, L tokens a row, Q slots a row.
 import abc
 import dataclasses
 import functools
-import inspect
-import numbers
 import os
 import pathlib
 from collections.abc import Callable, Mapping
@@ -24,7 +22,7 @@ from plateau_jax.tasks import user_rows
 from plateau_jax.tasks.user_rows import RawRows
 
 _PROBE_ROWS = 2048
-_TRACEABLE = (
+TRACEABLE = (
     "JAX must be able to trace it: draw with jax.random, and choose with jnp.where, not with if. "
     "A knob cannot change an array's shape."
 )
@@ -270,21 +268,14 @@ class Sampled(Task):
         most_answers: int | None,
         name: str,
     ) -> None:
-        if not callable(sample):
-            raise UsageError(f"sample must be a function of a key, not {type(sample).__name__}.")
+        self._knobs = user_rows.knobs_of(sample, knobs)
         user_rows.require_count("vocab_size", vocab_size, at_least=2)
         if most_answers is not None:
             user_rows.require_count("most_answers", most_answers, at_least=1)
         user_rows.require_name(name)
-        if knobs is None:
-            arguments = inspect.signature(sample).parameters.values()
-            knobs = {a.name: a.default for a in arguments if isinstance(a.default, int | float)}
-        if not all(isinstance(value, numbers.Real) for value in dict(knobs).values()):
-            raise UsageError(f"knobs must give each name a number, not {knobs!r}.")
         self.name = name
         self._sample = sample
         self._vocab_size = int(vocab_size)
-        self._knobs = dict(knobs)
         self._most_answers = most_answers
 
     @property
@@ -305,7 +296,7 @@ class Sampled(Task):
         changed = {name: value for name, value in knobs.items() if value != self._knobs[name]}
         shape = self._probe.tokens.shape
         if changed and self._draw_and_validate(changed).tokens.shape != shape:
-            raise UsageError(f"The sampler's rows have another length at {changed}. {_TRACEABLE}")
+            raise UsageError(f"The sampler's rows have another length at {changed}. {TRACEABLE}")
 
     def identity(self) -> dict[str, Any]:
         rows = fingerprints.of_arrays(jax.tree.map(np.int32, self._probe))
@@ -336,7 +327,7 @@ class Sampled(Task):
             return user_rows.draw(self._sample, key, _PROBE_ROWS, self._knobs | traced)
 
         source = f"The sampler at {changed}" if changed else "The sampler"
-        with users_code(source, _TRACEABLE):
+        with users_code(source, TRACEABLE):
             rows: RawRows = devices.run_once(draw, changed)
         user_rows.require_valid_values(rows, self.vocab_size, source, answer_in_every_row=False)
         most = rows.is_answer.sum(axis=1).max()
@@ -377,10 +368,7 @@ class Finite(Task):
         return _to_batch(self.held_out.take(slice(count)), self._most_answers)
 
     def deal(self, key: jax.Array, update: jax.Array, count: int, stored: RawRows) -> Batch:
-        size = len(stored.tokens)
-        epoch, batch = jnp.divmod(update, size // count)  # each epoch leaves out other spare rows
-        bits = jax.random.bits(jax.random.fold_in(key, epoch), (SHUFFLE_BITS,), jnp.uint32)
-        index = shuffled(bits, batch * count + jnp.arange(count), size)
+        index = batch_indices(key, update, count, len(stored.tokens))
         return _to_batch(stored.take(index), self._most_answers)
 
     def check_count(self, name: str, count: int) -> None:
@@ -401,6 +389,13 @@ class Finite(Task):
     @functools.cached_property
     def _most_answers(self) -> int:
         return int(max(rows.is_answer.sum(axis=1).max() for rows in (self.training, self.held_out)))
+
+
+def batch_indices(key: jax.Array, update: jax.Array, count: int, size: int) -> jax.Array:
+    """Returns which of `size` stored rows make this update's batch. Each epoch is a new shuffle."""
+    epoch, batch = jnp.divmod(update, size // count)  # each epoch leaves out other spare rows
+    bits = jax.random.bits(jax.random.fold_in(key, epoch), (SHUFFLE_BITS,), jnp.uint32)
+    return shuffled(bits, batch * count + jnp.arange(count), size)
 
 
 def _split_data_set(given: RawRows, vocab_size: int | None, held_out: Any, name: str) -> Finite:

@@ -3,6 +3,8 @@
 Shapes: B rows, L tokens a row.
 """
 
+import inspect
+import numbers
 import pathlib
 import zipfile
 import zlib
@@ -200,6 +202,18 @@ def _was_shown_earlier(tokens_BxL: np.ndarray, referent_BxL: np.ndarray) -> np.n
     is_repeat_BxL = np.zeros(tokens_BxL.shape, bool)
     np.put_along_axis(is_repeat_BxL, order_BxL[:, 1:], np.diff(sorted_BxL, axis=1) == 0, axis=1)
     return is_repeat_BxL & (referent_BxL > 0)
+
+
+def knobs_of(sample: Callable[..., Any], knobs: Mapping[str, float] | None) -> dict[str, Any]:
+    """Returns a sampler's knobs: those given, or else its numeric default arguments."""
+    if not callable(sample):
+        raise UsageError(f"sample must be a function of a key, not {type(sample).__name__}.")
+    if knobs is None:
+        arguments = inspect.signature(sample).parameters.values()
+        knobs = {a.name: a.default for a in arguments if isinstance(a.default, int | float)}
+    if not all(isinstance(value, numbers.Real) for value in dict(knobs).values()):
+        raise UsageError(f"knobs must give each name a number, not {knobs!r}.")
+    return dict(knobs)
 
 
 def require_name(name: str) -> None:

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from plateau_jax.analysis.conclude import Source, conclude, next_legs, while_treated
 from plateau_jax.analysis.curves import BranchId, Curve
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import ArmInfo, CheckResult, Result, Setup
-from plateau_jax.analysis.rules import Metric, Rules
+from plateau_jax.analysis.rules import Rules
 
 
 @dataclasses.dataclass
@@ -57,7 +58,9 @@ def check(arm, treated, control):
 
 def play(scripts, stop, cap=100, retention=50, hold=3):
     """Drives a test as the runner does."""
-    rules = Rules(Metric(0.1), hold, 10, cap, retention, stops_when_decided=stop == "decided")
+    rules = Rules(
+        Metric.accuracy(0.1), hold, 10, cap, retention, stops_when_decided=stop == "decided"
+    )
     arms = {arm: ArmInfo(is_rerun=arm == "nudge") for arm in scripts if arm != "control"}
     branches = {BranchId(arm, n): s for arm, own in scripts.items() for n, s in enumerate(own, 1)}
     records, clock = {branch: [] for branch in branches}, 0

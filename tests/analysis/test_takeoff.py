@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plateau_jax.analysis.curves import RETENTION, TREATMENT, BranchId, Curve
-from plateau_jax.analysis.rules import Metric, Rules
+from plateau_jax.analysis.metric import Metric
+from plateau_jax.analysis.rules import Rules
 from plateau_jax.analysis.takeoff import measure_branch
 
 LOW, HIGH = 0.1, 0.9
@@ -14,7 +15,7 @@ LOW, HIGH = 0.1, 0.9
 
 def follow(accuracies, cap=600, retention=200, hold=3):
     """Runs the rules against a branch whose evaluations give these accuracies, then the last."""
-    rules, records = Rules(Metric(0.1), hold, 100, cap, retention), []
+    rules, records = Rules(Metric.accuracy(0.1), hold, 100, cap, retention), []
     while leg := rules.next_leg(Curve(tuple(records))):
         accuracy = accuracies[min(len(records), len(accuracies) - 1)]
         records.append({"update": leg.until, "phase": leg.phase, "accuracy": accuracy})

@@ -155,7 +155,7 @@ def test_a_lever_is_an_arm_its_pass_can_be_confirmed_and_an_edit_is_refused(fold
         ("import dataclasses", "import missing, dataclasses", "line 2: ModuleNotFoundError"),
         ("def sample(key):", "def sample(key)", "SyntaxError"),
         ('name = "faster"', "", "Faster needs a name"),
-        ('"faster"', '"muon"', "are both named muon"),
+        ("def experiment", "class M(pj.levers.Muon): ...\ndef experiment", "both named muon"),
         ("return jax.tree", "if self.factor > 1: return jax.tree", r"line 23.*jnp\.where"),
         ("updates), now.state", "updates)", "faster"),
     ],

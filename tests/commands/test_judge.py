@@ -12,8 +12,9 @@ import pytest
 import plateau_jax as pj
 from plateau_jax.analysis.conclude import Source, conclude
 from plateau_jax.analysis.curves import BranchId, Curve
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import ArmInfo, Setup
-from plateau_jax.analysis.rules import Metric, Rules
+from plateau_jax.analysis.rules import Rules
 
 CLEAN = logged.curves()
 
@@ -99,7 +100,7 @@ def test_with_no_effect_uneven_logs_pass_at_most_one_time_in_twenty():
         curves = {BranchId("control", order): logged_curve(every, end) for order in range(3)}
         curves |= {BranchId("fix", order): logged_curve(100, 6000) for order in range(3)}
         source = Source(curves, Setup(copy_level=0.1, arms={"fix": ArmInfo()}), "on_plateau")
-        return conclude(source, Rules(Metric(0.1))).verdicts[0].p_value <= 0.05
+        return conclude(source, Rules(Metric.accuracy(0.1))).verdicts[0].p_value <= 0.05
 
     assert 0 < sum(is_sooner() for _ in range(trials)) <= 0.05 * trials
 

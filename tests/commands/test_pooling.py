@@ -37,7 +37,7 @@ def jobs(tmp_path_factory):
     start = run.checkpoint(1, 50)
     with pytest.MonkeyPatch.context() as patch:
         level = run.to_frame().accuracy.iloc[-1] + 0.01
-        patch.setattr("plateau_jax.analysis.rules.Metric.threshold", level)
+        patch.setattr("plateau_jax.analysis.metric.Metric.threshold", level)
         for name, arms, options in [
             ("whole", ARMS, {"orders": 4}),
             ("first", ARMS, {"orders": 2}),

@@ -90,7 +90,8 @@ def screen(task):
             after_the_end=flat(after_the_end.params, 4 * index + OPEN),
             alone=flat(alone.params, index),
             traced=[lever for lever in traced_levers if type(lever) is kind],
-            is_padded=doses[kind][0].reshape(experiment.task) != experiment.task,
+            is_padded=doses[kind][0].reshape(experiment.task) != experiment.task
+            or kind is pj.levers.BatchSize,
         )
         for index, kind in enumerate(kinds)
     }

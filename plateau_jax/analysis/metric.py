@@ -1,0 +1,123 @@
+"""The measurement that decides takeoff, whichever way it moves."""
+
+import dataclasses
+import math
+import numbers
+import re
+from typing import Any
+
+import numpy as np
+
+from plateau_jax.analysis.curves import Curve
+from plateau_jax.errors import UsageError
+
+_ACCURACY = {"accuracy", "acc"}
+_FALLING = {"loss", "error", "err", "mse", "mae", "rmse", "nll", "perplexity", "ppl"}
+_RISING = _ACCURACY | {"r2", "f1", "auc", "reward"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """The measurement that decides takeoff, and its goal.
+
+    Takeoff is passing the threshold, which lies midway from the stuck level to the goal.
+
+    Attributes:
+        name: `"loss"`, or a key of the dictionary that your loss returns.
+        goal: Its value once the task is learned. It is never guessed.
+        stuck: Its value on the plateau. Leave it out, since a job measures it.
+        is_stated: False only for the accuracy of token rows, which needs no `Metric` from you.
+
+    Example:
+        >>> import plateau_jax as pj
+        >>> pj.Metric("loss", goal=0.0).goal
+        0.0
+    """
+
+    name: str
+    goal: float = math.nan
+    _: dataclasses.KW_ONLY
+    stuck: float | None = dataclasses.field(default=None, repr=False)
+    is_stated: bool = dataclasses.field(default=True, repr=False)
+
+    def __post_init__(self) -> None:
+        is_number = isinstance(self.goal, numbers.Real) and math.isfinite(self.goal)
+        if not (isinstance(self.name, str) and is_number):
+            raise UsageError(
+                "A metric needs its name and a finite goal, which is its value once the task is "
+                "learned, as in pj.Metric('loss', goal=0.0)."
+            )
+        object.__setattr__(self, "goal", float(self.goal))
+
+    # Internal: what follows from the stuck level.
+
+    @classmethod
+    def accuracy(cls, stuck: float | None) -> "Metric":
+        """Returns the accuracy of token rows. A table of takeoff times has no stuck level."""
+        return cls("accuracy", 1.0, stuck=stuck, is_stated=False)
+
+    @classmethod
+    def of(cls, result: Any) -> "Metric":
+        """Returns the metric that a result records."""
+        if result.goal is not None:
+            return cls(result.metric, result.goal, stuck=result.copy_level)
+        return cls.accuracy(None if result.threshold is None else 2 * result.threshold - 1)
+
+    def as_fields(self) -> dict[str, Any]:
+        """Returns the fields in which a result records it."""
+        return {"metric": self.name, "goal": self.goal} if self.is_stated else {}
+
+    def stuck_at(self, level: float) -> "Metric":
+        return dataclasses.replace(self, stuck=float(level))
+
+    @property
+    def sign(self) -> int:
+        """1 if it rises toward its goal, and -1 if it falls."""
+        return -1 if self.stuck is not None and self.goal < self.stuck else 1
+
+    @property
+    def threshold(self) -> float:
+        """The value that takeoff must pass."""
+        return 0.0 if self.stuck is None else (self.stuck + self.goal) / 2
+
+    @property
+    def is_accuracy(self) -> bool:
+        return self.goal == 1 and bool(self._words & _ACCURACY)
+
+    @property
+    def falls_by_name(self) -> bool | None:
+        """Whether a metric of this name is better when lower. None if the name does not say."""
+        falls, rises = bool(self._words & _FALLING), bool(self._words & _RISING)
+        return None if falls == rises or self._words & {"neg", "negative"} else falls
+
+    def level(self, share: float) -> float:
+        """Returns the value that far from the stuck level to the goal. For accuracy, from 0."""
+        if self.is_accuracy or self.stuck is None:
+            return share
+        return self.stuck + share * (self.goal - self.stuck)
+
+    def is_past(self, curve: Curve) -> np.ndarray:
+        """Marks the evaluations that are past the threshold."""
+        return self.sign * curve[self.name] > self.sign * self.threshold
+
+    def is_short(self, curve: Curve) -> np.ndarray:
+        """Marks those that have a value, and are not past it."""
+        return self.sign * curve[self.name] <= self.sign * self.threshold
+
+    def distance(self, curve: Curve) -> np.ndarray:
+        """Returns how far short of the goal each evaluation is."""
+        return self.sign * (self.goal - curve[self.name])
+
+    def show(self, value: float | None) -> str:
+        if value is None:
+            return "-"
+        return f"{value:z.3f}" if self.is_accuracy else f"{value:z.4g}"
+
+    @property
+    def beyond(self) -> str:
+        """The word for the goal's side of a level."""
+        return "above" if self.sign > 0 else "below"
+
+    @property
+    def _words(self) -> set[str]:
+        return set(re.split(r"[^a-z0-9]+", self.name.lower()))

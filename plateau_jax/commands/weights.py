@@ -1,0 +1,63 @@
+"""The weights that a branch test keeps: at each branch's end, and on request along the way."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from plateau_jax.analysis.metric import Metric
+from plateau_jax.analysis.results import BranchResult
+from plateau_jax.engine import checkpoints
+from plateau_jax.engine.runner import Log
+from plateau_jax.engine.step import State
+from plateau_jax.errors import UsageError, spell_setting, unknown
+from plateau_jax.store.run_folder import RunFolder
+
+
+def keep(
+    folder: RunFolder, every: int, metric: Metric, log: Log, fetch: Callable[[], State]
+) -> None:
+    """Stores the weights of the branches that are due at this evaluation.
+
+    A takeoff is confirmed only later, so each crossing of the threshold is kept.
+    """
+    due = []
+    for index, curve in enumerate(log.curves):
+        if curve.updates[-1] != log.clock or curve.diverged:
+            continue
+        is_past = metric.is_past(curve)
+        has_crossed = is_past[-1] and not is_past[-2:-1].any()
+        if has_crossed or log.clock % every == 0:
+            due.append(index)
+    if due:
+        params = jax.tree.map(lambda stacked: np.asarray(stacked)[due], fetch().params)
+        checkpoints.Store(folder.kept_weights).save(log.clock, {"params": params}, {"indices": due})
+
+
+def read(folder: RunFolder, index: int, branch: BranchResult, update: int | str | None) -> Any:
+    """Returns the weights of the test's branch with this index, as nested dictionaries."""
+    name = f"{branch.arm}, order {branch.order},"
+    store = checkpoints.Store(folder.final_weights if update is None else folder.kept_weights)
+    if update is not None and not folder.require_config()["job"].get("test.keep_every"):
+        setting = spell_setting("test.keep_every", 1000)
+        raise UsageError(f"This test kept only its final weights. Run it with {setting}.")
+    if not store.updates():
+        raise UsageError(f"{store.folder} is missing. Copy the run with its checkpoints.")
+    if update is None:
+        arrays, _ = store.restore(store.updates()[-1])
+        return checkpoints.select(arrays["params"], index)
+
+    if update == "takeoff":
+        if branch.takeoff is None:
+            raise UsageError(f"The branch {name} never took off. Name an update instead.")
+        update = branch.takeoff
+    if update not in store.updates():
+        raise unknown("update", str(update), ["takeoff", *map(str, store.updates())])
+    arrays, info = store.restore(int(update))
+    if index not in info["indices"]:
+        raise UsageError(
+            f"The branch {name} has no weights at update {update}. Name 'takeoff', or a multiple "
+            "of test.keep_every up to its end."
+        )
+    return checkpoints.select(arrays["params"], info["indices"].index(index))
