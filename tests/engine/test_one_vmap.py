@@ -9,6 +9,7 @@ import pytest
 from helpers import tiny
 
 import plateau_jax as pj
+from benchmarks.any_task import open_example
 from plateau_jax.engine.program import Program
 
 TWO_LENGTHS = {"task.entity_mix": [(2, 3, 3), (4, 6, 1)], "task.words_per_property": 160}
@@ -22,8 +23,8 @@ KINDS = {
 def as_on_a_card(monkeypatch):
     make = Program.__init__
 
-    def make_for_a_card(program, experiment, branches, stops):
-        make(program, experiment, branches, stops, jax.local_devices()[:1])
+    def make_for_a_card(program, experiment, branches, stops, **options):
+        make(program, experiment, branches, stops, jax.local_devices()[:1], **options)
         program.block = 5
 
     def choose_default(*arguments, cpu, default):
@@ -38,7 +39,7 @@ def as_on_a_card(monkeypatch):
 def test_a_whole_test_is_the_same_as_one_vmap_and_a_branch_at_a_time(kind, tmp_path, monkeypatch):
     task, arm, settings, level = KINDS[kind]
     run = pj.train(tiny(task, **settings), seeds=[1], cap=10, out=tmp_path / "run")
-    monkeypatch.setattr("plateau_jax.analysis.rules.Metric.threshold", level)
+    monkeypatch.setattr("plateau_jax.analysis.metric.Metric.threshold", level)
 
     def branch_test(width):
         changes = {"tile_width": width, "evaluation.hold": 1}
@@ -53,3 +54,18 @@ def test_a_whole_test_is_the_same_as_one_vmap_and_a_branch_at_a_time(kind, tmp_p
     assert narrow.to_frame().groupby(["arm", "order"])["update"].max().nunique() > 1
     pd.testing.assert_frame_equal(wide.to_frame(), narrow.to_frame(), rtol=1e-3)
     assert (wide.verdicts, wide.branches) == (narrow.verdicts, narrow.branches)
+
+
+def test_so_is_one_with_a_loss_of_the_users_own(tmp_path, monkeypatch):
+    experiment = open_example("grokking")["experiment"]().override({"evaluation.every": 10})
+    start = pj.Start(*experiment.init(jax.random.key(0)), update=0)
+
+    def curves(width):
+        limits = {"cap": 10, "retention": 10, "settings": {"tile_width": width}}
+        arm = "batch_size:size=32+grokfast"
+        out = tmp_path / str(width)
+        return pj.branch_test(start, arm, experiment=experiment, out=out, **limits).to_frame()
+
+    narrow = curves(1)
+    as_on_a_card(monkeypatch)
+    pd.testing.assert_frame_equal(curves(6), narrow, rtol=1e-3)
