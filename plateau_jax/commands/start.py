@@ -37,28 +37,28 @@ _PAST_THE_PLATEAU = (RunState.TOOK_OFF, RunState.DIVERGED)
 class Start:
     """One checkpoint to branch from: weights that you have in memory, or a run's.
 
-        The arrays are copied, so your own training can go on. Pass it to `branch_test` with an
-        `experiment`. `TrainRun.plateau_checkpoint` returns one too, which is the control's.
+    The arrays are copied, so your own training can go on. Pass it to `branch_test` with an
+    `experiment`. `TrainRun.plateau_checkpoint` returns one too, which is the control's.
 
-        Args:
-            params: The weights: a pytree, Linen variables, an NNX module or an Equinox module.
-            opt_state: The state of the experiment's optimizer. Default: fresh moments.
-            update: How many updates they have been trained for. A schedule goes on from there.
+    Args:
+        params: The weights: a pytree, Linen variables, an NNX module or an Equinox module.
+        opt_state: The state of the experiment's optimizer. Default: fresh moments.
+        update: How many updates they have been trained for. A schedule goes on from there.
 
-        Attributes:
-            run: The folder that holds it, if any does.
-            seed: Its seed, or None if your own loop trained it.
-            update: The update at which it was saved.
-            state: `before_plateau`, `on_plateau`, `rising`, `memorising`, `took_off` or `diverged`.
-                One from your own loop has no curve, and is `unknown`.
-            reason: The figures that say so.
-            has_optimizer: Whether it holds the optimizer's state.
+    Attributes:
+        run: The folder that holds it, if any does.
+        seed: Its seed, or None if your own loop trained it.
+        update: The update at which it was saved.
+        state: `before_plateau`, `on_plateau`, `rising`, `memorising`, `took_off` or `diverged`.
+            One from your own loop has no curve, and is `unknown`.
+        reason: The figures that say so.
+        has_optimizer: Whether it holds the optimizer's state.
 
-        Example:
-            >>> import numpy as np
-            >>> import plateau_jax as pj
-            >>> pj.Start({"w": np.zeros(4)}, update=2000).update
-            2000
+    Example:
+        >>> import numpy as np
+        >>> import plateau_jax as pj
+        >>> pj.Start({"w": np.zeros(4)}, update=2000).update
+        2000
     """
 
     run: pathlib.Path
