@@ -70,6 +70,11 @@ class Metric:
     def stuck_at(self, level: float) -> "Metric":
         return dataclasses.replace(self, stuck=float(level))
 
+    def no_worse(self, values: Any) -> Any:
+        """Returns the values, with the stuck level in place of any that is worse."""
+        assert self.stuck is not None
+        return (np.fmax if self.sign > 0 else np.fmin)(values, self.stuck)
+
     @property
     def sign(self) -> int:
         """1 if it rises toward its goal, and -1 if it falls."""
@@ -111,7 +116,11 @@ class Metric:
     def show(self, value: float | None) -> str:
         if value is None:
             return "-"
-        return f"{value:z.3f}" if self.is_accuracy else f"{value:z.4g}"
+        if self.is_accuracy:
+            return f"{value:z.3f}"
+        way = 0 if self.stuck is None else abs(self.goal - self.stuck)
+        shared_digits = int(math.log10(max(1, abs(self.goal) / way))) if way else 0
+        return f"{value:z.{4 + shared_digits}g}"
 
     @property
     def beyond(self) -> str:

@@ -11,6 +11,9 @@ from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import optional
 from plateau_jax.analysis.rules import PlateauRule
 
+_NOTHING_LEFT = 1e-3  # of the way from untrained weights to the goal
+_CLOSE_IN_SIZE = 0.25  # of the goal itself
+
 
 @dataclasses.dataclass(frozen=True)
 class Levels:
@@ -68,6 +71,22 @@ class Plateau:
         """The lowest accuracy that counts as at the copy level."""
         return self.levels.copy - self._margin(self.levels.copy)
 
+    @property
+    def near_goal(self) -> float:
+        """For a stated metric: the distance from the goal within which a run has learned.
+
+        A share of the whole way is not enough, since a first fall can be of any size.
+        """
+        assert self.stated and self.stated.stuck is not None
+        way = abs(self.stated.goal - self.stated.stuck)
+        small = max(_NOTHING_LEFT * way, _CLOSE_IN_SIZE * abs(self.stated.goal))
+        return min((1 - self.rule.solved) * way, small)
+
+    def metric_from(self, value: float) -> Metric:
+        """Returns the metric of a test whose checkpoint has this value."""
+        # A metric may get far worse than untrained, and coming back from there is no takeoff.
+        return self.metric.stuck_at(self.stated.no_worse(value) if self.stated else value)
+
     def standard_error(self, accuracy: float) -> float:
         return math.sqrt(accuracy * (1 - accuracy) / self.levels.questions)
 
@@ -102,13 +121,12 @@ class Plateau:
         A run is stalled if the latter half of its updates brought it hardly nearer to the goal,
         and it is still far from there. The metric may get worse, as in grokking.
         """
-        assert self.stated and self.stated.stuck is not None
+        assert self.stated
         distance = self.stated.distance(curve)
         halfway = np.searchsorted(curve.updates, curve.updates / 2, side="right") - 1
         start = np.minimum(halfway, np.arange(len(curve)) + 1 - self.rule.window)
         is_flat = distance >= (1 - self.rule.flatness) * distance[np.maximum(start, 0)]
-        is_far = distance > (1 - self.rule.solved) * abs(self.stated.goal - self.stated.stuck)
-        return np.where((start >= 0) & is_flat & is_far, start, -1)
+        return np.where((start >= 0) & is_flat & (distance > self.near_goal), start, -1)
 
     def is_memorising(self, curve: Curve) -> bool:
         """Says whether the training loss ends far under the best evaluation loss."""
@@ -196,9 +214,7 @@ class Plateau:
         stalled = np.flatnonzero(self.find_stalls(curve) >= 0)
         if not stalled.size:  # all that is known is its start
             return np.array([self.stated.stuck])
-        # A metric may get far worse than it began, and coming back from there is no takeoff.
-        better = np.fmax if self.stated.sign > 0 else np.fmin
-        values = better(values, values[0])
+        values = self.stated.stuck_at(values[0]).no_worse(values)  # as in `metric_from`
         takeoff = first_streak(self.stated.stuck_at(values[stalled[0]]).is_past(curve), self.hold)
         early = stalled[stalled < (takeoff or len(curve))]
         return values[early if early.size else stalled[:1]]

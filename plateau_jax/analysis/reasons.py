@@ -98,6 +98,12 @@ def _explain_retention(
             return f", and {_how_it_held(comparison, retention)}"
         case Cause.MOSTLY_RETAINED:
             return f"; {_name_misses(comparison)}, and one in {BRANCHES_PER_MISS} may"
+        case Cause.FLOOR_OUT_OF_REACH if not comparison.metric.is_accuracy:
+            return (
+                f", but {_name_misses(comparison)}, as most controls did; if they have levelled "
+                f"off, the goal of {comparison.metric.goal:g} is out of reach, so state one that "
+                f"they reach, and otherwise {remedies.longer_retention}"
+            )
         case Cause.FLOOR_OUT_OF_REACH:
             return (
                 f", but {_name_misses(comparison)}, as most controls did; the floor is out of "

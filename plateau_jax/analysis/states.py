@@ -274,9 +274,12 @@ def unstuck_controls(controls: Sequence[Curve], rules: Rules) -> str | None:
         way = min(way, early.last - early.first)
     if early.later - early.first > _MOST_OF_THE_WAY * way or early.first > threshold:
         first, later = (metric.show(metric.sign * value) for value in (early.first, early.later))
+        fix = "branch from an earlier checkpoint, or evaluate more often"
+        if metric.is_stated:
+            fix += ", though this task may have no plateau"
         return (
             f"the controls were not stuck: their {metric.name} went from {first} to {later} by "
-            f"update {early.end:,.0f}; branch from an earlier checkpoint, or evaluate more often"
+            f"update {early.end:,.0f}; {fix}"
         )
     if metric.is_stated:  # its plateau needs no flat loss
         return None

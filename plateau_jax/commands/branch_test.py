@@ -268,7 +268,7 @@ class _Test:
         experiment = self._spec.experiment
         metric = self._plateau.metric
         if curves[0] and (self._plateau.is_fitted or experiment.task.threshold_from_checkpoint):
-            metric = metric.stuck_at(curves[0][metric.name][0])
+            metric = self._plateau.metric_from(curves[0][metric.name][0])
         return Rules.from_settings(
             metric, experiment.evaluation, experiment.test, self._spec.accumulates
         )

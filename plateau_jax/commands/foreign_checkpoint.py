@@ -280,7 +280,8 @@ def _mismatch(stored: _Stored, wanted: _Shapes, prefix: str) -> str | None:
     for name, shape in wanted.items():
         array = _lookup(stored, prefix + name)
         if array is None:
-            return f"it has no {name}, but {', '.join(list(stored)[:3]) or 'nothing'} and so on"
+            others = f", but {', '.join(list(stored)[:3])} and so on" if stored else ""
+            return f"it has no {name}{others}"
         if array.shape != shape:
             return f"{prefix}{name} has shape {array.shape}, and should have {shape}"
     return None

@@ -73,8 +73,9 @@ class Start:
         default=None, repr=False, compare=False
     )
 
-    def __init__(self, params: Any, opt_state: Any = None, update: int | None = None) -> None:
-        if not isinstance(update, int | np.integer) or not 0 <= update <= MOST_UPDATES:
+    def __init__(self, params: Any, opt_state: Any = None, update: Any = None) -> None:
+        count = np.asarray(update)  # a TrainState's step is an array
+        if count.ndim or count.dtype.kind not in "iu" or not 0 <= count <= MOST_UPDATES:
             raise UsageError(
                 "Say how many updates the weights have been trained for, as in "
                 f"pj.Start(params, opt_state, update=2000), not update={update!r}."
@@ -88,7 +89,7 @@ class Start:
         self._restored = traverse_util.unflatten_dict(copied, sep="/")
         self.run = IN_MEMORY
         self.seed = None
-        self.update = int(update)
+        self.update = int(count)
         self.state = RunState.UNKNOWN
         self.reason = "it is in memory"
         self.has_optimizer = opt_state is not None
@@ -252,6 +253,7 @@ def open_start(given: Any) -> Start:
     else:
         raise UsageError(
             f"checkpoint must be a checkpoint, a train run or a path, not {type(given).__name__}. "
+            "For weights in memory, pass pj.Start(params, opt_state, update=N). "
             "To train a baseline, leave it out and pass experiment=."
         )
     if start.state in _PAST_THE_PLATEAU:
@@ -286,8 +288,10 @@ def open_foreign_start(given: Any, experiment: Experiment) -> tuple[Start, Exper
     metrics = evaluate_once(found.arrays["params"], experiment)
     value = metrics[metric.name]
     reading = f"{metric.name} is {metric.show(value)}"
-    if plateau.is_fitted:  # so there is no level to compare with yet
-        reason, most = reading, metric.level(plateau.rule.solved)
+    if plateau.stated:
+        reason, most = reading, metric.goal - metric.sign * plateau.near_goal
+    elif plateau.is_fitted:  # so there is no level to compare with yet
+        reason, most = reading, plateau.rule.solved
     else:
         reason, most = plateau.describe_accuracy(value), metric.threshold
     start = Start.of(

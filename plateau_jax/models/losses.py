@@ -31,6 +31,8 @@ from plateau_jax.models.base import (
 )
 from plateau_jax.models.tap import attend, listening
 
+_SIGNATURE = "It is called as loss(params, batch, key), and key is None in evaluation."
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LossModel(OwnModel):
@@ -46,7 +48,7 @@ class LossModel(OwnModel):
 
     def metrics(self, params: Params, batch: Any, tap: Tap = attend) -> dict[str, jax.Array]:
         """Returns `loss`, and whatever else the user's loss returns."""
-        with listening(tap, None), users_code("The loss"):
+        with listening(tap, None), users_code("The loss", _SIGNATURE):
             metrics: Any = self.apply(params, batch, self.key)
         return dict(metrics)
 
@@ -87,6 +89,11 @@ def trainable(model: Any) -> Params:
     """
     if _is_nnx(model):
         return nnx_params(model)
+    if hasattr(model, "opt_state"):
+        raise UsageError(
+            f"The weights are a {type(model).__name__}, which holds an optimizer's state too. "
+            "Give its params alone."
+        )
     is_equinox = _require_no_state(model)
 
     def keep(leaf: Any) -> Any:
@@ -164,7 +171,7 @@ def _as_metrics(returned: Any) -> dict[str, jax.Array]:
     if not (_is_array(loss) and isinstance(others, Mapping)):
         raise UsageError(
             "loss must return a number, or a number and a dictionary of metrics, as in "
-            f"`return mse, {{'r2': r2}}`, not {jax.tree.map(np.shape, returned)!r:.80}."
+            "`return mse, {'r2': r2}`. Each metric needs its name."
         )
     with checking_shapes(
         f"The loss is no scalar: it has shape {loss.shape}. Return its mean over the batch."
@@ -177,7 +184,10 @@ def _as_metrics(returned: Any) -> dict[str, jax.Array]:
         if name == "loss" or not isinstance(name, str):
             raise UsageError(f"A metric is called {name!r}. Give it a name other than 'loss'.")
         if not (_is_array(value) or isinstance(value, int | float)):
-            raise UsageError(f"The metric {name} is no number. {STATEFUL.format('state in it')}")
+            raise UsageError(
+                f"The metric {name} is a {type(value).__name__}. Return a flat dictionary of "
+                "numbers, and no state: a branch carries only its weights."
+            )
         with checking_shapes(
             f"The metric {name} is no scalar: it has shape {np.shape(value)}. Return its mean."
         ):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -76,13 +76,16 @@ def summarise_training(title: str, result: TrainResult) -> Summary:
     level = result.copy_level
     levels = f"Copy level {level:.3f}, shortcut level {fixed(result.shortcut_level)}."
     metric = Metric.of(result)
+    learned = (
+        f"{result.learned_level:g}" if metric.is_accuracy else metric.show(result.learned_level)
+    )
     if metric.is_stated:
         levels = f"Stuck level {metric.show(level)}, goal {metric.goal:g}."
     elif result.level_is_fitted:
         levels = f"The task gives no roles, so the curves' stuck level, {level:.3f}, stands in."
     context = (
         f"{levels} {_define_takeoff(metric, result.threshold)}. "
-        f"A seed has learned once it holds {result.learned_level:.4g}."
+        f"A seed has learned once it holds {learned}."
     )
     tables = [
         _recipes_table(result.recipes),
@@ -170,9 +173,9 @@ def _gains_table(verdicts: Sequence[Verdict], metric: Metric) -> Table:
     rows = []
     for verdict in verdicts:
         gain = verdict.gain
-        row = [verdict.arm, _span(gain.updates, "{:+,.0f}"), _ratio(gain.ratio)]
+        row = [verdict.arm, _span(gain.updates, "{:+,.0f}".format), _ratio(gain.ratio)]
         if has_tokens:
-            row += [_span(gain.tokens, "{:+,.0f}"), _ratio(gain.token_ratio)]
+            row += [_span(gain.tokens, "{:+,.0f}".format), _ratio(gain.token_ratio)]
         rows.append([*row, _describe_finals(verdict.finals, metric)])
     header = ["arm", "updates", "ratio", *(["tokens", "ratio"] if has_tokens else [])]
     title = "Gain: how much less the arm waited than the control, by medians"
@@ -183,16 +186,16 @@ def _describe_finals(finals: Finals | None, metric: Metric) -> str:
     if finals is None:
         return "-"
     apart = ", apart" if finals.separated else ""
-    form = "{:.3f}" if metric.is_accuracy else "{:.4g}"
-    return f"{_span(finals.treated, form)} against {_span(finals.control, form)}{apart}"
+    ours, theirs = (_span(bounds, metric.show) for bounds in (finals.treated, finals.control))
+    return f"{ours} against {theirs}{apart}"
 
 
 def _ratio(bounds: Bounds) -> str:
-    return "unknown" if bounds == (0, None) else _span(bounds, "{:.2f}")
+    return "unknown" if bounds == (0, None) else _span(bounds, "{:.2f}".format)
 
 
-def _span(bounds: Bounds, form: str) -> str:
-    low, high = (None if end is None else form.format(end) for end in bounds)
+def _span(bounds: Bounds, form: Callable[[float], str]) -> str:
+    low, high = (None if end is None else form(end) for end in bounds)
     if low and high:
         return low if low == high else f"{low} to {high}"
     if low:

@@ -119,7 +119,7 @@ class StoredExamples(Examples):
         if name == "batch_size" and count > size:
             raise UsageError(
                 f"batch_size is {count}, and there are {size} examples to train on. "
-                f"Add examples, or lower it: {spell_setting('batch_size', size)}."
+                f"Add examples, or lower it: {spell_setting('batch_size', max(1, size // 2))}."
             )
 
     def identity(self) -> dict[str, Any]:

@@ -81,7 +81,8 @@ SHAPES = {
     "worse, as in grokking": (np.linspace(1, 3, 9), "on_plateau"),
     "still falling": (np.linspace(1, 0.6, 9), "before_plateau"),
     "leaving": ([1.0] * 8 + [0.8], "rising"),
-    "at the goal": ([1.0] + [0.01] * 8, "took_off"),
+    "at the goal": ([1.0] + [1e-4] * 8, "took_off"),
+    "flat after a huge first fall": ([233.0] + [8.7] * 8, "on_plateau"),
     "dropped": ([1.0] * 6 + [0.3] * 3, "took_off"),
 }
 
@@ -112,3 +113,13 @@ def test_a_dead_or_unstable_run_is_no_plateau(loss, still):
 def test_the_goal_is_never_guessed(arguments):
     with pytest.raises(pj.UsageError, match="finite goal"):
         pj.Metric(*arguments)
+
+
+@pytest.mark.parametrize(("fresh", "end", "goal"), [(1.1, 0.27, 0.25), (0.0, 0.98, 1.0)])
+def test_flat_and_close_to_the_goal_is_no_plateau(fresh, end, goal):
+    run = curve([fresh] + [end] * 8)
+    assert classify_checkpoint(run, plateau(fresh, goal).fitted_to([run]), 80).state == "took_off"
+
+
+def test_the_digits_shown_follow_the_way_to_the_goal():
+    assert pj.Metric("loss", 1000).stuck_at(1000.5).show(1000.25) == "1000.25"

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
+from flax.training.train_state import TrainState
 from helpers import assert_same_path, flat
 
 import plateau_jax as pj
@@ -78,6 +79,25 @@ def test_only_weights_that_do_not_move_have_stood_still(tmp_path):
     test = pj.branch_test(pj.Start(params, update=0), "placebo", experiment=experiment, **limits)
     assert test.to_frame().loss.nunique() == 1  # at a saddle, float32 hides the training
     assert [branch.still_in_wait for branch in test.branches] == [10, 10]
+
+
+def test_undoing_weights_that_are_worse_than_untrained_is_no_takeoff(tmp_path):
+    experiment = lines(optimizer=optax.sgd(1e-6), learning_rate=1e-6)
+    start = pj.Start({"u": np.full(3, 5.0), "v": np.full(3, 5.0)}, update=jnp.int32(0))
+    limits = {"orders": 1, "cap": 500, "retention": 0, "out": tmp_path}
+    test = pj.branch_test(start, "weight_decay:decay=1000", experiment=experiment, **limits)
+    assert test.branches[1].final < test.to_frame().loss[0] / 4
+    assert test.details.threshold < 3 and test.branches[1].takeoff is None
+
+
+def test_a_start_after_a_huge_first_fall_has_not_taken_off(tmp_path):
+    def loss(params, batch, key):
+        return squared_error(params, batch, key) + jnp.square(params["bias"] - 15)
+
+    small = {"u": jnp.full(3, 1e-3), "v": jnp.full(3, 1e-3)}
+    experiment = lines(init=lambda key: small | {"bias": 0.0}, loss=loss)
+    start = pj.Start(small | {"bias": 15.0}, update=100)
+    assert "Checkpoint" in pj.branch_test(start, "rate", experiment=experiment, dry_run=True)
 
 
 def test_each_lever_is_the_optax_loop_that_it_claims_to_be(tmp_path):
@@ -205,6 +225,11 @@ BAD = {
     "unequal lengths: 48, 47": {"sample": None, "data": ((X, X[1:, 0]), (X, X[:, 0]))},
     "State what decides takeoff": {"metric": None},
     "Give either sample=": {"data": (X, X)},
+    "key is None in evaluation": {"loss": lambda params, batch, key: jax.random.normal(key)},
+    "flat dictionary": {"loss": with_metrics(norms={"u": 1.0})},
+    "params alone": {
+        "init": lambda key: TrainState.create(apply_fn=0, params={"u": X}, tx=optax.sgd(1))
+    },
     "called update": {"loss": with_metrics(update=1.0)},
     "batch statistics": {
         "init": lambda key: linen.BatchNorm(use_running_average=False).init(key, X)
