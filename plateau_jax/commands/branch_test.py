@@ -215,9 +215,8 @@ def _read_start(borrowed: Sequence[int], start: Start) -> tuple[checkpoints.Arra
         checksum=checkpoints.checksum(start.arrays),
         borrowed=[Borrowed(each.update, each.state, each.reason) for each in later],
     )
-    return start.arrays | {
-        "later": {str(each.update): each.arrays["params"] for each in later}
-    }, origin
+    by_update = {str(each.update): each.arrays["params"] for each in later}
+    return start.arrays | {"later": by_update}, origin
 
 
 def _first_optimizer_state(

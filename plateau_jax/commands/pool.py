@@ -118,7 +118,8 @@ class _Part:
                 terms[name] = value
         if self.config["source"]["task"]:  # format 1 may hold a hash of code that was all ours
             terms.pop("code", None)
-        terms["the threshold"] = self.result.threshold
+        if self.result.goal is None:  # a loss at the checkpoint rounds differently in each program
+            terms["the threshold"] = self.result.threshold
         if job["test.stop"] == "decided":  # its branches were cut short by what its orders showed
             terms["under --stop=decided, the list of orders"] = job["orders"]
         for arm in self.result.arms:

@@ -1,5 +1,8 @@
 """`Experiment.from_loss` and `Start`, as a researcher uses them."""
 
+import json
+import shutil
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -56,6 +59,10 @@ def test_a_falling_metric_goes_through_every_command(tmp_path):
     assert "accuracy" not in repr(test) + repr(run) + repr(diagnosis)
     assert test.plot().axes[0].get_ylabel() == "loss"
     assert pj.pool([test.path], out=tmp_path / "pool").verdicts[0].reason == test.verdicts[0].reason
+    other = shutil.copytree(test.path, tmp_path / "other")  # as if another machine had run it
+    rounded = test.result | {"threshold": test.details.threshold + 1e-7}
+    (other / "result.json").write_text(json.dumps(rounded))
+    assert len(pj.pool([test.path, other], out=tmp_path / "both").details.tests) == 1
     assert pj.diagnose(test, out=tmp_path / "again").diagnoses[0]["state"] == "took_off"
     with pytest.raises(pj.UsageError, match="goal of its own"):
         pj.judge(test.to_frame(), out=tmp_path / "judged")
