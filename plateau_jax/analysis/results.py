@@ -33,6 +33,8 @@ class RunState(Word):
     MEMORISING = enum.auto()
     SECOND_LEVEL = enum.auto()
     TOOK_OFF = enum.auto()
+    LEARNED = enum.auto()  # at the goal or near it, with no plateau seen
+    IMPROVING = enum.auto()
     DIVERGED = enum.auto()
     OTHER = enum.auto()
     UNKNOWN = enum.auto()  # a checkpoint that came with no curve

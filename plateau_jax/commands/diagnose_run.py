@@ -35,8 +35,8 @@ from plateau_jax.engine import checkpoints
 from plateau_jax.errors import UsageError, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.reads import ALL, Quiz, attention_maps, draw_quiz, read_each
+from plateau_jax.report.diagnosis import name_of
 from plateau_jax.report.progress import Progress, say
-from plateau_jax.report.summary import name_of
 from plateau_jax.store.formats import to_json
 from plateau_jax.store.provenance import as_flags, as_settings, provenance
 from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder, fingerprint

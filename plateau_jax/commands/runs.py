@@ -15,7 +15,7 @@ from plateau_jax.analysis.results import BranchResult, PoolResult, Result, Verdi
 from plateau_jax.analysis.seeds import TrainResult
 from plateau_jax.errors import UsageError, printable, unknown
 from plateau_jax.report import figures, summary, text
-from plateau_jax.report.summary import summarise_diagnosis
+from plateau_jax.report.diagnosis import summarise_diagnosis
 from plateau_jax.report.text import Summary
 from plateau_jax.store.formats import marks_of_arm, to_json
 from plateau_jax.store.run_folder import OWN_RUN, PathLike, RunFolder, without_home

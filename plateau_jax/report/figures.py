@@ -18,7 +18,7 @@ from plateau_jax.analysis.seeds import SeedResult
 from plateau_jax.errors import printable
 from plateau_jax.report import canvas
 from plateau_jax.report.canvas import COLOURS, GREY
-from plateau_jax.report.summary import name_of
+from plateau_jax.report.diagnosis import name_of
 from plateau_jax.report.text import Json, level_name
 
 if TYPE_CHECKING:

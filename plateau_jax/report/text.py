@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import Account
 from plateau_jax.errors import printable
 from plateau_jax.report.canvas import to_pdf, to_png
@@ -108,6 +109,10 @@ def number(value: float | None) -> str:
 def level_name(is_fitted: bool) -> str:
     """Names the accuracy of a stuck model. It is fitted if the rows cannot give a copy level."""
     return "stuck level" if is_fitted else "copy level"
+
+
+def define_takeoff(metric: Metric, threshold: float) -> str:
+    return f"Takeoff is a lasting {metric.name} {metric.beyond} {metric.show(threshold)}"
 
 
 def how_read(account: Account | None) -> list[str]:

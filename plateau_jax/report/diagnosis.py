@@ -1,0 +1,146 @@
+"""Reports a diagnosis, in words and tables."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from plateau_jax.analysis.curves import CONTROL
+from plateau_jax.analysis.diagnosis import DiagnosisResult, RunDiagnosis
+from plateau_jax.analysis.halves import Half, RunReads
+from plateau_jax.analysis.metric import Metric
+from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read
+
+_HALVES = {
+    Half.MATCH: "The match is slow",
+    Half.COPY: "The copy path is slow",
+    Half.UNCLEAR: "No half is clearly slow",
+}
+
+
+def summarise_diagnosis(title: str, result: DiagnosisResult) -> Summary:
+    runs = result.diagnoses
+    read = [run for run in runs if run.reads]
+    tables = [_table("Curves", runs, _curve_cells(runs, Metric.of(result)))]
+    kinds = list(read[0].reads) if read else []
+    for kind in kinds:
+        heading = "Reads" if len(kinds) == 1 else f"Reads on {kind} questions"
+        cells = [_read_cells(run.reads[kind]) for run in read]
+        tables.append(_table(f"{heading}: in the chosen layer, and the best head", read, cells))
+
+    kind = result.kind or ""
+    heading = "Each layer, parted by |, at the last of those updates"
+    tables.append(_table(heading, read, [_layer_cells(run.reads[kind]) for run in read]))
+    heading = "Controls on the forced lead"
+    tables.append(_table(heading, read, [_control_cells(run.reads[kind]) for run in read]))
+    settled = [run for run in read if run.plateau_start]
+    heading = "The post's summaries: forced lead, and the shares of the match's rise"
+    tables.append(_table(heading, settled, [_post_cells(run.reads[kind]) for run in settled]))
+    return Summary(
+        title=f"Diagnosis of {result.run}: {title}" if result.run else f"Diagnosis of {title}",
+        context=[*how_read(result.read), *_describe_levels(result)],
+        tables=[table for table in tables if table.rows],
+        findings=[*(_state_finding(run, result) for run in runs), *result.advice],
+        notes=result.notes,
+        commands=[(step.purpose, step.command) for step in result.commands],
+    )
+
+
+def name_of(run: RunDiagnosis, among: Sequence[RunDiagnosis]) -> str:
+    """Names a run, as in `seed 2`, or `muon, order 1` where there are arms."""
+    if run.order is not None:
+        return f"{run.arm}, order {run.order}"
+    has_arms = any(other.arm != CONTROL for other in among)
+    return f"{run.arm}, seed {run.seed}" if has_arms else f"seed {run.seed}"
+
+
+def _describe_levels(result: DiagnosisResult) -> list[str]:
+    metric = Metric.of(result)
+    if metric.is_stated:
+        return [f"The goal is {metric.goal:g}. {define_takeoff(metric, result.threshold)}."]
+    levels = {
+        "stuck" if result.level_is_fitted else "copy": result.copy_level,
+        "shortcut": result.shortcut_level,
+        "one-word": result.one_word_level,
+        "partial-match": result.partial_match_level,
+    }
+    known = ", ".join(f"{name} {level:.3f}" for name, level in levels.items() if level is not None)
+    lines = [f"Levels: {known}. Takeoff is above {result.threshold:.3f}. ± is a standard error."]
+    if result.guess_share is not None:
+        lines.append(
+            "A model that copies takes its predictions from the row. One that guesses does so "
+            f"{result.guess_share:.2f} of the time."
+        )
+    return lines
+
+
+def _state_finding(run: RunDiagnosis, result: DiagnosisResult) -> str:
+    name = name_of(run, result.diagnoses)
+    if "," not in name:  # an arm's label keeps its case
+        name = name.capitalize()
+    finding = f"{name}: {run.state.upper()}: {run.reason}."
+    if result.goal is not None:  # the task need be no lookup, so it has no halves
+        return finding
+    return f"{finding} {_HALVES[run.slow_half]}: {run.slow_half_reason}."
+
+
+def _table(title: str, runs: Sequence[RunDiagnosis], cells: Sequence[Mapping[str, str]]) -> Table:
+    """Makes a row for each run, from its cells by column."""
+    rows = [[name_of(run, runs), *own.values()] for run, own in zip(runs, cells, strict=True)]
+    return Table(title, ["", *cells[0]] if cells else [], rows)
+
+
+def _curve_cells(runs: Sequence[RunDiagnosis], metric: Metric) -> list[dict[str, str]]:
+    rows = []
+    for run in runs:
+        value = metric.show(run.accuracy)
+        if run.standard_error is not None:
+            value += f" ± {run.standard_error:.3f}"
+        row = {"update": count(run.update), "state": str(run.state), metric.name: value}
+        if any(each.candidate_share is not None for each in runs):
+            row["from the row"] = fixed(run.candidate_share, 2)
+        if any(each.loss_flat_from is not None for each in runs):
+            row["loss flat"] = count(run.loss_flat_from)
+        if any(each.plateau_start is not None for each in runs):
+            row["plateau start"] = count(run.plateau_start)
+        row["takeoff"] = count(run.takeoff)
+        if any(each.second_level_from is not None for each in runs):
+            row["second level"] = count(run.second_level_from)
+        rows.append(row)
+    return rows
+
+
+def _read_cells(reads: RunReads) -> dict[str, str]:
+    ends = [each for each in reads.checkpoints if each.update in reads.compared]
+    cells = {"updates": " to ".join(count(each.update) for each in ends), "layer": str(reads.layer)}
+    for name in ("forced_lead", "ordinary_lead", "match", "preference"):
+        cells[name.replace("_", " ")] = " to ".join(fixed(getattr(each, name), 2) for each in ends)
+    return cells
+
+
+def _layer_cells(reads: RunReads) -> dict[str, str]:
+    last = next(each for each in reads.checkpoints if each.update == reads.compared[-1])
+
+    def by_layer(name: str) -> str:
+        layers = []
+        for layer in last.layers:
+            layers.append(" ".join(fixed(value, 2) for value in np.atleast_1d(layer[name])))
+        return " | ".join(layers)
+
+    return {"forced lead": by_layer("forced_lead"), "match, by head": by_layer("match")}
+
+
+def _control_cells(reads: RunReads) -> dict[str, str]:
+    words = {True: "holds", False: "FAILS", None: "no lead to doubt"}
+    return {each.name: f"{each.found:z.2f}, {words[each.holds]}" for each in reads.controls}
+
+
+def _post_cells(reads: RunReads) -> dict[str, str]:
+    figures = {
+        "at the start": reads.forced_lead_at_start,
+        "midpoint": reads.forced_lead_at_midpoint,
+        "takeoff": reads.forced_lead_at_takeoff,
+        "rank correlation": reads.rank_correlation,
+        "first half": reads.early_share,
+        "just before takeoff": reads.late_share,
+    }
+    return {title: fixed(figure, 2) for title, figure in figures.items()}
