@@ -1,10 +1,11 @@
 """Made-up endings of branches, and the real verdict on them."""
 
-from plateau_jax.analysis.conclude import Source, conclude
+from plateau_jax.analysis.conclude import conclude
 from plateau_jax.analysis.curves import BranchId
 from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import ArmInfo, BranchResult, Setup
 from plateau_jax.analysis.rules import Rules
+from plateau_jax.analysis.source import Source
 
 DIVERGED, CAP = "diverged", 20_000
 

@@ -1,84 +1,34 @@
 """From a test's curves to its result. The engine, logs and pools all end in `conclude`."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
-
-from plateau_jax.analysis import reasons
-from plateau_jax.analysis.curves import TRAIN_LOSS, BranchId, Curve
+from plateau_jax.analysis import reading, reasons
+from plateau_jax.analysis.across import Look, take_looks
+from plateau_jax.analysis.curves import BranchId, Curve
 from plateau_jax.analysis.results import (
     BranchResult,
+    Cause,
     CheckResult,
     Outcome,
+    Reading,
     Result,
     RunState,
-    Setup,
     Side,
     Verdict,
 )
-from plateau_jax.analysis.rules import ALPHA, Leg, Rules
-from plateau_jax.analysis.states import unstuck_controls
-from plateau_jax.analysis.takeoff import add_doubts, measure_branch, usual_interval
+from plateau_jax.analysis.rules import Leg, Rules
+from plateau_jax.analysis.source import Source, compare, evaluation_gap, measure
+from plateau_jax.analysis.takeoff import usual_interval
 from plateau_jax.analysis.verdict import (
     OUTCOMES,
     Comparison,
     compare_finals,
     decide,
+    find_obstacle,
     measure_gain,
     rerun_spread,
 )
-
-Curves = Mapping[BranchId, Curve]
-# Takes an arm's label, its curves and its controls', and returns its manipulation check.
-Checker = Callable[[str, Sequence[Curve], Sequence[Curve]], Sequence[CheckResult]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """The curves of a test, and what their source knows that they do not show.
-
-    Attributes:
-        curves: One for each branch, the controls first.
-        setup: The fields of the result that describe the test. It lists the treated arms.
-        start: The state of the checkpoint. If it is unknown, the controls must show a plateau.
-        check: Runs an arm's manipulation check.
-        notes: Caveats that open the result's notes.
-        closing_notes: Caveats that close them.
-        remedies: What an inconclusive verdict should tell the user to do.
-        table: For a table of takeoff times, which has no curves: how each branch ended.
-        copies: For logs: the order that a branch repeats. None to find copies in the curves.
-        without_retention: For logs: the branches that had no retention check.
-        is_unproven: For logs: whether we must trust that they share a checkpoint and a dose.
-        has_orders: For logs: whether they name their data orders. If not, we numbered them.
-    """
-
-    curves: Curves
-    setup: Setup
-    start: RunState = RunState.UNKNOWN
-    check: Checker = lambda *_: ()
-    notes: Sequence[str] = ()
-    closing_notes: Sequence[str] = ()
-    remedies: reasons.Remedies = dataclasses.field(default_factory=reasons.Remedies)
-    table: Mapping[BranchId, BranchResult] = dataclasses.field(default_factory=dict)
-    copies: Mapping[BranchId, int] | None = None
-    without_retention: Collection[BranchId] = ()
-    is_unproven: bool = False
-    has_orders: bool = True
-
-    def branches_of(self, arm: str) -> list[BranchId]:
-        return [branch for branch in self.curves or self.table if branch.arm == arm]
-
-    def controls_of(self, arm: str) -> list[BranchId]:
-        """Returns the controls that an arm is judged against. In a pool, those of its own jobs."""
-        treated = self.branches_of(arm)
-        if treated[0].run is None:
-            return self.branches_of(self.setup.control)
-        return [branch._replace(arm=self.setup.control) for branch in treated]
-
-    def curves_of(self, branches: Sequence[BranchId]) -> list[Curve]:
-        return [self.curves[branch] for branch in branches if branch in self.curves]
 
 
 def conclude(source: Source, rules: Rules) -> Result:
@@ -86,13 +36,14 @@ def conclude(source: Source, rules: Rules) -> Result:
     endings: dict[BranchId, BranchResult] = {}
     checks: list[CheckResult] = []
     verdicts = []
+    looks = take_looks(source, rules) if source.setup.starts else {}
     for arm in source.setup.arms:
-        arm_checks = _check(arm, source)
-        comparison = _compare(arm, source, rules, arm_checks)
+        arm_checks = source.checks_of(arm)
+        comparison = compare(arm, source, rules, arm_checks)
         checks += arm_checks
-        verdicts.append(_judge(arm, comparison, source, rules))
+        verdicts.append(_judge(arm, source, rules, comparison, looks.get(arm)))
         for ending in (*comparison.control, *comparison.treated):
-            branch = BranchId(ending.arm, ending.order, ending.run)
+            branch = BranchId(ending.arm, ending.order, ending.run, ending.seed)
             # Arms share the controls. One that is in doubt beside any arm is shown so.
             if ending.doubt or branch not in endings:
                 endings[branch] = ending
@@ -120,7 +71,7 @@ def next_legs(source: Source, rules: Rules) -> list[Leg | None]:
         if going or source.start == RunState.UNKNOWN:
             going.add(source.setup.control)
     return [
-        rules.next_leg(curve) if branch.arm in going else None
+        source.rules_of(branch, rules).next_leg(curve) if branch.arm in going else None
         for branch, curve in source.curves.items()
     ]
 
@@ -136,84 +87,20 @@ def while_treated(
     return [curve.until(end) for curve in treated], [curve.until(end) for curve in control]
 
 
-def _check(arm: str, source: Source) -> Sequence[CheckResult]:
-    treated = source.curves_of(source.branches_of(arm))
-    control = source.curves_of(source.controls_of(arm))
-    return source.check(arm, treated, control)
-
-
-def _compare(arm: str, source: Source, rules: Rules, checks: Sequence[CheckResult]) -> Comparison:
-    """Measures an arm's branches and its controls."""
-    ours = source.branches_of(arm)
-    theirs = source.controls_of(arm)
-    controls = source.curves_of(theirs)
-    treated = _measure(ours, controls, source, rules)
-    control = _measure(theirs, controls, source, rules)
-    if rules.every is None:  # another loop chose when to evaluate, and when to stop
-        both = add_doubts([*control, *treated], source.curves_of([*theirs, *ours]), rules)
-        control, treated = both[: len(theirs)], both[len(theirs) :]
-
-    unchecked = [b for b in treated if BranchId(b.arm, b.order) in source.without_retention]
-    has_retention = rules.retention != 0 and len(unchecked) < len(treated)
-    has_retention &= all(branch.takeoff is None for branch in unchecked)
-    info = source.setup.arms[arm]
-    no_test = info.no_test or reasons.OFF_PLATEAU.get(source.start)
-    if source.start == RunState.UNKNOWN:
-        no_test = no_test or unstuck_controls(controls, rules)
-    return Comparison(
-        treated,
-        control,
-        metric=rules.metric,
-        floor=rules.metric.level(rules.retention_floor) if has_retention else None,
-        not_delivered=info.not_delivered or reasons.failed_check(checks),
-        no_test=no_test,
-        is_paired=source.has_orders,
-    )
-
-
-def _measure(
-    branches: Sequence[BranchId], controls: Sequence[Curve], source: Source, rules: Rules
-) -> list[BranchResult]:
-    """Returns how the branches of one side ended, with any copies among them marked."""
-    copies = _find_copies(branches, source) if source.copies is None else source.copies
-    endings = []
-    for branch in branches:
-        if branch in source.table:
-            ending = source.table[branch]
-        else:
-            ending = measure_branch(branch, source.curves[branch], controls, rules)
-        endings.append(dataclasses.replace(ending, copy_of=copies.get(branch)))
-    return endings
-
-
-def _find_copies(branches: Sequence[BranchId], source: Source) -> dict[BranchId, int]:
-    """Returns the order that each copy repeats. Other rows would give other losses at once."""
-    first_with: dict[Any, int] = {}
-    copies = {}
-    for branch in branches:
-        curve = source.curves[branch]
-        losses = np.append(curve["loss"][1:2], curve[TRAIN_LOSS][1:2])
-        if source.setup.has_one_order:
-            key = b""
-        elif losses.size and np.isfinite(losses).all():
-            key = losses.tobytes()
-        else:
-            continue
-        original = first_with.setdefault(key, branch.order)
-        if original != branch.order:
-            copies[branch] = original
-    return copies
-
-
-def _judge(arm: str, at_the_end: Comparison, source: Source, rules: Rules) -> Verdict:
-    """Returns the verdict on one arm.
+def _judge(
+    arm: str, source: Source, rules: Rules, at_the_end: Comparison, look: Look | None
+) -> Verdict:
+    """Returns the verdict on one arm. Across seeds, it is that of the arm's last `look`.
 
     The outcome and p go by `counted`: the branches as they stood when the arm was decided.
     Estimates go by `whole`: all that they showed by the end. Neither counts a copy of a run.
     """
+    if look:
+        source = source.first_seeds(look.seeds)
+        at_the_end = dataclasses.replace(compare(arm, source, rules), level=look.level)
     comparison = at_the_end
     if rules.stops_when_decided:
-        then = _compare(arm, _when_last_seen(arm, source, rules), rules, checks=())
+        then = compare(arm, _when_last_seen(arm, source, rules), rules, checks=())
         comparison = dataclasses.replace(at_the_end, treated=then.treated, control=then.control)
     cause = decide(comparison)
     if cause is None:
@@ -221,18 +108,28 @@ def _judge(arm: str, at_the_end: Comparison, source: Source, rules: Rules) -> Ve
     counted = comparison.counted()
     p_value = counted.p_bounds[1]
 
-    # The controls may have gone on for another arm, which narrows the gain.
+    # The controls may have gone on for another arm, which narrows the estimates.
     whole = at_the_end.counted()
     gain = measure_gain(whole.treated, whole.control)
+    speedup, found = reading.UNKNOWN, Reading.UNCLEAR
+    is_a_test = find_obstacle(at_the_end, ignores_treated_divergence=True) is None
+    if is_a_test:
+        speedup = reading.measure_speedup(at_the_end, evaluation_gap(arm, source, rules))
+        best_p = p_value if cause != Cause.ARM_DIVERGED else 1.0
+        found = reading.read(at_the_end, speedup, best_p, rules.worthwhile)
+
     info = source.setup.arms[arm]
     notes = list(info.notes)
     if not info.is_rerun:
         limits = _small_gains(arm, at_the_end.control, source, rules)
-        notes += reasons.small_gain_notes(gain, limits, is_sooner=p_value <= ALPHA)
+        notes += reasons.small_gain_notes(gain, limits, is_sooner=p_value <= comparison.level)
     confirm = None
-    if OUTCOMES[cause] == Outcome.PASS and info.command:
+    is_local_pass = OUTCOMES[cause] == Outcome.PASS and not look
+    if is_local_pass and info.command:
         first_fresh = 1 + max(branch.order for branch in source.curves)
         confirm = reasons.on_fresh_orders(info.command, len(comparison.treated), first_fresh)
+    # An inconclusive verdict's reason has its own remedy.
+    cannot_tell = found == Reading.UNCLEAR and cause in (Cause.LATER, Cause.NOT_SOONER)
 
     return Verdict(
         arm=arm,
@@ -243,12 +140,18 @@ def _judge(arm: str, at_the_end: Comparison, source: Source, rules: Rules) -> Ve
         retained=None if counted.is_cut_short else counted.is_retained,
         p_value=p_value,
         # Bonferroni's correction holds however the arms depend on their shared controls.
-        p_family=min(1.0, len(source.setup.arms) * p_value),
+        p_family=look.p_family if look else min(1.0, len(source.setup.arms) * p_value),
         p_is_bound=counted.is_open,
+        reading=found,
+        speedup=speedup,
+        test=counted.method,
+        confidence=1 - 2 * comparison.level,
+        seeds=len(comparison.seeds) or None,
         gain=gain,
         finals=compare_finals(whole.treated, whole.control),
         notes=tuple(dict.fromkeys(notes)),
         confirm=confirm,
+        next_test=info.across_command if is_local_pass or cannot_tell else None,
         no_test=comparison.no_test,
     )
 
@@ -261,11 +164,11 @@ def _small_gains(arm: str, control: Side, source: Source, rules: Rules) -> dict[
     interval = usual_interval([*controls, *source.curves_of(ours)], rules)
     if interval is not None:
         limits["one evaluation interval"] = interval
-    orders = {branch.order for branch in ours}
+    orders = {(branch.seed, branch.order) for branch in ours}
     for label, info in source.setup.arms.items():
-        reruns = [branch for branch in source.branches_of(label) if branch.order in orders]
+        reruns = [b for b in source.branches_of(label) if (b.seed, b.order) in orders]
         if info.is_rerun and len(reruns) == len(orders):
-            endings = _measure(reruns, controls, source, rules)
+            endings = measure(reruns, controls, source, rules)
             limits[f"the spread of {label}"] = rerun_spread(endings, control)
     return limits
 
@@ -278,7 +181,7 @@ def _is_decided(arm: str, source: Source, rules: Rules) -> bool:
         return False
     if source.start == RunState.UNKNOWN:  # unfinished controls cannot show that it was not stuck
         then = dataclasses.replace(then, start=RunState.ON_PLATEAU)
-    return decide(_compare(arm, then, rules, _check(arm, then))) is not None
+    return decide(compare(arm, then, rules)) is not None
 
 
 def _when_last_seen(arm: str, source: Source, rules: Rules) -> Source:
@@ -309,9 +212,9 @@ def _gather_notes(source: Source, branches: Side, verdicts: Sequence[Verdict]) -
     if source.is_unproven and any(verdict.outcome == Outcome.PASS for verdict in verdicts):
         notes.append(reasons.UNPROVEN)
     notes += source.notes
-    if len({(branch.arm, branch.order) for branch in branches}) < len(branches):
+    if len({(branch.arm, branch.seed, branch.order) for branch in branches}) < len(branches):
         notes.append(reasons.UNLIKE_CONTROLS)
-    notes += reasons.family_notes(len(verdicts))
+    notes += reasons.family_notes(source.setup)
     if any(branch.doubt for branch in branches):
         notes.append(reasons.DOUBTS)
     notes += source.closing_notes

@@ -23,11 +23,16 @@ _LIVELY = 5  # evaluations
 
 
 class BranchId(NamedTuple):
-    """Names one branch of a test. `run` is set only in a pool, where each job has its controls."""
+    """Names one branch of a test.
+
+    `run` is set only in a pool, where each job has its controls. `seed` names the start that the
+    branch left, if that is known.
+    """
 
     arm: str
     order: int
     run: str | None = None
+    seed: int | None = None
 
 
 class Columns(Sequence[Record]):

@@ -10,10 +10,11 @@ from plateau_jax.analysis.results import (
     CheckResult,
     Gain,
     RunState,
+    Setup,
     Side,
     Status,
 )
-from plateau_jax.analysis.rules import BRANCHES_PER_MISS, FEWEST_BRANCHES
+from plateau_jax.analysis.rules import BRANCHES_PER_MISS, FEWEST_BRANCHES, FEWEST_SEEDS
 from plateau_jax.analysis.verdict import Comparison, count_stuck, median_wait
 
 OFF_PLATEAU = {
@@ -52,13 +53,15 @@ def explain(cause: Cause, comparison: Comparison, remedies: Remedies, retention:
     medians = f"median takeoff {_median(treated)} against {_median(control)}"
     match cause:
         case Cause.CONTROL_DIVERGED:
-            return f"the control diverged on order {_diverged_orders(comparison.control)}"
+            return f"the control diverged on {_name_diverged(comparison.control, comparison)}"
         case Cause.ARM_DIVERGED:
-            return f"it diverged on order {_diverged_orders(comparison.treated)}"
+            return f"it diverged on {_name_diverged(comparison.treated, comparison)}"
         case Cause.NOT_DELIVERED:
             return str(comparison.not_delivered)
         case Cause.NO_TEST:
             return f"this is no test of a fix, since {comparison.no_test}"
+        case Cause.TOO_FEW_BRANCHES | Cause.TOO_MANY_COPIES if comparison.seeds:
+            return f"fewer than {FEWEST_SEEDS} different seeds have run it; add more"
         case Cause.TOO_FEW_BRANCHES:
             return f"fewer than {FEWEST_BRANCHES} branches a side; {remedies.more_branches}"
         case Cause.TOO_MANY_COPIES:
@@ -76,7 +79,7 @@ def explain(cause: Cause, comparison: Comparison, remedies: Remedies, retention:
                 f"{remedies.longer_runs}"
             )
         case Cause.LATER:
-            return f"later than the control on every order ({medians})"
+            return f"later than the control on every {_unit(comparison)} ({medians})"
         case Cause.NOT_SOONER:
             return f"not clearly sooner than the control ({medians})"
     held = _explain_retention(cause, counted.at_best(), remedies, retention)
@@ -118,7 +121,7 @@ def _how_it_held(comparison: Comparison, retention: int | None) -> str:
     length = f" for {retention:,} update{'s' * (retention > 1)}" if retention else ""
     fallen = [b for b in treated if b.takeoff is not None and b.fell_at is not None]
     if fallen:
-        falls = ", ".join(f"order {branch.order} at {branch.fell_at:,}" for branch in fallen)
+        falls = ", ".join(f"{_name(b, comparison)} at {b.fell_at:,}" for b in fallen)
         better, fell = (
             ("more", "fell under") if comparison.metric.sign > 0 else ("less", "rose over")
         )
@@ -134,13 +137,13 @@ def _how_it_held(comparison: Comparison, retention: int | None) -> str:
 def _name_misses(comparison: Comparison) -> str:
     def describe(branch: BranchResult) -> str:
         if branch.takeoff is None:
-            return f"order {branch.order} never took off"
+            return f"{_name(branch, comparison)} never took off"
         metric, final = comparison.metric, branch.final
         if metric.is_accuracy:  # rounded down, so that a near miss is not shown as the floor
             final = math.floor(round((final or 0) * 1000, 6)) / 1000
         side = "under" if metric.sign > 0 else "over"
         back = f", back {side} the threshold" if comparison.ended_stuck(branch) else ""
-        return f"order {branch.order} ended at {metric.show(final)}{back}"
+        return f"{_name(branch, comparison)} ended at {metric.show(final)}{back}"
 
     misses = comparison.misses
     return (
@@ -150,8 +153,10 @@ def _name_misses(comparison: Comparison) -> str:
 
 
 def _floor(comparison: Comparison) -> str:
-    metric = comparison.metric
-    return f"{comparison.floor:g}" if metric.is_accuracy else metric.show(comparison.floor)
+    metric, floor = comparison.metric, comparison.floor or 0
+    if metric.is_accuracy:
+        return f"{floor:g}"
+    return f"{floor:.0%} of the way" if comparison.seeds else metric.show(metric.level(floor))
 
 
 def _name_doubts(branches: Side) -> str:
@@ -159,8 +164,17 @@ def _name_doubts(branches: Side) -> str:
     return "; ".join(doubts[:3]) + ("; and more" if len(doubts) > 3 else "")
 
 
-def _diverged_orders(side: Side) -> str:
-    return ", ".join(str(branch.order) for branch in side if branch.status == Status.DIVERGED)
+def _unit(comparison: Comparison) -> str:
+    return "seed" if comparison.seeds else "order"
+
+
+def _name(branch: BranchResult, comparison: Comparison) -> str:
+    return f"seed {branch.seed}" if comparison.seeds else f"order {branch.order}"
+
+
+def _name_diverged(side: Side, comparison: Comparison) -> str:
+    numbers = [b.seed if comparison.seeds else b.order for b in side if b.status == Status.DIVERGED]
+    return f"{_unit(comparison)} {', '.join(map(str, numbers))}"
 
 
 def _median(side: Side) -> str:
@@ -175,8 +189,9 @@ def failed_check(checks: Sequence[CheckResult]) -> str | None:
     for check in checks:
         if check.delivered is False:
             found = "missing" if check.treated is None else f"{check.treated:.3g}"
+            where = f"order {check.order}" if check.seed is None else f"seed {check.seed}"
             return (
-                f"the lever {check.lever} did not act as asked: on order {check.order}, "
+                f"the lever {check.lever} did not act as asked: on {where}, "
                 f"{check.measure} was {found} and should be {check.wanted}"
             )
     return None
@@ -194,8 +209,16 @@ def small_gain_notes(gain: Gain, limits: Mapping[str, float], *, is_sooner: bool
     return notes
 
 
-def family_notes(arms: int) -> list[str]:
-    """Returns the note on testing several arms at once, if there are several."""
+def family_notes(setup: Setup) -> list[str]:
+    """Returns the note on testing several arms at once or looking several times, if it did."""
+    arms = len(setup.arms)
+    if setup.starts:
+        causes = [f"all {arms} arms, by Holm's method"] if arms > 1 else []
+        if setup.looks:
+            causes.append(f"looks at {', '.join(map(str, setup.looks))} seeds")
+        allowed = ", and for ".join(causes)
+        note = f"p_family decides the outcome. It and the interval allow for {allowed}."
+        return [note] if causes else []
     if arms == 1:
         return []
     return [

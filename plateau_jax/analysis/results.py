@@ -10,6 +10,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from plateau_jax.analysis.curves import TREATMENT
+
 LEFT_OUT_IF_NONE = "left_out_if_none"
 
 
@@ -58,6 +60,22 @@ class Outcome(Word):
     VOID = enum.auto()
 
 
+class Reading(Word):
+    """What the takeoffs say about an arm's speed, whatever became of the skill."""
+
+    HELPS = enum.auto()
+    HARMS = enum.auto()
+    NO_GAIN = enum.auto()
+    UNCLEAR = enum.auto()
+
+
+class Method(Word):
+    """The test that compares the takeoffs."""
+
+    RANK_SUM = enum.auto()
+    PAIRED = enum.auto()
+
+
 class Cause(Word):
     """The rule that gave a verdict its outcome. `docs/statistics.md` has the rules."""
 
@@ -101,6 +119,7 @@ class BranchResult:
         not_delivered: How its arm's lever failed to act. It is set only in `run.branches`, so that
             a table of those can be judged again.
         no_test: Why its arm's branches make no test. It too is set only there.
+        seed: The seed of the start that it left, if that is known.
         run: In a pool, the folder that it came from.
     """
 
@@ -120,6 +139,7 @@ class BranchResult:
     still_in_retention: int = 0
     not_delivered: str | None = None
     no_test: str | None = None
+    seed: int | None = None
     run: str | None = optional()
 
     @property
@@ -131,6 +151,12 @@ class BranchResult:
     def soonest(self) -> float:
         """`time`, with any doubt resolved in this branch's favour."""
         return self.time if self.earliest is None else self.earliest
+
+    @property
+    def least_time(self) -> float:
+        """`soonest`, but a branch that was stopped while it waited may take off next."""
+        is_waiting = self.stopped_in == TREATMENT and self.takeoff is None
+        return self.waited + 1 if is_waiting else self.soonest
 
 
 Side = Sequence[BranchResult]  # the branches of one arm, or its controls
@@ -166,6 +192,21 @@ class Gain:
 
 
 @dataclasses.dataclass(frozen=True)
+class Speedup:
+    """How many times as fast as its control an arm takes off, with a confidence interval.
+
+    Attributes:
+        estimate: The best single figure, or None if too few takeoffs were seen.
+        low: The interval's low end, or None if nothing bounds it.
+        high: Its high end, or None if nothing bounds it.
+    """
+
+    estimate: float | None
+    low: float | None
+    high: float | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Finals:
     """The accuracies at the end of the test.
 
@@ -189,8 +230,9 @@ class Verdict:
         outcome: `pass`, `fail`, `inconclusive`, `not_delivered` or `void`.
         separated: Whether every treated takeoff was seen to come strictly before every control's.
         retained: Whether few enough branches missed retention. None with nothing to check.
-        p_value: The exact one-sided permutation p of the takeoffs' rank sum.
-        p_family: `p_value` times the number of arms, at most 1. It does not change the outcome.
+        p_value: The one-sided permutation p of "the arm is no sooner".
+        p_family: `p_value`, allowing for the other arms. Across seeds it allows for the looks too,
+            and decides the outcome. From one checkpoint it does not.
         reason: Why it has this outcome, in words.
         p_is_bound: Whether some takeoffs were not waited for, so p is the largest still possible.
         gain: How much less the arm waited than the control.
@@ -199,6 +241,13 @@ class Verdict:
         confirm: For a pass, the command that tests the arm again on fresh data orders.
         no_test: Why the branches make no test of a fix, as with a start off the plateau.
         cause: The reason, for programs to branch on. None in a result that was stored without it.
+        reading: `helps`, `harms`, `no_gain` or `unclear`. It and the next two are None in a result
+            that was stored without them.
+        speedup: The speed-up and its interval.
+        test: `rank_sum` or `paired`.
+        confidence: The interval's: 0.9, or more across seeds, where it allows for arms and looks.
+        seeds: In a test across seeds, how many this arm was judged on.
+        next_test: For a pass from one checkpoint, or a test that could not tell, the test to run.
     """
 
     arm: str
@@ -215,6 +264,12 @@ class Verdict:
     confirm: str | None = None
     no_test: str | None = None
     cause: Cause | None = None
+    reading: Reading | None = None
+    speedup: Speedup | None = None
+    test: Method | None = None
+    confidence: float = 0.9
+    seeds: int | None = None
+    next_test: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -254,6 +309,7 @@ class ArmInfo:
         notes: Caveats that its verdict repeats.
         not_delivered: For logs: how they show that its fix was not on.
         no_test: For logs: why they make no test of it.
+        across_command: Like `command`, for a test of it across seeds that it has not had.
     """
 
     command: str | None = None
@@ -261,6 +317,7 @@ class ArmInfo:
     notes: Sequence[str] = ()
     not_delivered: str | None = optional()
     no_test: str | None = optional()
+    across_command: str | None = optional()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -299,6 +356,21 @@ class BranchPoint:
     reason: str
     checksum: str
     borrowed: Sequence[Borrowed] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class SeedStart:
+    """One start of a test across seeds.
+
+    Attributes:
+        seed: Its seed. Checkpoints of your own loop are numbered from 1, in the order given.
+        stuck: The stuck level from which its branches' threshold follows.
+        point: Its checkpoint, if we restored it.
+    """
+
+    seed: int
+    stuck: float
+    point: BranchPoint | None = optional()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -384,6 +456,8 @@ class Setup:
         title: In a pool: the title of the test's first run.
         takeoff_kind: The kind of question that decides takeoff, if the task has several.
         duplicates: In a pool: the branches that were left out.
+        starts: Across seeds: the starts, in the order in which they were taken.
+        looks: Across seeds: the numbers of seeds at which it may look. None if they were fixed.
     """
 
     copy_level: float | None
@@ -404,6 +478,8 @@ class Setup:
     title: str | None = optional()
     takeoff_kind: str | None = None
     duplicates: Sequence[Duplicate] | None = optional()
+    starts: Sequence[SeedStart] | None = optional()
+    looks: Sequence[int] | None = optional()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

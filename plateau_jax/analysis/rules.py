@@ -11,6 +11,8 @@ from plateau_jax.errors import UsageError
 
 ALPHA = 0.05  # the largest p that passes
 FEWEST_BRANCHES = 3  # with fewer on both sides, p cannot reach ALPHA
+FEWEST_SEEDS = 5  # with fewer, the paired p cannot
+FEWEST_PAIRS = 6  # shared orders, from which on the paired test replaces the rank sum
 BRANCHES_PER_MISS = 5  # one treated branch in so many may miss the retention check
 MOST_UPDATES = 100_000_000  # several of these must add up within an int32
 MOST_BRANCHES = 1024
@@ -128,6 +130,7 @@ class Branching(Settings):
             could change its outcome.
         keep_every: Keeps each branch's weights every so many updates, and at its takeoff. Zero
             keeps only the final ones.
+        worthwhile: An arm reads as `no_gain` once its speed-up is shown to be at most this.
     """
 
     cap: int = setting(10_000, at_least=1, at_most=MOST_UPDATES)
@@ -137,6 +140,7 @@ class Branching(Settings):
     usual_wait: int = setting(5000, at_least=1, at_most=MOST_UPDATES)
     stop: Literal["finished", "decided"] = "finished"
     keep_every: int = setting(0, at_least=0, at_most=MOST_UPDATES, added=True)
+    worthwhile: float = setting(1.25, at_least=1, added=True)
 
 
 class Leg(NamedTuple):
@@ -163,6 +167,7 @@ class Rules:
         retention_floor: What a treated branch must end at, as `Metric.level` reads it.
         stops_when_decided: Whether an arm ends once nothing can change its outcome.
         accumulates: How many updates make one step of the optimizer.
+        worthwhile: The largest speed-up that reads as no gain.
     """
 
     metric: Metric
@@ -173,6 +178,7 @@ class Rules:
     retention_floor: float = Branching.retention_floor
     stops_when_decided: bool = False
     accumulates: int = 1
+    worthwhile: float = Branching.worthwhile
 
     @classmethod
     def from_settings(
@@ -188,6 +194,7 @@ class Rules:
             retention_floor=test.retention_floor,
             stops_when_decided=test.stop == "decided",
             accumulates=accumulates,
+            worthwhile=test.worthwhile,
         )
 
     def treatment_end(self, curve: Curve) -> int | None:

@@ -47,6 +47,7 @@ def measure_branch(
         arm=branch.arm,
         order=branch.order,
         run=branch.run,
+        seed=branch.seed,
         takeoff=takeoff,
         final=curve.final(rules.metric.name),
         status=status_of(curve, takeoff),

@@ -4,7 +4,9 @@ import dataclasses
 import itertools
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+
+import numpy as np
 
 from plateau_jax.analysis.curves import TREATMENT
 from plateau_jax.analysis.metric import Metric
@@ -15,11 +17,22 @@ from plateau_jax.analysis.results import (
     Cause,
     Finals,
     Gain,
+    Method,
     Outcome,
     Side,
     Status,
 )
-from plateau_jax.analysis.rules import ALPHA, BRANCHES_PER_MISS, FEWEST_BRANCHES
+from plateau_jax.analysis.rules import (
+    ALPHA,
+    BRANCHES_PER_MISS,
+    FEWEST_BRANCHES,
+    FEWEST_PAIRS,
+    FEWEST_SEEDS,
+)
+from plateau_jax.analysis.speedup import Takeoffs, p_of_ratio
+
+_Time = Callable[[BranchResult], float]
+_NEVER = 1e300  # a cap so far off that one censored control outweighs all takeoffs
 
 OUTCOMES = {
     Cause.CONTROL_DIVERGED: Outcome.VOID,
@@ -52,10 +65,14 @@ class Comparison:
         treated: How the arm's branches ended.
         control: How its controls ended.
         metric: What decides takeoff.
-        floor: The value that treated branches must end at. None with no retention check.
+        floor: What treated branches must end at, as `Metric.level` reads it. None with no
+            retention check.
         not_delivered: How the arm's manipulation check failed, if it did.
         no_test: Why the branches make no test, if they make none.
         is_paired: Whether branches of one order saw the same data. A table may name no orders.
+        cap: The last update at which a takeoff could be seen.
+        level: The largest p that counts as sooner.
+        seeds: Across seeds: the metric of each, which has its own threshold.
     """
 
     treated: Side
@@ -65,6 +82,39 @@ class Comparison:
     not_delivered: str | None = None
     no_test: str | None = None
     is_paired: bool = True
+    cap: float = math.inf
+    level: float = ALPHA
+    seeds: Mapping[int | None, Metric] = dataclasses.field(default_factory=dict)
+
+    @property
+    def pairs(self) -> list[tuple[BranchResult, BranchResult]]:
+        """Each treated branch that has one, with the control of its own start and data order."""
+        controls = {(b.seed, b.order): b for b in self.control if self.is_paired}
+        return [
+            (b, controls[b.seed, b.order]) for b in self.treated if (b.seed, b.order) in controls
+        ]
+
+    @property
+    def method(self) -> Method:
+        """The paired test needs every branch in a pair, since no run may be dropped."""
+        is_whole = len(self.treated) == len(self.control) == len(self.pairs) >= FEWEST_PAIRS
+        return Method.PAIRED if self.seeds or is_whole else Method.RANK_SUM
+
+    def takeoffs(self, of_treated: _Time, of_control: _Time) -> Takeoffs:
+        """Returns the arrays that its test takes, with the takeoffs that these functions give."""
+        if self.method == Method.RANK_SUM:
+            treated, control, units = self.treated, self.control, None
+        else:
+            treated, control = zip(*self.pairs, strict=True)
+            names = [(branch.seed if self.seeds else branch.order) or 0 for branch in treated]
+            _, units = np.unique(names, return_inverse=True)
+        ours = np.array([of_treated(branch) for branch in treated], float)
+        theirs = np.array([of_control(branch) for branch in control], float)
+        return Takeoffs(ours, theirs, self.cap, units)
+
+    def swapped(self) -> "Comparison":
+        """Returns the comparison that asks whether the control is sooner."""
+        return dataclasses.replace(self, treated=self.control, control=self.treated)
 
     def counted(self) -> "Comparison":
         """Returns it with each run counted once, and no control waiting while it stood still."""
@@ -99,6 +149,11 @@ class Comparison:
     @property
     def p_bounds(self) -> tuple[float, float]:
         """The least and the most that p can become. They are equal once all takeoffs are known."""
+        if self.method == Method.PAIRED and self.pairs:
+            most = p_of_ratio(self.takeoffs(lambda b: b.time, lambda b: b.least_time))
+            if not self.is_open:
+                return most, most
+            return p_of_ratio(self.takeoffs(lambda b: b.least_time, lambda b: b.time)), most
         treated = [branch.time for branch in self.treated]
         control = [branch.soonest for branch in self.control]
         if self.is_open:
@@ -142,26 +197,28 @@ class Comparison:
         return any(b.takeoff is not None and self.ended_stuck(b) for b in self.treated)
 
     def ended_stuck(self, branch: BranchResult) -> bool:
-        sign = self.metric.sign
-        return branch.final is None or sign * branch.final <= sign * self.metric.threshold
+        metric = self.seeds.get(branch.seed, self.metric)
+        return branch.final is None or metric.sign * branch.final <= metric.sign * metric.threshold
 
     def ended_low(self, branch: BranchResult) -> bool:
         if self.ended_stuck(branch):
             return True
-        sign = self.metric.sign
-        return self.floor is not None and sign * (branch.final or 0) < sign * self.floor
+        if self.floor is None:
+            return False
+        metric = self.seeds.get(branch.seed, self.metric)
+        return metric.sign * (branch.final or 0) < metric.sign * metric.level(self.floor)
 
 
 def decide(comparison: Comparison) -> Cause | None:
     """Returns what decides the outcome, or None while unfinished branches could change it."""
-    obstacle = _find_obstacle(comparison)
+    obstacle = find_obstacle(comparison)
     if obstacle:
         return obstacle
     counted = comparison.counted()
     least_p, most_p = counted.p_bounds
-    if least_p > ALPHA:
+    if least_p > counted.level:
         return _why_not_sooner(counted)
-    if most_p > ALPHA:
+    if most_p > counted.level:
         return None
 
     # The arm is sooner. Each rule of retention moves one way with each branch's ending, so the
@@ -177,36 +234,53 @@ def decide(comparison: Comparison) -> Cause | None:
     return cause
 
 
-def _find_obstacle(comparison: Comparison) -> Cause | None:
+def find_obstacle(
+    comparison: Comparison, *, ignores_treated_divergence: bool = False
+) -> Cause | None:
     """Returns what stands in the way of comparing takeoffs at all."""
     if any(branch.status == Status.DIVERGED for branch in comparison.control):
         return Cause.CONTROL_DIVERGED
-    if any(branch.status == Status.DIVERGED for branch in comparison.treated):
+    has_diverged = any(branch.status == Status.DIVERGED for branch in comparison.treated)
+    if has_diverged and not ignores_treated_divergence:
         return Cause.ARM_DIVERGED
     if comparison.not_delivered:
         return Cause.NOT_DELIVERED
     if comparison.no_test:
         return Cause.NO_TEST
-    if min(len(comparison.treated), len(comparison.control)) < FEWEST_BRANCHES:
+    if _is_too_small(comparison):
         return Cause.TOO_FEW_BRANCHES
-    counted = comparison.counted()
-    if min(len(counted.treated), len(counted.control)) < FEWEST_BRANCHES:
+    if _is_too_small(comparison.counted()):
         return Cause.TOO_MANY_COPIES
     return None
 
 
-def _why_not_sooner(comparison: Comparison) -> Cause:
+def _is_too_small(comparison: Comparison) -> bool:
+    if comparison.seeds:
+        return len({branch.seed for branch, _ in comparison.pairs}) < FEWEST_SEEDS
+    return min(len(comparison.treated), len(comparison.control)) < FEWEST_BRANCHES
+
+
+def _why_not_sooner(comparison: Comparison) -> Cause | None:
     treated, control = comparison.treated, comparison.control
-    # At best, the censored treated branches take off next and the censored controls after them.
-    times = [branch.soonest for branch in treated] + [branch.time for branch in control]
-    last = max((time for time in times if time < math.inf), default=0)
-    best = [time if time < math.inf else last + 1 + index for index, time in enumerate(times)]
-    if sooner_p_value(best[: len(treated)], best[len(treated) :]) <= ALPHA:
+    if _p_with_longer_runs(comparison) <= comparison.level:
+        if comparison.is_open and comparison.method == Method.PAIRED:
+            return None  # a control that still takes off could make it a fail
         has_doubt = any(branch.doubt for branch in (*treated, *control))
         return Cause.UNEVEN_RUNS if has_doubt else Cause.SHORT_RUNS
-    by_order = {branch.order: branch.time for branch in control}
-    is_later = all(branch.soonest > by_order.get(branch.order, math.inf) for branch in treated)
-    return Cause.LATER if is_later and comparison.is_paired else Cause.NOT_SOONER
+    later = [ours for ours, theirs in comparison.pairs if ours.soonest > theirs.time]
+    return Cause.LATER if len(later) == len(treated) else Cause.NOT_SOONER
+
+
+def _p_with_longer_runs(comparison: Comparison) -> float:
+    """Returns p if censored treated branches took off next, and censored controls after them."""
+    if comparison.method == Method.PAIRED:
+        best = comparison.takeoffs(lambda b: min(b.least_time, comparison.cap), lambda b: b.time)
+        return p_of_ratio(best._replace(cap=_NEVER))
+    treated, control = comparison.treated, comparison.control
+    times = [branch.soonest for branch in treated] + [branch.time for branch in control]
+    last = max((time for time in times if time < math.inf), default=0)
+    ranked = [time if time < math.inf else last + 1 + index for index, time in enumerate(times)]
+    return sooner_p_value(ranked[: len(treated)], ranked[len(treated) :])
 
 
 def _judge_retention(comparison: Comparison) -> Cause:

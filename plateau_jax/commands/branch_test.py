@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.conclude import Source, conclude, next_legs
+from plateau_jax.analysis.conclude import conclude, next_legs
 from plateau_jax.analysis.curves import BranchId, Curve, join_curves
 from plateau_jax.analysis.results import ArmInfo, Borrowed, BranchPoint, RunState, Setup, Timing
 from plateau_jax.analysis.rules import Rules
+from plateau_jax.analysis.source import Source
 from plateau_jax.analysis.states import trusted_state
 from plateau_jax.commands import experiments, flags, jobs, weights
 from plateau_jax.commands.arms import Arm

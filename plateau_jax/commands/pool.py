@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plateau_jax.analysis import reasons
-from plateau_jax.analysis.conclude import Source, conclude
+from plateau_jax.analysis.conclude import conclude
 from plateau_jax.analysis.curves import CONTROL, BranchId, Curve
 from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import (
@@ -23,6 +23,7 @@ from plateau_jax.analysis.results import (
     Timing,
 )
 from plateau_jax.analysis.rules import MOST_ORDERS, Branching, Evaluation, Rules
+from plateau_jax.analysis.source import Source
 from plateau_jax.analysis.states import trusted_state
 from plateau_jax.commands.runs import RUN_TYPES, BranchTest, Pooled, Run, write_run
 from plateau_jax.errors import UsageError
@@ -250,7 +251,7 @@ def _as_source(parts: Sequence[_Part]) -> Source:
         duplicates=duplicates,
     )
     # Each job's note on its number of arms gives way to the pool's.
-    outdated = {note for part in parts for note in reasons.family_notes(len(part.result.arms))}
+    outdated = {note for part in parts for note in reasons.family_notes(part.result)}
     return Source(
         curves=dict(sorted(controls.items(), key=lambda pair: pair[0].order)) | treated,
         setup=setup,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from plateau_jax.analysis.conclude import Source
+from plateau_jax.analysis.source import Source
 from plateau_jax.analysis.curves import (
     COPY_OF,
     NO_TEST,

@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plateau_jax.analysis.conclude import Source, conclude, next_legs, while_treated
+from plateau_jax.analysis.conclude import conclude, next_legs, while_treated
 from plateau_jax.analysis.curves import BranchId, Curve
 from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import ArmInfo, CheckResult, Result, Setup
 from plateau_jax.analysis.rules import Rules
+from plateau_jax.analysis.source import Source
 
 
 @dataclasses.dataclass

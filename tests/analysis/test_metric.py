@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import plateau_jax as pj
-from plateau_jax.analysis.conclude import Source, conclude
+from plateau_jax.analysis.conclude import conclude
 from plateau_jax.analysis.curves import BranchId, Curve
 from plateau_jax.analysis.plateau import Levels, Plateau
 from plateau_jax.analysis.results import ArmInfo, Setup
 from plateau_jax.analysis.rules import PlateauRule, Rules
 from plateau_jax.analysis.seeds import measure_seed
+from plateau_jax.analysis.source import Source
 from plateau_jax.analysis.states import classify_checkpoint
 
 

@@ -10,11 +10,12 @@ import pandas as pd
 import pytest
 
 import plateau_jax as pj
-from plateau_jax.analysis.conclude import Source, conclude
+from plateau_jax.analysis.conclude import conclude
 from plateau_jax.analysis.curves import BranchId, Curve
 from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import ArmInfo, Setup
 from plateau_jax.analysis.rules import Rules
+from plateau_jax.analysis.source import Source
 
 CLEAN = logged.curves()
 

@@ -1,0 +1,112 @@
+"""A test across seeds: when it looks at its seeds, and Holm's method over its arms.
+
+Each seed gives one start, with a control and a branch for each arm, all on `order_of(seed)`. A
+source of curves runs such a test like this:
+
+1. Its `Setup.starts` lists the seeds so far, in the order in which they were taken, and each
+   `BranchId` has its `seed`. `Setup.looks` is `LOOKS` if it can get as many seeds as it needs, and
+   None if they are fixed. Fixed seeds get one look, and must be at least `fewest_seeds(arms)`.
+2. Each branch runs by `source.rules_of(branch, rules)`, which has its own seed's threshold.
+3. Before any branch, and whenever all have ended, `next_look` says which arms need more seeds.
+4. Once none does, or no stuck seed is left, `conclude` gives the result.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from plateau_jax.analysis import reading
+from plateau_jax.analysis.results import Reading
+from plateau_jax.analysis.rules import ALPHA, Rules
+from plateau_jax.analysis.source import Source, compare, evaluation_gap
+from plateau_jax.analysis.verdict import find_obstacle
+
+LOOKS = (6, 12, 18)
+_ORDERS_FROM = 1000  # so that a screen's own branches never count again when an arm is confirmed
+
+
+class Look(NamedTuple):
+    """The last look that was taken at an arm."""
+
+    seeds: int  # how many it saw
+    level: float  # the largest p that passes there
+    p_family: float  # its p, allowing for the other arms and the other looks
+    is_decided: bool
+
+
+class NextLook(NamedTuple):
+    """What a test needs for its next look."""
+
+    seeds: int  # in all
+    arms: Sequence[str]
+
+
+def order_of(seed: int) -> int:
+    """Returns the data order of a seed's branches."""
+    return _ORDERS_FROM + seed
+
+
+def fewest_seeds(arms: int, looks: int = 1) -> int:
+    """Returns how many seeds it takes for any of so many arms to be able to pass."""
+    return math.ceil(math.log2(arms * looks / ALPHA))
+
+
+def next_look(source: Source, rules: Rules) -> NextLook | None:
+    """Returns the next look that could decide an arm, or None if the test has had its last."""
+    taken = len(source.setup.starts or ())
+    looks = take_looks(source, rules) if taken else {}
+    going = [arm for arm in source.setup.arms if not (arm in looks and looks[arm].is_decided)]
+    later = [seeds for seeds in _useful_looks(source) if seeds > taken]
+    return NextLook(later[0], going) if going and later and source.setup.looks else None
+
+
+def take_looks(source: Source, rules: Rules) -> dict[str, Look]:
+    """Replays the looks in turn, each with the arms that no earlier one decided."""
+    arms = list(source.setup.arms)
+    taken = len(source.setup.starts or ())
+    shares = len(source.setup.looks or [taken])  # each look has an equal share of ALPHA
+    looks: dict[str, Look] = {}
+    p_values: dict[str, float] = {}
+    for seeds in sorted({min(planned, taken) for planned in _useful_looks(source)}):
+        then = source.first_seeds(seeds)
+        going = [arm for arm in arms if not (arm in looks and looks[arm].is_decided)]
+        comparisons = {arm: compare(arm, then, rules) for arm in going}
+        for arm, comparison in comparisons.items():
+            p_values[arm] = 1.0 if find_obstacle(comparison) else comparison.counted().p_bounds[1]
+
+        for arm, (level, adjusted) in holm(p_values, ALPHA / shares).items():
+            if arm not in going:
+                continue
+            comparison = dataclasses.replace(comparisons[arm], level=level)
+            found = None
+            if not find_obstacle(comparison):
+                speedup = reading.measure_speedup(comparison, evaluation_gap(arm, then, rules))
+                found = reading.read(comparison, speedup, p_values[arm], rules.worthwhile)
+            looks[arm] = Look(seeds, level, min(1.0, shares * adjusted), found != Reading.UNCLEAR)
+            # An arm that helps leaves the family, as in Holm's method. Any other stays in it.
+            p_values[arm] = 0.0 if found == Reading.HELPS else 1.0
+    return looks
+
+
+def holm(p_values: Mapping[str, float], level: float) -> dict[str, tuple[float, float]]:
+    """Returns the level that Holm's method holds each p to, and the adjusted p."""
+    found = {}
+    unrejected = len(p_values)
+    adjusted = 0.0
+    for rank, name in enumerate(sorted(p_values, key=p_values.__getitem__)):
+        adjusted = max(adjusted, min(1.0, (len(p_values) - rank) * p_values[name]))
+        own_level = level / unrejected
+        found[name] = own_level, adjusted
+        if p_values[name] <= own_level:
+            unrejected -= 1
+    return found
+
+
+def _useful_looks(source: Source) -> list[int]:
+    """Returns the numbers of seeds to look at. A look at which no arm could pass is skipped."""
+    looks = source.setup.looks
+    if not looks:
+        return [len(source.setup.starts or ())]
+    fewest = fewest_seeds(len(source.setup.arms), len(looks))
+    return [seeds for seeds in looks if seeds >= fewest]
