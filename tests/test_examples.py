@@ -15,8 +15,8 @@ EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 ARMS = {"own_task": "knob:asked=3", "own_lever": "longer_steps:factor=2/4", "own_model": "sharpen"}
 FROM_LOSS = ("regression", "grokking")
 SCRIPTS = {
-    "own_checkpoint": (["125"], "Verdict on muon"),
-    "pytorch_loop": (["0.1"], "Verdict on triple_rate"),
+    "own_checkpoint": (["125"], "\nmuon: "),
+    "pytorch_loop": (["0.1"], "\ntriple_rate: "),
 }
 
 

@@ -12,13 +12,12 @@ source of curves runs such a test like this:
 """
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from plateau_jax.analysis import reading
 from plateau_jax.analysis.results import Reading
-from plateau_jax.analysis.rules import ALPHA, Rules
+from plateau_jax.analysis.rules import ALPHA, Rules, seeds_to_reach
 from plateau_jax.analysis.source import Source, compare, evaluation_gap
 from plateau_jax.analysis.verdict import find_obstacle
 
@@ -49,7 +48,7 @@ def order_of(seed: int) -> int:
 
 def fewest_seeds(arms: int, looks: int = 1) -> int:
     """Returns how many seeds it takes for any of so many arms to be able to pass."""
-    return math.ceil(math.log2(arms * looks / ALPHA))
+    return seeds_to_reach(ALPHA / arms / looks)
 
 
 def next_look(source: Source, rules: Rules) -> NextLook | None:

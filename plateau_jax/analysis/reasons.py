@@ -14,7 +14,7 @@ from plateau_jax.analysis.results import (
     Side,
     Status,
 )
-from plateau_jax.analysis.rules import BRANCHES_PER_MISS, FEWEST_BRANCHES, FEWEST_SEEDS
+from plateau_jax.analysis.rules import BRANCHES_PER_MISS, FEWEST_BRANCHES, seeds_to_reach
 from plateau_jax.analysis.verdict import Comparison, count_stuck, median_wait
 
 OFF_PLATEAU = {
@@ -61,7 +61,8 @@ def explain(cause: Cause, comparison: Comparison, remedies: Remedies, retention:
         case Cause.NO_TEST:
             return f"this is no test of a fix, since {comparison.no_test}"
         case Cause.TOO_FEW_BRANCHES | Cause.TOO_MANY_COPIES if comparison.seeds:
-            return f"fewer than {FEWEST_SEEDS} different seeds have run it; add more"
+            fewest = seeds_to_reach(comparison.level)
+            return f"it has run on too few seeds to pass; use {fewest} or more"
         case Cause.TOO_FEW_BRANCHES:
             return f"fewer than {FEWEST_BRANCHES} branches a side; {remedies.more_branches}"
         case Cause.TOO_MANY_COPIES:

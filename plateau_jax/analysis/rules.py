@@ -11,13 +11,17 @@ from plateau_jax.errors import UsageError
 
 ALPHA = 0.05  # the largest p that passes
 FEWEST_BRANCHES = 3  # with fewer on both sides, p cannot reach ALPHA
-FEWEST_SEEDS = 5  # with fewer, the paired p cannot
 FEWEST_PAIRS = 6  # shared orders, from which on the paired test replaces the rank sum
 BRANCHES_PER_MISS = 5  # one treated branch in so many may miss the retention check
 MOST_UPDATES = 100_000_000  # several of these must add up within an int32
 MOST_BRANCHES = 1024
 MOST_ORDERS = 100  # of one arm, for the exact p
 MOST_INPUT_BYTES = 2 * 10**9  # of all logs, or of unpacked rows
+
+
+def seeds_to_reach(level: float = ALPHA) -> int:
+    """Returns how many seeds it takes for the paired p to be able to reach this level."""
+    return math.ceil(math.log2(1 / level))
 
 
 @dataclasses.dataclass(frozen=True)

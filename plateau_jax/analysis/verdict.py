@@ -27,7 +27,7 @@ from plateau_jax.analysis.rules import (
     BRANCHES_PER_MISS,
     FEWEST_BRANCHES,
     FEWEST_PAIRS,
-    FEWEST_SEEDS,
+    seeds_to_reach,
 )
 from plateau_jax.analysis.speedup import Takeoffs, p_of_ratio
 
@@ -256,7 +256,9 @@ def find_obstacle(
 
 def _is_too_small(comparison: Comparison) -> bool:
     if comparison.seeds:
-        return len({branch.seed for branch, _ in comparison.pairs}) < FEWEST_SEEDS
+        return len({branch.seed for branch, _ in comparison.pairs}) < seeds_to_reach(
+            comparison.level
+        )
     return min(len(comparison.treated), len(comparison.control)) < FEWEST_BRANCHES
 
 

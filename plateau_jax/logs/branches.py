@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from plateau_jax.analysis.source import Source
 from plateau_jax.analysis.curves import (
     COPY_OF,
     NO_TEST,
@@ -23,6 +22,7 @@ from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.reasons import Remedies
 from plateau_jax.analysis.results import Account, ArmInfo, FileAccount, Result, Setup
 from plateau_jax.analysis.rules import MOST_ORDERS, Rules
+from plateau_jax.analysis.source import Source
 from plateau_jax.analysis.states import trusted_state
 from plateau_jax.errors import UsageError, spell_argument, spell_command
 from plateau_jax.logs import columns, histories

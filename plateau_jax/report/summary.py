@@ -14,12 +14,14 @@ from plateau_jax.analysis.results import (
     Finals,
     PoolResult,
     Result,
+    SeedStart,
     Status,
     Verdict,
 )
 from plateau_jax.analysis.seeds import RecipeResult, SeedResult, TrainResult
 from plateau_jax.report.progress import duration
 from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read, number
+from plateau_jax.report.verdicts import next_commands, state_verdict
 
 _NO_VERDICT = (
     "Recipes from scratch get no verdict, since each seed draws its own wait. A model's cost "
@@ -29,26 +31,19 @@ _NO_VERDICT = (
 
 def summarise_test(title: str, result: Result) -> Summary:
     """Reports a branch test, whichever source its curves came from."""
-    start = result.branch_point
-    if start:
-        context = [f"Branch point: {name_origin(start)}: {start.reason}."]
-    else:
-        context = how_read(result.read)
-        context.append(f"Branch point: step {result.branch_at:,}. The control: {result.control}.")
     metric = Metric.of(result)
-    if result.threshold is not None:
-        context.append(f"{define_takeoff(metric, result.threshold)}, in updates from there.")
-    tables = [_branches_table(result.branches, metric)]
-    if start:
-        tables.append(_checks_table(result.checks))
+    tables = [_branches_table(result, metric), _checks_table(result.checks)]
     tables.append(_gains_table(result.verdicts, metric))
-    findings = [_state_verdict(verdict, len(result.verdicts)) for verdict in result.verdicts]
-    commands = [
-        (f"To confirm {verdict.arm} on fresh data orders:", verdict.confirm)
-        for verdict in result.verdicts
-        if verdict.confirm
-    ]
-    return Summary(title, context, tables, findings, result.notes, commands)
+    if result.starts:
+        tables.insert(0, _starts_table(result.starts, metric))
+    return Summary(
+        title,
+        context=_describe_start(result, metric),
+        tables=[table for table in tables if table.rows],
+        findings=[state_verdict(verdict) for verdict in result.verdicts],
+        notes=result.notes,
+        commands=[command for verdict in result.verdicts for command in next_commands(verdict)],
+    )
 
 
 def summarise_pool(title: str, result: PoolResult) -> Summary:
@@ -113,23 +108,49 @@ def name_origin(start: BranchPoint) -> str:
     return f"{source} at update {start.update:,}"
 
 
-def _state_verdict(verdict: Verdict, arms: int) -> str:
-    sign = "at most" if verdict.p_is_bound else "="
-    family = f", p_family {sign} {verdict.p_family:.3g}" if arms > 1 else ""
-    outcome = f"{verdict.outcome.upper()} (p {sign} {verdict.p_value:.3g}{family})"
-    reason = f"{verdict.reason[0].upper()}{verdict.reason[1:]}."
-    return " ".join([f"Verdict on {verdict.arm}: {outcome}.", reason, *verdict.notes])
+def _describe_start(result: Result, metric: Metric) -> list[str]:
+    if result.starts:
+        return [
+            f"Across seeds: {len(result.starts)} starts, each with one control and one branch for "
+            f"each arm. Takeoff is a lasting {metric.name} {metric.beyond} its start's threshold, "
+            "in updates from there."
+        ]
+    context = how_read(result.read)
+    if result.branch_point:
+        start = result.branch_point
+        context.append(f"Branch point: {name_origin(start)}: {start.reason}.")
+    elif result.branch_at is not None:
+        context.append(f"Branch point: step {result.branch_at:,}. The control: {result.control}.")
+    if result.threshold is not None:
+        context.append(f"{define_takeoff(metric, result.threshold)}, in updates from there.")
+    return context
 
 
-def _branches_table(branches: Sequence[BranchResult], metric: Metric) -> Table:
+def _starts_table(starts: Sequence[SeedStart], metric: Metric) -> Table:
+    rows = []
+    for start in starts:
+        row = [str(start.seed), metric.show(metric.stuck_at(start.stuck).threshold)]
+        if start.point:
+            is_own = start.point.seed is None
+            row += [count(start.point.update), start.point.run if is_own else start.point.reason]
+        rows.append(row)
+    return Table("Starts", ["seed", "threshold", "update", "checkpoint"][: len(rows[0])], rows)
+
+
+def _branches_table(result: Result, metric: Metric) -> Table:
+    branches = result.branches
+    names = ["arm", "order"]
+    if result.starts:
+        has_orders = len({(b.seed, b.order) for b in branches}) > len(result.starts)
+        names = ["arm", "seed", "order"] if has_orders else ["arm", "seed"]
     # Pooled jobs each have their own controls, and only the folder tells those apart.
-    needs_run = len({(branch.arm, branch.order) for branch in branches}) < len(branches)
-    header = ["arm", "order", "takeoff", "final", "status"]
+    needs_run = len({(b.arm, b.seed, b.order) for b in branches}) < len(branches)
     rows = []
     for branch in branches:
-        row = [branch.arm, str(branch.order), count(branch.takeoff), metric.show(branch.final)]
-        row.append(_describe_ending(branch))
+        row = [str(getattr(branch, name)) for name in names]
+        row += [count(branch.takeoff), metric.show(branch.final), _describe_ending(branch)]
         rows.append([*row, str(branch.run)] if needs_run else row)
+    header = [*names, "takeoff", "final", "status"]
     return Table("Branches", [*header, "run"] if needs_run else header, rows)
 
 

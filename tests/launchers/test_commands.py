@@ -276,7 +276,7 @@ def test_train_then_branch_stop_and_go_on(tmp_path):
     stopped = python(*command, "--time_limit=1s", cwd=tmp_path)
     assert (stopped.returncode, stopped.stdout) == (75, "")
     finished = python(*command, cwd=tmp_path)
-    assert finished.returncode == 0 and "Verdict on repeats" in finished.stdout
+    assert finished.returncode == 0 and "\nrepeats: " in finished.stdout
     assert all(re.match("Device|Branching|Test| ", line) for line in finished.stderr.splitlines())
 
     (folder,) = (tmp_path / "runs").iterdir()

@@ -1,0 +1,58 @@
+"""Puts a verdict into words: how much the arm helps, whether that is real, and what to run next."""
+
+import math
+
+from plateau_jax.analysis.results import Outcome, Reading, Speedup, Verdict
+
+
+def state_verdict(verdict: Verdict) -> str:
+    """Returns a paragraph that opens as "muon: 1.6 to 5.0 times as fast (90%). PASS, p = 0.05."."""
+    sign = "at most" if verdict.p_is_bound else "="
+    outcome = f"{verdict.outcome.upper()}, p {sign} {verdict.p_value:.3g}"
+    if verdict.p_family != verdict.p_value:
+        outcome += f", p_family {sign} {verdict.p_family:.3g}"
+    sentences = [f"{outcome}.", f"{verdict.reason[0].upper()}{verdict.reason[1:]}.", *verdict.notes]
+    if verdict.reading and verdict.speedup:
+        reading = describe_reading(verdict.reading, verdict.speedup, verdict.confidence)
+        over_seeds = f", over {verdict.seeds} seeds" if verdict.seeds else ""
+        sentences.insert(0, f"{reading}{over_seeds}.")
+    return " ".join([f"{verdict.arm}:", *sentences])
+
+
+def describe_reading(reading: Reading, speedup: Speedup, confidence: float) -> str:
+    """Returns a reading with its interval, such as "1.2 to 1.4 times as slow (90%)"."""
+    low, high = speedup.low, speedup.high
+    if low is None and high is None:
+        return {Reading.HELPS: "sooner", Reading.HARMS: "later"}.get(reading, "cannot tell")
+    if reading == Reading.HARMS:
+        words = f"{_between(high and 1 / high, low and 1 / low)} times as slow"
+    elif reading == Reading.NO_GAIN and high:
+        words = f"at most {math.ceil(round(100 * high, 2)) / 100:g} times as fast"
+    else:
+        words = f"{_between(low, high)} times as fast"
+    if reading == Reading.UNCLEAR:
+        words = f"cannot tell, {words}"
+    return f"{words} ({100 * confidence:.3g}%)"
+
+
+def next_commands(verdict: Verdict) -> list[tuple[str, str]]:
+    """Returns the tests that a verdict suggests, each after its purpose."""
+    commands = []
+    if verdict.confirm:
+        commands.append((f"To confirm {verdict.arm} on fresh data orders:", verdict.confirm))
+    if verdict.next_test and verdict.outcome == Outcome.PASS:
+        commands.append((f"To see whether {verdict.arm} holds across seeds:", verdict.next_test))
+    elif verdict.next_test:
+        commands.append((f"To tell whether {verdict.arm} helps:", verdict.next_test))
+    return commands
+
+
+def _between(low: float | None, high: float | None) -> str:
+    if low and high:
+        return f"{_times(low)} to {_times(high)}"
+    return f"at least {_times(low)}" if low else f"at most {_times(high or 0)}"
+
+
+def _times(ratio: float) -> str:
+    """Writes a ratio with a second decimal where one would hide which side of 1 it is on."""
+    return f"{ratio:.2g}" if ratio < 0.1 else f"{ratio:.{2 if ratio < 1.1 else 1}f}"
