@@ -1,6 +1,7 @@
 """Tests arms against controls from one plateau checkpoint.
 
 python -m launch.branch_test --arm=reuse_words
+python -m launch.branch_test --arm=muon --across=seeds
 python -m launch.branch_test --checkpoint=runs/mqar --arm=repeats --arm=muon:lr=3e-4/1e-3
 """
 
@@ -8,11 +9,18 @@ from absl import flags
 
 from launch import _command, _job, _training
 
-CHECKPOINT = flags.DEFINE_string(
+CHECKPOINT = flags.DEFINE_multi_string(
     "checkpoint",
-    None,
+    [],
     "A launch.train folder to pick a plateau checkpoint from, or RUN:seed=2,update=750, or your "
-    "own Orbax checkpoint. Default: a baseline is trained once and cached.",
+    "own Orbax checkpoint. Repeatable with --across=seeds. Default: a baseline is trained once and "
+    "cached.",
+)
+ACROSS = flags.DEFINE_string(
+    "across",
+    "orders",
+    "orders (the default) branches from one checkpoint. seeds branches once from each stuck seed, "
+    "to see whether a fix holds on others.",
 )
 ORDERS = flags.DEFINE_string("orders", "3", "How many data orders each arm runs on. Default: 3.")
 FIRST_ORDER = flags.DEFINE_string("first_order", "1", "The first order's number. Default: 1.")
@@ -42,11 +50,12 @@ def main() -> None:
         "test.retention_floor": RETENTION_FLOOR,
         "test.stop": STOP,
     }
-    if CHECKPOINT.value is None and _training.EXPERIMENT.value is None:
+    if not CHECKPOINT.value and _training.EXPERIMENT.value is None:
         _job.suggest_paper_size()
     test = pj.branch_test(
         CHECKPOINT.value,
         settings=_command.settings(_job.SET, shorthands),
+        across=ACROSS.value,
         orders=_command.number(ORDERS),
         first_order=_command.number(FIRST_ORDER),
         **_training.options(),

@@ -16,7 +16,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from plateau_jax.analysis import reading
-from plateau_jax.analysis.results import Reading
+from plateau_jax.analysis.reasons import OFF_PLATEAU
+from plateau_jax.analysis.results import Reading, RunState
 from plateau_jax.analysis.rules import ALPHA, Rules, seeds_to_reach
 from plateau_jax.analysis.source import Source, compare, evaluation_gap
 from plateau_jax.analysis.verdict import find_obstacle
@@ -49,6 +50,14 @@ def order_of(seed: int) -> int:
 def fewest_seeds(arms: int, looks: int = 1) -> int:
     """Returns how many seeds it takes for any of so many arms to be able to pass."""
     return seeds_to_reach(ALPHA / arms / looks)
+
+
+def least_certain(states: Sequence[RunState]) -> RunState:
+    """Returns the state that stands for several starts: one off the plateau, or else unknown."""
+    off_plateau = [state for state in states if state in OFF_PLATEAU]
+    if off_plateau:
+        return off_plateau[0]
+    return states[0] if states and RunState.UNKNOWN not in states else RunState.UNKNOWN
 
 
 def next_look(source: Source, rules: Rules) -> NextLook | None:

@@ -389,6 +389,17 @@ class Timing:
     compile_seconds: float
     resumed_from: Sequence[int]
 
+    # Internal: several programs as one.
+
+    @classmethod
+    def total(cls, timings: Sequence["Timing"]) -> "Timing":
+        return cls(
+            branch_updates=sum(timing.branch_updates for timing in timings),
+            train_seconds=sum(timing.train_seconds for timing in timings),
+            compile_seconds=sum(timing.compile_seconds for timing in timings),
+            resumed_from=[update for timing in timings for update in timing.resumed_from],
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class FileAccount:
@@ -527,7 +538,7 @@ class PoolResult:
     """The result of `pool`. With just one test, `result.json` has its fields at the top too.
 
     Attributes:
-        tests: One for each group of runs that share a checkpoint and their settings.
+        tests: One for each group of runs that could be joined.
         inputs: What became of each run.
     """
 

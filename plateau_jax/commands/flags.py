@@ -32,27 +32,42 @@ def for_training(
     return flags
 
 
-def for_test(experiment: Experiment, start: Start | None, arms: Sequence[Arm]) -> list[str] | None:
+def for_test(
+    experiment: Experiment, starts: Sequence[Start], arms: Sequence[Arm]
+) -> list[str] | None:
     """Returns the flags of `launch.branch_test`, but for its orders. None if no flags can say it.
 
     They keep a restart of the optimizer that another arm of the experiment's test caused.
     """
     source = _source_of(experiment)
-    if source is None or not can_name(arms, experiment) or (start and start.run == IN_MEMORY):
+    is_in_memory = any(start.run == IN_MEMORY for start in starts)
+    if source is None or not can_name(arms, experiment) or is_in_memory:
         return None
     usual, flags = source
-    if start:
-        flags = for_checkpoint(start, experiment) or []
-    if start and start.seed is not None:  # the test takes its settings from that run
-        usual = experiments.settings_of(start.run, experiment)
+    if starts:
+        flags = for_checkpoint(starts[0], experiment) or []
+        flags[1:1] = [f"--checkpoint={start}" for start in starts[1:]]
+    if starts and starts[0].seed is not None:  # the test takes its settings from that run
+        usual = experiments.settings_of(starts[0].run, experiment)
     if not usual:
         return None
     if usual["test.fresh_optimizer"] is None:
         usual["test.fresh_optimizer"] = changes_optimizer(arms, experiment)
-    unused = ("baseline.", "plateau.") if start else ()
+    unused = ("baseline.", "plateau.") if starts else ()
     changes = config.changes_from(usual, experiment)
     kept = {path: value for path, value in changes.items() if not path.startswith(unused)}
     return [*(f"--arm={arm.label}" for arm in arms), *flags, *_as_flags(kept)]
+
+
+def across_seeds(
+    experiment: Experiment, starts: Sequence[Start], arms: Sequence[Arm], seeds: Sequence[int]
+) -> list[str] | None:
+    """Like `for_test`, across seeds. With no starts and no seeds, it trains those that it needs."""
+    flags = for_test(experiment, starts, arms)
+    if flags is None:
+        return None
+    flags = [flag for flag in flags if not flag.startswith("--seeds=")]
+    return [*flags, "--across=seeds", *_as_flags({"baseline.seeds": seeds} if seeds else {})]
 
 
 def for_checkpoint(start: Start, experiment: Experiment) -> list[str] | None:
@@ -66,9 +81,31 @@ def for_checkpoint(start: Start, experiment: Experiment) -> list[str] | None:
 
 def command_for_arm(experiment: Experiment, start: Start | None, arm: Arm) -> str:
     """Returns the command that tests one arm again, or else words for the Python call."""
-    flags = for_test(experiment, start, [arm])
+    flags = for_test(experiment, [start] if start else [], [arm])
     if flags:
         return shell_command("branch_test", flags)
+    return _same_call(experiment, arm)
+
+
+def command_across_seeds(
+    experiment: Experiment, start: Start | None, arm: Arm, seeds: Sequence[int]
+) -> str:
+    """Returns the command that tests one arm across these seeds, or with none, across any."""
+    if start and start.seed is None:
+        return (
+            f"the same test of {arm.label} across seeds, with a checkpoint from each of six or "
+            "more fresh runs of your loop: repeat --checkpoint, and add --across=seeds"
+        )
+    if start:
+        experiment = experiment.override({"baseline.branch_at": start.update})
+    flags = across_seeds(experiment, (), [arm], seeds)
+    if flags:
+        return shell_command("branch_test", flags)
+    which = f", seeds={list(seeds)}" if seeds else ""
+    return f"{_same_call(experiment, arm)}, and with across='seeds'{which} and no checkpoint"
+
+
+def _same_call(experiment: Experiment, arm: Arm) -> str:
     restart = {"test.fresh_optimizer": experiment.test.fresh_optimizer}
     return (
         f"the same pj.branch_test call, with only the arm {arm.label}, "

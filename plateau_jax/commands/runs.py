@@ -78,11 +78,11 @@ class Run(Generic[_Result]):
         """Reads the curves.
 
         Returns:
-            `metrics.jsonl`, with a row for each evaluation of each branch.
+            `metrics.jsonl`, with a row for each evaluation of each branch, and its `seed` if known.
         """
         import pandas as pd
 
-        frame = pd.DataFrame(join_curves(self._curves))
+        frame = pd.DataFrame(join_curves(map(self._with_seed, self._curves)))
         frame.attrs[OWN_RUN] = str(self._folder.path)  # so that `judge` goes by this run's rules
         return frame
 
@@ -121,6 +121,20 @@ class Run(Generic[_Result]):
         """The metric of a run that has no result yet."""
         stated = self.config.get("plateau", {}).get("stated")
         return self._folder.parse(Metric, stated) if stated else Metric.accuracy(None)
+
+    def _with_seed(self, curve: Curve) -> Curve:
+        """Adds the seed to a curve from one checkpoint, whose lines do not repeat it."""
+        first = curve.records[0]
+        for test in self._tests[first.get("test", 1) - 1 :][:1]:
+            seeds = [b.seed for b in test.branches if b.run == first.get("run")]
+            seed = test.branch_point.seed if test.branch_point else next(iter(seeds), None)
+            if seed is not None and "seed" not in first:
+                return Curve([record | {"seed": seed} for record in curve.records])
+        return curve
+
+    @functools.cached_property
+    def _tests(self) -> Sequence[Result]:
+        return self._folder.tests_in(self.result) if self.result else []
 
     def _publish(self) -> None:
         text.publish(self._folder, self._summary(), self._figures())
@@ -173,7 +187,14 @@ class BranchTest(Judgement):
 
     _heading = "Branch test"
 
-    def params(self, arm: str, order: int, update: int | str | None = None) -> Any:
+    def params(
+        self,
+        arm: str,
+        order: int | None = None,
+        update: int | str | None = None,
+        *,
+        seed: int | None = None,
+    ) -> Any:
         """Reads a branch's weights.
 
         Args:
@@ -181,6 +202,7 @@ class BranchTest(Judgement):
             order: The number of its data order.
             update: `"takeoff"`, or an update from the branch point. Both need the setting
                 `test.keep_every`. Default: the branch's end.
+            seed: In a test across seeds, its seed, in place of `order`.
 
         Returns:
             For an experiment `from_loss` that is at hand, what its `init` returns. Otherwise nested
@@ -188,11 +210,12 @@ class BranchTest(Judgement):
         """
         from plateau_jax.commands import experiments, weights
 
-        names = [(branch.arm, branch.order) for branch in self.branches]
-        if (arm, order) not in names:
-            raise unknown("branch", f"{arm} {order}", (f"{a} {o}" for a, o in names))
-        index = names.index((arm, order))
-        arrays = weights.read(self._folder, index, self.branches[index], update)
+        by_seed = order is None and bool(self.details.starts)
+        branches = {f"{b.arm} {b.seed if by_seed else b.order}": b for b in self.branches}
+        name = f"{arm} {seed if by_seed else order}"
+        if name not in branches or seed not in (None, branches[name].seed):
+            raise unknown("arm and seed" if by_seed else "branch", name, branches)
+        arrays = weights.read(self._folder, branches[name], update)
         return experiments.as_users(self._experiment, arrays)
 
 

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import pathlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
+from plateau_jax.analysis.across import LOOKS
 from plateau_jax.analysis.curves import CONTROL, Record
 from plateau_jax.analysis.rules import MOST_BRANCHES, MOST_ORDERS, EarlyCheck
 from plateau_jax.commands import experiments, flags, identity, presets, validation
@@ -18,13 +19,16 @@ from plateau_jax.commands.arms import (
     read_arms,
     resolve_arms,
 )
-from plateau_jax.commands.start import (
-    Start,
-    is_foreign,
-    later_start,
-    open_foreign_start,
-    open_start,
+from plateau_jax.commands.seed_starts import (
+    Checkpoints,
+    list_checkpoints,
+    name_passed_over,
+    open_foreign_starts,
+    open_seeds,
+    require_distinct,
+    require_enough,
 )
+from plateau_jax.commands.start import Start, is_foreign, later_start, open_start
 from plateau_jax.config import Settings, setting
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.scoring import metric_names
@@ -37,6 +41,7 @@ from plateau_jax.store.run_folder import PathLike, RunFolder
 from plateau_jax.tasks.examples import count_examples, take
 
 Arms = Sequence[ArmLike] | str | Lever
+_USUAL_ORDERS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +54,9 @@ class Spec:
         job: All that shapes the result, as JSON. Its hash names the default folder, and a folder
             resumes only the job that it holds.
         folder: Where it runs.
-        orders: The data orders of a test. None for a run from scratch, which has seeds.
-        start: The checkpoint of a test. None if a baseline will supply it.
+        orders: The data orders of a test from one checkpoint. Other jobs have seeds instead.
+        starts: The checkpoints of a test. There are none if a baseline will supply them.
+        passed_over: The checkpoints that a test across seeds leaves out, as they are not stuck.
         early_check: What stops a seed from scratch early.
     """
 
@@ -59,8 +65,23 @@ class Spec:
     job: Mapping[str, Any]
     folder: RunFolder
     orders: range | None = None
-    start: Start | None = None
+    starts: Sequence[Start] = ()
+    passed_over: Sequence[Start] = ()
     early_check: EarlyCheck | None = None
+
+    @property
+    def start(self) -> Start | None:
+        """The first checkpoint, which stands for all where a dose or a setting needs one."""
+        return self.starts[0] if self.starts else None
+
+    @property
+    def is_across_seeds(self) -> bool:
+        return self.job.get("across") == "seeds"
+
+    @property
+    def looks(self) -> Sequence[int] | None:
+        """Across seeds: the numbers of seeds at which it may look. None if they are fixed."""
+        return self.job.get("looks")
 
     @property
     def branches(self) -> list[tuple[Arm, int]]:
@@ -82,8 +103,12 @@ class Spec:
     @property
     def flags(self) -> list[str] | None:
         """The launcher's flags for this job. None if it has parts that only Python can name."""
+        if self.is_across_seeds:
+            seeds = () if self.starts or self.looks else self.experiment.baseline.seeds
+            starts = self.starts and [*self.starts, *self.passed_over]
+            return flags.across_seeds(self.experiment, starts, self.arms, seeds)
         if self.orders:
-            words = flags.for_test(self.experiment, self.start, self.arms)
+            words = flags.for_test(self.experiment, self.starts, self.arms)
             size = [f"--orders={len(self.orders)}", f"--first_order={self.orders[0]}"]
         elif flags.can_name(self.arms, self.experiment):
             labels = [arm.label for arm in self.arms]
@@ -118,65 +143,87 @@ class Spec:
 class _Orders(Settings):
     orders: int = setting(at_least=1, at_most=MOST_ORDERS)
     first_order: int = setting(at_least=0, at_most=1_000_000_000)
+    across: Literal["orders", "seeds"] = "orders"
 
 
 def specify_test(
-    checkpoint: Start | PathLike | None,
+    checkpoint: Checkpoints,
     arms: Arms,
     *,
     experiment: Experiment | PathLike | None = None,
     task: str | None = None,
     preset: str | None = None,
     settings: Mapping[str, Any] | None = None,
-    orders: int = 3,
+    across: str = "orders",
+    orders: int = _USUAL_ORDERS,
     first_order: int = 1,
     out: PathLike | None = None,
 ) -> Spec:
     """Checks the arguments of `branch_test`, and returns the job that they describe."""
     settings = settings or {}
-    counted = _Orders(orders, first_order)
-    numbers = range(counted.first_order, counted.first_order + counted.orders)
-    from_elsewhere = is_foreign(checkpoint)
-    start = None if checkpoint is None or from_elsewhere else open_start(checkpoint)
-    given = _given_experiment(experiment, start, task)
-    typed_arms = _read_test_arms(arms, given, len(numbers))
+    numbers = _read_orders(across, orders, first_order)
+    named = list_checkpoints(checkpoint, is_across_seeds=not numbers)
+    from_elsewhere = any(map(is_foreign, named))
+    starts: list[Start] = []
+    passed_over: list[Start] = []
+    if not from_elsewhere and numbers:
+        starts = [open_start(each) for each in named]
+    elif not from_elsewhere:
+        starts, passed_over = open_seeds(named)
+    given = _given_experiment(experiment, next(iter([*starts, *passed_over]), None), task)
+    typed_arms = _read_test_arms(arms, given)
     if from_elsewhere and not (given or task):
-        what = (
-            "in memory" if isinstance(checkpoint, Start) else "an Orbax checkpoint from elsewhere"
-        )
+        what = "in memory" if isinstance(named[0], Start) else "an Orbax checkpoint from elsewhere"
         raise UsageError(
-            f"{checkpoint} is {what}, so it cannot say what its model and task are. "
+            f"{named[0]} is {what}, so it cannot say what its model and task are. "
             f"Pass {spell_argument('experiment', 'FILE.py')}."
         )
 
     experiment = _choose_experiment(given, typed_arms, task, preset).override(settings)
     validation.check_experiment(experiment)
-    validation.require_room(experiment, (len(typed_arms) + 1) * len(numbers))
+    has_looks = not (numbers or named or "baseline.seeds" in settings)
+    seeds = len(starts or named) or (LOOKS[0] if has_looks else len(experiment.baseline.seeds))
+    _require_room(experiment, (len(typed_arms) + 1) * (len(numbers) if numbers else seeds))
     if from_elsewhere:
-        start, experiment = open_foreign_start(checkpoint, experiment)
-    elif start:
-        experiments.require_fit(start.run, experiment)
-    if start:
-        _refuse_baseline_settings(settings, start)
+        starts, experiment = open_foreign_starts(named, experiment)
+    else:
+        for run in dict.fromkeys(start.run for start in starts):
+            experiments.require_fit(run, experiment)
+    if not numbers:
+        _require_whole_branches(experiment)
+        require_distinct(starts)
+        most_seeds = LOOKS[-1] if has_looks else len(starts) if named else seeds
+        reasons = [name_passed_over(start) for start in passed_over]
+        require_enough(most_seeds, reasons, len(typed_arms), LOOKS if has_looks else None)
+    if starts:
+        _refuse_baseline_settings(settings, starts[0])
         if any({OPTIMIZER, DECAY} & {*lever.sets} for arm in typed_arms for lever in arm.levers):
-            experiment = _with_saved_hyperparameters(experiment, start)
+            experiment = _with_saved_hyperparameters(experiment, starts)
 
-    branch_at = start.update if start else experiment.next_checkpoint(experiment.baseline.branch_at)
+    usual_update = experiment.next_checkpoint(experiment.baseline.branch_at)
+    branch_at = starts[0].update if starts else usual_update
     resolved = resolve_arms(typed_arms, experiment.override({"baseline.branch_at": branch_at or 1}))
     validation.require_no_second_schedule(experiment, resolved)
     experiment = _decide_restart(experiment, resolved)
 
     labels = [arm.label for arm in resolved]
-    job: dict[str, Any] = {"kind": "branch_test", "arms": labels, "orders": list(numbers)}
+    job: dict[str, Any] = {"kind": "branch_test", "arms": labels}
     # By content, so that the checkpoint's run can be moved, and cannot be swapped.
-    job["checkpoint"] = checkpoints.checksum(start.arrays) if start else "baseline"
+    checksums = [checkpoints.checksum(start.arrays) for start in starts]
+    updates = [start.update for start in starts]
+    if numbers:
+        job |= {"orders": list(numbers), "checkpoint": checksums[0] if starts else "baseline"}
+    else:
+        job |= {"across": "seeds", "checkpoint": checksums or "baseline"}
+    if has_looks:
+        job["looks"] = list(LOOKS)
     job |= experiment.identity()
     job |= identity.code_of(experiment, resolved, with_file=True)
     job |= identity.rule_of(experiment, resolved, restarts=bool(experiment.test.fresh_optimizer))
     if from_elsewhere:
-        job["first_update"] = branch_at
+        job["first_update"] = updates[0] if numbers else updates
     job, folder = identity.find_folder(job, experiment, resolved, name="-".join(labels), out=out)
-    spec = Spec(experiment, resolved, job, folder, orders=numbers, start=start)
+    spec = Spec(experiment, resolved, job, folder, numbers, starts, passed_over)
     _require_borrowed_weights(spec)
     return spec
 
@@ -252,7 +299,20 @@ def _choose_experiment(
     return given
 
 
-def _read_test_arms(arms: Arms, experiment: Experiment | None, orders: int) -> list[Arm]:
+def _read_orders(across: Any, orders: int, first_order: int) -> range | None:
+    """Returns the data orders of a test from one checkpoint, and None for a test across seeds."""
+    counted = _Orders(orders, first_order, across)
+    if counted.across == "orders":
+        return range(counted.first_order, counted.first_order + counted.orders)
+    if (counted.orders, counted.first_order) != (_USUAL_ORDERS, 1):
+        raise UsageError(
+            "Across seeds, each seed has one data order of its own. Leave out "
+            f"{spell_argument('orders')} and {spell_argument('first_order')}."
+        )
+    return None
+
+
+def _read_test_arms(arms: Arms, experiment: Experiment | None) -> list[Arm]:
     read = read_arms(arms, FROM_CHECKPOINT, experiment)
     if not read:
         choices = ", ".join(known_levers(experiment))
@@ -260,9 +320,21 @@ def _read_test_arms(arms: Arms, experiment: Experiment | None, orders: int) -> l
             f"A branch test needs an arm: pass {spell_argument('arms')}. "
             f"Choices: {choices}. {spell_lever_list()} describes them."
         )
-    if (len(read) + 1) * orders > MOST_BRANCHES:
-        raise UsageError(f"A job takes at most {MOST_BRANCHES} branches. Split the arms or orders.")
     return read
+
+
+def _require_room(experiment: Experiment, branches: int) -> None:
+    if branches > MOST_BRANCHES:
+        raise UsageError(f"A job takes at most {MOST_BRANCHES} branches. Split the arms or orders.")
+    validation.require_room(experiment, branches)
+
+
+def _require_whole_branches(experiment: Experiment) -> None:
+    if experiment.test.stop == "decided":
+        raise UsageError(
+            "A test across seeds stops an arm at the first look that decides it, and needs whole "
+            f"branches for that. Leave out {spell_argument('stop', 'decided')}."
+        )
 
 
 def _refuse_baseline_settings(settings: Mapping[str, Any], start: Start) -> None:
@@ -274,23 +346,34 @@ def _refuse_baseline_settings(settings: Mapping[str, Any], start: Start) -> None
             )
 
 
-def _with_saved_hyperparameters(experiment: Experiment, start: Start) -> Experiment:
+def _with_saved_hyperparameters(experiment: Experiment, starts: Sequence[Start]) -> Experiment:
     """Makes levers go by the checkpoint's rate and decay, under `optax.inject_hyperparams`."""
     shapes = experiment.shapes[1]
     if not optimizer_state.find(shapes, optimizer_state.is_injected):
         return experiment
     try:
-        state = checkpoints.fit(start.arrays, {"optimizer": shapes})["optimizer"]
+        states = [checkpoints.fit(s.arrays, {"optimizer": shapes})["optimizer"] for s in starts]
     except UsageError:  # another optimizer saved it, so the experiment's starts afresh
         return experiment
+    stated = _saved_hyperparameters(states[0])
+    for start, state in zip(starts, states, strict=True):
+        if _saved_hyperparameters(state) != stated:
+            raise UsageError(
+                f"{start} was saved with {_saved_hyperparameters(state)}, and {starts[0]} with "
+                f"{stated}. An arm has one dose for all seeds, so pass checkpoints that agree."
+            )
+    optimizer = optimizer_state.with_hyperparameters(experiment.transform, states[0])
+    return experiment.with_parts(optimizer=optimizer, **stated)
+
+
+def _saved_hyperparameters(state: Any) -> dict[str, Any]:
     injected = optimizer_state.find(state, optimizer_state.is_injected)
     stated = {}
     for name in ("learning_rate", "weight_decay"):
         nodes = [node for node in injected if name in node.hyperparams]
         if len(nodes) == 1 and name not in getattr(nodes[0], "hyperparams_states", ()):
             stated[name] = float(f"{nodes[0].hyperparams[name]:.6g}")
-    optimizer = optimizer_state.with_hyperparameters(experiment.transform, state)
-    return experiment.with_parts(optimizer=optimizer, **stated)
+    return stated
 
 
 def _decide_restart(experiment: Experiment, arms: Sequence[Arm]) -> Experiment:
@@ -306,9 +389,9 @@ def _decide_restart(experiment: Experiment, arms: Sequence[Arm]) -> Experiment:
 def _require_borrowed_weights(spec: Spec) -> None:
     for update in spec.borrowed:
         kept = spec.experiment.next_checkpoint(update)
-        if spec.start:
-            later_start(spec.start, update)
-        elif update != kept:
+        for start in spec.starts:
+            later_start(start, update)
+        if not spec.starts and update != kept:
             raise UsageError(
                 f"The baseline keeps no checkpoint at {update}. The next is at={kept}."
             )

@@ -178,6 +178,10 @@ class Catalogue:
             fix += f" For a smoke test, name one: {spell_argument('checkpoint', str(usable[0]))}"
         raise UsageError(f"{self.why_none(seed)}\n{fix}")
 
+    def each_seed(self, seed: int | None = None, update: int | None = None) -> list[Start]:
+        """Returns each matching seed's best checkpoint on the plateau, or with none, its last."""
+        return [self.on_plateau(last.seed, update) or last for last in self._latest(seed, update)]
+
     def why_none(self, seed: int | None = None) -> str:
         """Explains, seed by seed, why no checkpoint is on the plateau."""
         lines = [f"No checkpoint of {self._path} is on the plateau."]

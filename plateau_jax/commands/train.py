@@ -256,21 +256,28 @@ _T = TypeVar("_T")
 _RULE = {"plateau_jax": "0.1.0"}
 
 
-def with_baseline(test: Spec, stopper: Stopper, read: Callable[[Start], _T]) -> _T:
-    """Trains the baseline unless the cache has it, and holds it while `read` takes its weights."""
-    experiment = test.experiment
+def with_baseline(
+    test: Spec, stopper: Stopper, read: Callable[[Catalogue], _T], seeds: Sequence[int] = ()
+) -> _T:
+    """Trains the baseline unless the cache has it, and holds it while `read` takes its weights.
+
+    A test across seeds names the `seeds`, and may ask for several baselines.
+    """
+    experiment = test.experiment.override({"baseline.seeds": seeds}) if seeds else test.experiment
     length = experiment.next_checkpoint(experiment.baseline.branch_at)
-    out = test.folder.own_baseline
+    out = test.folder.own_baseline / (f"from_seed_{seeds[0]}" if seeds else "")
     if presets.task_flag(experiment) in presets.TASKS:  # no user's code or rows, so it is shared
         key = fingerprint({**specify_training(experiment).job, **jobs.platform(), **_RULE})
         out = devices.cache_folder() / "baselines" / f"{experiment.task.name}-{key}"
     settings = {"baseline.updates": max([length, *test.borrowed])}
     baseline = specify_training(experiment, settings=settings, out=out)
-    test_updates = len(test.branches) * (experiment.test.cap + experiment.test.retention)
+    branches = (len(test.arms) + 1) * len(test.orders or seeds)
+    test_updates = branches * (experiment.test.cap + experiment.test.retention)
 
     def train_and_read() -> _T:
         run_training(baseline, stopper, test_updates=test_updates)
-        return read(_choose(out, experiment, length))
+        # The cache may hold a longer run. What came after the branch point must not sway a choice.
+        return read(Catalogue(out, experiment, until=length, preferred=length))
 
     say(f"Baseline: {out}")
     with _holding(out, stopper):
@@ -322,9 +329,9 @@ def _require_whole(baseline: Spec) -> None:
             raise Damaged(f"The checkpoint {folder.checkpoints / str(update)} is missing")
 
 
-def _choose(run: pathlib.Path, experiment: Experiment, length: int) -> Start:
-    # The cache may hold a longer run. What came after the branch point must not sway the choice.
-    catalogue = Catalogue(run, experiment, until=length, preferred=length)
+def choose_start(catalogue: Catalogue, experiment: Experiment) -> Start:
+    """Returns a baseline's checkpoint on the plateau, or says what to do about having none."""
+    length = experiment.next_checkpoint(experiment.baseline.branch_at)
     start = catalogue.on_plateau()
     if start:
         return start

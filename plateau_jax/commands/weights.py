@@ -1,11 +1,12 @@
 """The weights that a branch test keeps: at each branch's end, and on request along the way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from plateau_jax.analysis.across import LOOKS
 from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import BranchResult
 from plateau_jax.engine import checkpoints
@@ -16,14 +17,14 @@ from plateau_jax.store.run_folder import RunFolder
 
 
 def keep(
-    folder: RunFolder, every: int, metric: Metric, log: Log, fetch: Callable[[], State]
+    folder: RunFolder, every: int, metrics: Sequence[Metric], log: Log, fetch: Callable[[], State]
 ) -> None:
     """Stores the weights of the branches that are due at this evaluation.
 
     A takeoff is confirmed only later, so each crossing of the threshold is kept.
     """
     due = []
-    for index, curve in enumerate(log.curves):
+    for index, (curve, metric) in enumerate(zip(log.curves, metrics, strict=True)):
         if curve.updates[-1] != log.clock or curve.diverged:
             continue
         is_past = metric.is_past(curve)
@@ -35,11 +36,12 @@ def keep(
         checkpoints.Store(folder.kept_weights).save(log.clock, {"params": params}, {"indices": due})
 
 
-def read(folder: RunFolder, index: int, branch: BranchResult, update: int | str | None) -> Any:
-    """Returns the weights of the test's branch with this index, as nested dictionaries."""
+def read(test: RunFolder, branch: BranchResult, update: int | str | None) -> Any:
+    """Returns the weights of one of the test's branches, as nested dictionaries."""
     name = f"{branch.arm}, order {branch.order},"
+    folder, index = _locate(test, branch)
     store = checkpoints.Store(folder.final_weights if update is None else folder.kept_weights)
-    if update is not None and not folder.require_config()["job"].get("test.keep_every"):
+    if update is not None and not test.require_config()["job"].get("test.keep_every"):
         setting = spell_setting("test.keep_every", 1000)
         raise UsageError(f"This test kept only its final weights. Run it with {setting}.")
     if not store.updates():
@@ -61,3 +63,13 @@ def read(folder: RunFolder, index: int, branch: BranchResult, update: int | str 
             "of test.keep_every up to its end."
         )
     return checkpoints.select(arrays["params"], info["indices"].index(index))
+
+
+def _locate(test: RunFolder, branch: BranchResult) -> tuple[RunFolder, int]:
+    """Returns the folder of the program that trained a branch, and its index there."""
+    is_across_seeds = test.require_config()["job"].get("across") == "seeds"
+    for folder in map(test.look, range(1, len(LOOKS) + 1)) if is_across_seeds else [test]:
+        names = [(curve.arm, curve.number) for curve in folder.curves()]
+        if (branch.arm, branch.order) in names:
+            return folder, names.index((branch.arm, branch.order))
+    raise UsageError(f"{test.path / 'looks'} is missing. Copy the run with its checkpoints.")

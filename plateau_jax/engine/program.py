@@ -106,15 +106,15 @@ class Program:
         Args:
             params: The weights, stacked by branch.
             optimizer: The optimizer's states, stacked by branch.
-            later: The weights that levers borrow from later checkpoints, by update.
+            later: By update, the weights that levers borrow from later checkpoints, stacked too.
         """
         group = self._group(self.experiment.task, self.experiment.batch_size, slots=self._levers)
 
-        def start_each(branches: Any, later: Any) -> Any:
-            return jax.lax.map(lambda pair: start_branch(group, pair[0], pair[1], later), branches)
+        def start_each(*stacked: Any) -> Any:
+            return jax.lax.map(lambda own: start_branch(group, *own), stacked)
 
         treatments = self._stack_treatments(first_update=0)
-        state = devices.run_once(start_each, (params, treatments), dict(later or {}))
+        state = devices.run_once(start_each, params, treatments, dict(later or {}))
         return State(*state)._replace(optimizer=optimizer)
 
     def shared_state(
@@ -125,11 +125,13 @@ class Program:
         def copy_for_each(array: np.ndarray) -> np.ndarray:
             return np.broadcast_to(array, (len(self.branches), *array.shape))
 
-        params, optimizer = jax.tree.map(copy_for_each, (params, optimizer))
-        return self.initial_state(params, optimizer, later)
+        return self.initial_state(*jax.tree.map(copy_for_each, (params, optimizer, later)))
 
-    def compile(self, state: State, first_update: int) -> float:
-        """Compiles for states of this shape, and returns the seconds that it took."""
+    def compile(self, state: State, first_update: int | Sequence[int]) -> float:
+        """Compiles for states of this shape, and returns the seconds that it took.
+
+        `first_update` is the update of the branch point, for all branches or for each.
+        """
         started = time.monotonic()
         self._treatments = self._stack_treatments(first_update)
         options = devices.compiler_options(
@@ -265,16 +267,17 @@ class Program:
             chunk=self._chunk,
         )
 
-    def _stack_treatments(self, first_update: int) -> Any:
+    def _stack_treatments(self, first_update: int | Sequence[int]) -> Any:
         """Returns every branch's `Treatment`, stacked by branch."""
         treatments = []
-        for branch in self.branches:
+        firsts = np.broadcast_to(first_update, len(self.branches))
+        for branch, first in zip(self.branches, firsts, strict=True):
             own = self._by_slot(branch.levers)
             # Behind a closed gate any valid dose will do, so a branch borrows another's.
             doses = {slot: traced_doses(lever) for slot, lever in (self._levers | own).items()}
             doses = jax.tree.map(np.float32, doses)
             gates = {slot: slot in own for slot in self._levers}
-            treatments.append(Treatment(branch.key, np.int32(first_update), doses, gates))
+            treatments.append(Treatment(branch.key, np.int32(first), doses, gates))
         return jax.tree.map(lambda *leaves: np.stack(leaves), *treatments)
 
     def _tile_inputs(

@@ -40,7 +40,7 @@ class Job:
         title: Starts each line of progress.
         names: The fields that identify each branch in `metrics.jsonl`.
         next_legs: Given all curves so far, returns each branch's next leg, or None if it has ended.
-        first_update: The update of the branch point. The clock counts from there.
+        first_update: The update of the branch point, or of each branch's. The clock starts there.
         after_evaluation: Called with the log and a function that fetches the state.
         after_save: Called with every record so far.
         updates_after: Branch updates that follow this job. Only the time estimate uses it.
@@ -50,7 +50,7 @@ class Job:
     program: Program
     names: Sequence[Record]
     next_legs: Callable[[Sequence[Curve]], Sequence[Leg | None]]
-    first_update: int = 0
+    first_update: int | Sequence[int] = 0
     after_evaluation: Callable[["Log", Callable[[], State]], None] = lambda *_: None
     after_save: Callable[[Sequence[Record]], None] = lambda _: None
     updates_after: int = 0

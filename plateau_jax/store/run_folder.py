@@ -45,6 +45,10 @@ class RunFolder:
         self.pilots = self.path / "pilots"
         self.own_baseline = self.path / "baseline"
 
+    def look(self, number: int) -> "RunFolder":
+        """Returns the folder of the branches that a test across seeds trained for one look."""
+        return RunFolder(self.path / "looks" / str(number))
+
     def config(self) -> dict[str, Any] | None:
         """Reads `config.json`. Returns None if this is not a run folder."""
         config = self._parse("config.json")
