@@ -45,6 +45,7 @@ def pool(runs: Sequence[Run[Any] | PathLike], *, out: PathLike | None = None) ->
         for branch in tests[-1].branches:
             curve = source.curves[BranchId(branch.arm, branch.order, branch.run, branch.seed)]
             where = {"test": number, "run": without_home(branch.run)}
+            where |= {} if branch.seed is None else {"seed": branch.seed}
             curves.append(Curve([record | where for record in curve.records]))
 
     # The job leaves its runs out, so that a report can be written again when more have finished.

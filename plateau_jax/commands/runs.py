@@ -14,7 +14,7 @@ from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import BranchResult, PoolResult, Result, Verdict
 from plateau_jax.analysis.seeds import TrainResult
 from plateau_jax.errors import UsageError, printable, unknown
-from plateau_jax.report import figures, summary, text
+from plateau_jax.report import effects, figures, summary, text
 from plateau_jax.report.diagnosis import summarise_diagnosis
 from plateau_jax.report.text import Summary
 from plateau_jax.store.formats import marks_of_arm, to_json
@@ -78,11 +78,11 @@ class Run(Generic[_Result]):
         """Reads the curves.
 
         Returns:
-            `metrics.jsonl`, with a row for each evaluation of each branch, and its `seed` if known.
+            `metrics.jsonl`, with a row for each evaluation of each branch.
         """
         import pandas as pd
 
-        frame = pd.DataFrame(join_curves(map(self._with_seed, self._curves)))
+        frame = pd.DataFrame(join_curves(self._curves))
         frame.attrs[OWN_RUN] = str(self._folder.path)  # so that `judge` goes by this run's rules
         return frame
 
@@ -122,20 +122,6 @@ class Run(Generic[_Result]):
         stated = self.config.get("plateau", {}).get("stated")
         return self._folder.parse(Metric, stated) if stated else Metric.accuracy(None)
 
-    def _with_seed(self, curve: Curve) -> Curve:
-        """Adds the seed to a curve from one checkpoint, whose lines do not repeat it."""
-        first = curve.records[0]
-        for test in self._tests[first.get("test", 1) - 1 :][:1]:
-            seeds = [b.seed for b in test.branches if b.run == first.get("run")]
-            seed = test.branch_point.seed if test.branch_point else next(iter(seeds), None)
-            if seed is not None and "seed" not in first:
-                return Curve([record | {"seed": seed} for record in curve.records])
-        return curve
-
-    @functools.cached_property
-    def _tests(self) -> Sequence[Result]:
-        return self._folder.tests_in(self.result) if self.result else []
-
     def _publish(self) -> None:
         text.publish(self._folder, self._summary(), self._figures())
 
@@ -169,6 +155,37 @@ class Judgement(Run[Result]):
         """How each branch ended, the controls first."""
         return _marked_branches(self.details)
 
+    def plot_intervals(self) -> Figure:
+        """Draws each arm's speed-up with its interval, as a forest plot.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        return effects.draw_intervals(self.config["title"], self.details)
+
+    def plot_doses(self) -> Figure:
+        """Draws takeoff against the dose, for arms such as `muon:lr=3e-4/1e-3/3e-3`.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        return effects.draw_doses(self.config["title"], self.details)
+
+    def plot_pairs(self) -> Figure:
+        """Draws each seed's control beside its treated branch, for a test across seeds.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        return effects.draw_pairs(self.config["title"], self.details)
+
+    def _figures(self) -> dict[str, Figure]:
+        drawn = super()._figures()
+        if self.result is not None:
+            for name, draw in effects.available(self.details).items():
+                drawn[name] = draw(self.config["title"], self.details)
+        return drawn
+
     def _summary(self) -> Summary:
         title = f"{self._heading} on {self.config['title']}"
         if self.result is None:
@@ -186,6 +203,18 @@ class BranchTest(Judgement):
     """What `branch_test` returns. Its `details` are a `Result`."""
 
     _heading = "Branch test"
+
+    def to_frame(self) -> pd.DataFrame:
+        """Reads the curves.
+
+        Returns:
+            `metrics.jsonl`, with a row for each evaluation of each branch, and its `seed` if known.
+        """
+        frame = super().to_frame()
+        point = self.details.branch_point if self.result else None
+        if point and point.seed is not None:
+            frame["seed"] = point.seed
+        return frame
 
     def params(
         self,
@@ -256,8 +285,12 @@ class Pooled(Run[PoolResult]):
         return summary.summarise_pool(f"Report on {self.config['title']}", self.details)
 
     def _figures(self) -> dict[str, Figure]:
-        sections = enumerate(self._summary().sections, 1)
-        return {section.figures[0]: self.plot(number) for number, section in sections}
+        drawn = {}
+        for number, test in enumerate(self.details.tests, 1):
+            drawn[summary.figure_name("curves", number)] = self.plot(number)
+            for name, draw in effects.available(test).items():
+                drawn[summary.figure_name(name, number)] = draw(str(test.title), test)
+        return drawn
 
 
 class TrainRun(Run[TrainResult]):

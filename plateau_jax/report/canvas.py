@@ -45,10 +45,11 @@ def colours_of(labels: Iterable[str], control: str = CONTROL) -> dict[str, str]:
     return {control: GREY} | dict(zip(treated, itertools.cycle(COLOURS)))
 
 
-def mark(axes: Axes, x: float, y: float, status: str, colour: str) -> None:
+def mark(axes: Axes, x: float, y: float, status: str, colour: str, onward: str = ">") -> None:
     """Marks how a branch ended. Only a takeoff is filled, and a censored branch points onward."""
     fill = colour if status == "took_off" else "white"
     marker, name = MARKS[status]
+    marker = marker.replace(">", onward)
     axes.plot(x, y, marker, color=colour, markerfacecolor=fill, markersize=5.5, clip_on=False)
     if name not in axes.get_legend_handles_labels()[1]:
         axes.plot(

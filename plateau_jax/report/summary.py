@@ -19,6 +19,7 @@ from plateau_jax.analysis.results import (
     Verdict,
 )
 from plateau_jax.analysis.seeds import RecipeResult, SeedResult, TrainResult
+from plateau_jax.report import effects
 from plateau_jax.report.progress import duration
 from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read, number
 from plateau_jax.report.verdicts import next_commands, state_verdict
@@ -54,8 +55,8 @@ def summarise_pool(title: str, result: PoolResult) -> Summary:
     sections = []
     for index, test in enumerate(result.tests, 1):
         section = summarise_test(f"Test {index}, on {test.title}", test)
-        figure = "curves" if index == 1 else f"curves_{index}"
-        sections.append(dataclasses.replace(section, figures=[figure]))
+        figures = [figure_name(name, index) for name in ("curves", *effects.available(test))]
+        sections.append(dataclasses.replace(section, figures=figures))
         if len(result.tests) > 1:
             findings += [f"Test {index}. {finding}" for finding in section.findings]
     table = Table("Runs", ["folder", "kind", "test"], rows)
@@ -103,6 +104,11 @@ def summarise_unfinished(
     return Summary(title, [], tables, ["Not finished. Repeat the command to go on."])
 
 
+def figure_name(kind: str, test: int) -> str:
+    """Names a figure of one of a pool's tests, which count from 1."""
+    return kind if test == 1 else f"{kind}_{test}"
+
+
 def name_origin(start: BranchPoint) -> str:
     source = start.run if start.seed is None else f"seed {start.seed}"
     return f"{source} at update {start.update:,}"
@@ -131,10 +137,9 @@ def _starts_table(starts: Sequence[SeedStart], metric: Metric) -> Table:
     for start in starts:
         row = [str(start.seed), metric.show(metric.stuck_at(start.stuck).threshold)]
         if start.point:
-            is_own = start.point.seed is None
-            row += [count(start.point.update), start.point.run if is_own else start.point.reason]
+            row += [count(start.point.update), start.point.run]
         rows.append(row)
-    return Table("Starts", ["seed", "threshold", "update", "checkpoint"][: len(rows[0])], rows)
+    return Table("Starts", ["seed", "threshold", "update", "from"][: len(rows[0])], rows)
 
 
 def _branches_table(result: Result, metric: Metric) -> Table:

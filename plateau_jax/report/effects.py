@@ -1,0 +1,152 @@
+"""Draws how much a test's arms help: their intervals, a sweep of doses, and pairs by seed."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from plateau_jax.analysis.results import BranchResult, Result, Speedup, Verdict
+from plateau_jax.errors import UsageError, printable, spell_argument
+from plateau_jax.report import canvas
+from plateau_jax.report.canvas import COLOURS, GREY
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_DOSE = re.compile(r"(?<=\w=)\d*\.?\d+(e-?\d+)?(?![\w.])")
+_TAKEOFF = "Takeoff (updates)"
+_MOST_COLUMNS = 3
+
+
+def available(result: Result) -> dict[str, Callable[[str, Result], Figure]]:
+    """Returns the figures that this test has something to show in, by name."""
+    figures: dict[str, Callable[[str, Result], Figure]] = {}
+    if any(_ends(verdict.speedup) for verdict in result.verdicts):
+        figures["intervals"] = draw_intervals
+    if _sweeps(result):
+        figures["doses"] = draw_doses
+    if result.starts:
+        figures["pairs"] = draw_pairs
+    return figures
+
+
+def draw_intervals(title: str, result: Result) -> Figure:
+    """Draws each arm's speed-up as a forest plot. An arrow marks an end that nothing bounds."""
+    verdicts = result.verdicts
+    figure = canvas.new_figure(canvas.WIDTH, 1.3 + 0.32 * len(verdicts), title)
+    axes = figure.subplots()
+    shown = [1.0, *(end for verdict in verdicts for end in _ends(verdict.speedup))]
+    left, right = min(shown) / 1.5, max(shown) * 1.5
+    for row, verdict in enumerate(verdicts):
+        _draw_interval(axes, verdict, row, left, right)
+    axes.axvline(1, color="black", linewidth=0.8, label="as fast as the control")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:.3g}")
+    axes.set(xlim=(left, right), ylim=(len(verdicts) - 0.5, -0.5))
+    levels = " or ".join(dict.fromkeys(f"{100 * v.confidence:.3g}%" for v in verdicts))
+    axes.set_xlabel(f"Speed-up, with its {levels} interval", wrap=True)
+    labels = [f"{printable(verdict.arm)} ({verdict.outcome})" for verdict in verdicts]
+    axes.set_yticks(range(len(verdicts)), labels, parse_math=False, fontsize=9)
+    canvas.add_legend(figure)
+    return figure
+
+
+def _draw_interval(axes: Axes, verdict: Verdict, row: int, left: float, right: float) -> None:
+    speedup = verdict.speedup
+    if speedup is None or not _ends(speedup):
+        return
+    reading = str(verdict.reading)
+    colour = {"helps": COLOURS[0], "harms": COLOURS[1], "no_gain": "black"}.get(reading, GREY)
+    ends = [speedup.low or left, speedup.high or right]
+    axes.plot(ends, [row, row], color=colour, linewidth=2, label=reading.replace("_", " "))
+    marks = ["|" if speedup.low else "<", "|" if speedup.high else ">"]
+    for end, mark in zip(ends, marks, strict=True):
+        axes.plot(end, row, mark, color=colour, clip_on=False)
+    if speedup.estimate:
+        axes.plot(speedup.estimate, row, "o", color=colour)
+
+
+def draw_doses(title: str, result: Result) -> Figure:
+    """Draws takeoff against the dose, in a panel for each sweep, beside the controls' takeoffs."""
+    sweeps = _sweeps(result)
+    if not sweeps:
+        example = spell_argument("arms", "muon:lr=3e-4/1e-3")
+        raise UsageError(f"This test has no sweep: no arms differ in one dose, as in {example}.")
+    figure, panels = _panels(title, len(sweeps))
+    for panel, (name, doses) in zip(panels, sweeps.items(), strict=True):
+        for control in _branches(result, result.control):
+            style = "-" if control.takeoff is not None else ":"
+            label = "control" if control.takeoff is not None else "control, with no takeoff by then"
+            panel.axhline(control.waited, color=GREY, linestyle=style, linewidth=0.8, label=label)
+        for arm, dose in doses.items():
+            for branch in _branches(result, arm):
+                canvas.mark(panel, dose, branch.waited, branch.status, COLOURS[0], onward="^")
+        values = sorted(doses.values())
+        if values[0] > 0:
+            panel.set_xscale("log")
+        panel.set_xticks(values, [f"{value:g}" for value in values])
+        panel.minorticks_off()
+        panel.margins(x=0.15)
+        panel.set_xlabel(printable(name), parse_math=False)
+        panel.set(ylim=(0, None))
+    canvas.add_legend(figure)
+    return figure
+
+
+def draw_pairs(title: str, result: Result) -> Figure:
+    """Draws each seed's control beside its treated branch, in a panel for each arm."""
+    if not result.starts:
+        across = spell_argument("across", "seeds")
+        raise UsageError(f"This test has one checkpoint. For pairs by seed, run it with {across}.")
+    controls = {(b.seed, b.order): b for b in _branches(result, result.control)}
+    places = {start.seed: place for place, start in enumerate(result.starts)}
+    figure, panels = _panels(title, len(result.verdicts), most_columns=1)
+    for panel, verdict in zip(panels, result.verdicts, strict=True):
+        for branch in _branches(result, verdict.arm):
+            control = controls[branch.seed, branch.order]
+            place = places[branch.seed or 0]
+            panel.plot([place] * 2, [control.waited, branch.waited], color=GREY, linewidth=0.8)
+            canvas.mark(panel, place, control.waited, control.status, GREY, onward="^")
+            canvas.mark(panel, place, branch.waited, branch.status, COLOURS[0], onward="^")
+        panel.plot([], [], "s", color=GREY, label=result.control)
+        panel.plot([], [], "s", color=COLOURS[0], label="treated")
+        panel.set_title(printable(verdict.arm), loc="left", fontsize=9, parse_math=False)
+        panel.set_xticks([*places.values()], [*map(str, places)], fontsize=8)
+        panel.set(xlim=(-0.5, len(places) - 0.5), ylim=(0, None))
+    panels[-1].set(xlabel="Seed")
+    canvas.add_legend(figure)
+    return figure
+
+
+def _panels(title: str, count: int, most_columns: int = _MOST_COLUMNS) -> tuple[Figure, list[Axes]]:
+    columns = min(count, most_columns)
+    rows = math.ceil(count / columns)
+    figure = canvas.new_figure(canvas.WIDTH, 1.2 + 2 * rows, title)
+    panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for panel in panels[::columns]:
+        panel.set(ylabel=_TAKEOFF)
+    return figure, panels
+
+
+def _sweeps(result: Result) -> dict[str, Mapping[str, float]]:
+    """Finds the arms whose labels differ in one number. Returns each such arm's dose, by sweep."""
+    sweeps: dict[str, dict[str, float]] = collections.defaultdict(dict)
+    for verdict in result.verdicts:
+        for dose in _DOSE.finditer(verdict.arm):
+            rest = f"{verdict.arm[: dose.start()]}x{verdict.arm[dose.end() :]}"
+            sweeps[rest][verdict.arm] = float(dose[0])
+    return {name: doses for name, doses in sweeps.items() if len(doses) > 1}
+
+
+def _branches(result: Result, arm: str) -> Sequence[BranchResult]:
+    return [branch for branch in result.branches if branch.arm == arm]
+
+
+def _ends(speedup: Speedup | None) -> list[float]:
+    """Returns those of its figures that are known."""
+    figures = (speedup.low, speedup.estimate, speedup.high) if speedup else ()
+    return [figure for figure in figures if figure]
