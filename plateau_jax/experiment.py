@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from plateau_jax import config, devices, keys
-from plateau_jax.analysis.metric import Metric
+from plateau_jax.analysis.metric import SHARE_RETAINED, Metric
 from plateau_jax.analysis.rules import Baseline, Branching, Evaluation, PlateauRule
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, users_code
@@ -29,7 +29,6 @@ from plateau_jax.tasks.base import Batch, Task
 from plateau_jax.tasks.examples import Examples, SampledExamples, StoredExamples
 
 _MOST_EVALUATED = 8192  # of a user's held-out examples, by default
-_SHARE_RETAINED = 0.9  # of the way to the goal, for a metric that is no accuracy
 # For each part of an experiment: its allowed types, and an example for the error message.
 _PARTS: dict[str, tuple[Any, str]] = {
     "task": (Task, "pj.Task.from_sampler(sample, vocab_size)"),
@@ -211,7 +210,7 @@ class Experiment(Settings):
             accumulate=accumulate,
             metric=metric,
             evaluation=evaluation,
-            test=Branching() if metric.is_accuracy else Branching(retention_floor=_SHARE_RETAINED),
+            test=Branching() if metric.is_accuracy else Branching(retention_floor=SHARE_RETAINED),
         )
 
     def override(self, settings: Mapping[str, Any]) -> "Experiment":

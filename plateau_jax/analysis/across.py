@@ -23,6 +23,7 @@ from plateau_jax.analysis.source import Source, compare, evaluation_gap
 from plateau_jax.analysis.verdict import find_obstacle
 
 LOOKS = (6, 12, 18)
+MOST_SEEDS = 48  # that are tried in search of stuck ones
 _ORDERS_FROM = 1000  # so that a screen's own branches never count again when an arm is confirmed
 
 

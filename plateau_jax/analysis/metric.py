@@ -11,6 +11,8 @@ import numpy as np
 from plateau_jax.analysis.curves import Curve
 from plateau_jax.errors import UsageError
 
+SHARE_RETAINED = 0.9  # of the way to the goal, for a metric that is no accuracy
+
 _ACCURACY = {"accuracy", "acc"}
 _FALLING = {"loss", "error", "err", "mse", "mae", "rmse", "nll", "perplexity", "ppl"}
 _RISING = _ACCURACY | {"r2", "f1", "auc", "reward"}

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from plateau_jax.analysis.across import next_look
+from plateau_jax.analysis.across import MOST_SEEDS, next_look
 from plateau_jax.analysis.results import BranchPoint
 from plateau_jax.commands.branching import Branching, Restored, restore
 from plateau_jax.commands.seed_starts import name_passed_over, require_enough, sort_out
@@ -19,7 +19,6 @@ from plateau_jax.report.progress import say
 from plateau_jax.store.formats import to_json
 from plateau_jax.store.run_folder import RunFolder
 
-_MOST_SEEDS = 48  # that are trained in search of stuck ones
 _SEEDS_A_BASELINE = 6
 
 
@@ -89,7 +88,7 @@ def _find(test: Branching, wanted: int | None) -> _Found:
         return found
     last = max([0, *test.points, *test.passed_over])
     # Baselines hold fixed sets of seeds, so that every test finds them in the cache.
-    for before in range(last - last % _SEEDS_A_BASELINE, _MOST_SEEDS, _SEEDS_A_BASELINE):
+    for before in range(last - last % _SEEDS_A_BASELINE, MOST_SEEDS, _SEEDS_A_BASELINE):
         if len(found.stuck) < wanted:
             seeds = tuple(range(before + 1, before + 1 + _SEEDS_A_BASELINE))
             with_baseline(spec, test.stopper, functools.partial(take, last), seeds)
