@@ -1,4 +1,4 @@
-"""A plain PyTorch loop that branches, logs, takes both reads, and asks for a verdict. No JAX runs.
+"""A plain PyTorch loop that gets stuck, is diagnosed by both reads, and tests a fix. No JAX runs.
 
 python examples/pytorch_loop.py [SCALE]
 
@@ -6,10 +6,9 @@ SCALE multiplies every length, so 0.1 makes a smoke test.
 """
 
 import copy
-import csv
-import pathlib
 import sys
 
+import pandas as pd
 import torch
 from torch import nn
 
@@ -18,8 +17,6 @@ import plateau_jax as pj
 KEYS, VALUES, PAIRS, WIDTH, HEADS = 48, 16, 6, 32, 2
 SCALE = float(sys.argv[1]) if sys.argv[1:] else 1
 EVERY, BRANCH_AT, CAP, RETENTION = (round(SCALE * n) for n in (100, 1000, 4000, 300))
-COPY_LEVEL = 1 / PAIRS
-THRESHOLD = (COPY_LEVEL + 1) / 2
 
 
 def draw(rows, generator):
@@ -75,39 +72,12 @@ def evaluate(net):
     }
 
 
-def train(net, optimizer, generator, updates):
-    for _ in range(updates):
-        tokens, asked = draw(64, generator)
-        loss = nn.functional.cross_entropy(net(tokens)[0], tokens.gather(1, 2 * asked + 1)[:, 0])
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-
-def run_branch(net, optimizer, order, rate_factor):
-    """Treatment until a confirmed takeoff or the cap, then retention with the fix off."""
-    net, optimizer = copy.deepcopy((net, optimizer))
-    generator, (group,) = torch.Generator().manual_seed(100 + order), optimizer.param_groups
-    lines, usual_rate = [{"update": 0, "phase": "treatment", **evaluate(net)}], group["lr"]
-
-    def advance(phase):
-        train(net, optimizer, generator, EVERY)
-        lines.append({"update": lines[-1]["update"] + EVERY, "phase": phase, **evaluate(net)})
-
-    group["lr"] = rate_factor * usual_rate
-    while lines[-1]["update"] < CAP and min(line["accuracy"] for line in lines[-3:]) <= THRESHOLD:
-        advance("treatment")
-    group["lr"] = usual_rate
-    for _ in range(RETENTION // EVERY):
-        advance("retention")
-    return lines
-
-
-def write(path, lines):
-    with pathlib.Path(path).open("w", newline="") as file:
-        writer = csv.DictWriter(file, lines[0])
-        writer.writeheader()
-        writer.writerows(lines)
+def train_step(net, optimizer, generator):
+    tokens, asked = draw(64, generator)
+    loss = nn.functional.cross_entropy(net(tokens)[0], tokens.gather(1, 2 * asked + 1)[:, 0])
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
 
 
 torch.manual_seed(0)
@@ -115,17 +85,23 @@ torch.set_num_threads(1)  # at this size, more only wait for each other
 net, generator = Net(), torch.Generator().manual_seed(1)
 optimizer = torch.optim.AdamW(net.parameters(), 1e-3)
 baseline = [{"update": 0, **evaluate(net)}]
-for update in range(EVERY, BRANCH_AT + 1, EVERY):
-    train(net, optimizer, generator, EVERY)
-    baseline.append({"update": update, **evaluate(net)})
-write("baseline.csv", baseline)
-print(pj.diagnose("baseline.csv", copy_level=COPY_LEVEL))  # or: python -m launch.diagnose
+for update in range(1, BRANCH_AT + 1):
+    train_step(net, optimizer, generator)
+    if update % EVERY == 0:
+        baseline.append({"update": update, **evaluate(net)})
+print(pj.diagnose(pd.DataFrame(baseline), copy_level=1 / PAIRS))
+stuck = net, optimizer
 
-branches = [
-    {"arm": arm, "order": order, **line}
-    for arm, rate_factor in {"control": 1, "triple_rate": 3}.items()
-    for order in (1, 2, 3)
-    for line in run_branch(net, optimizer, order, rate_factor)
-]
-write("branches.csv", branches)
-print(pj.judge("branches.csv", copy_level=COPY_LEVEL))  # or: python -m launch.judge
+
+def run(branch):
+    net, optimizer = copy.deepcopy(stuck)
+    generator = torch.Generator().manual_seed(branch.data_seed)
+    for _ in branch:
+        if branch.wants_evaluation:
+            branch.report(**evaluate(net))
+        optimizer.param_groups[0]["lr"] = 3e-3 if branch.is_on("triple_rate") else 1e-3
+        train_step(net, optimizer, generator)
+
+
+limits = {"every": EVERY, "cap": CAP, "retention": RETENTION}
+print(pj.branch_loop(run, ["triple_rate"], copy_level=1 / PAIRS, **limits))

@@ -20,6 +20,7 @@ _HOMES = {
     "Transformer": "models.transformer",
     "TwoFactors": "paper.two_factors",
     "UsageError": "errors",
+    "branch_loop": "commands.branch_loop",
     "branch_test": "commands.branch_test",
     "check": "commands.check",
     "diagnose": "commands.diagnose",
@@ -46,6 +47,7 @@ __all__ = [
     "Transformer",
     "TwoFactors",
     "UsageError",
+    "branch_loop",
     "branch_test",
     "check",
     "diagnose",
@@ -66,6 +68,7 @@ __all__ = [
 if TYPE_CHECKING:
     from plateau_jax import levers
     from plateau_jax.analysis.metric import Metric
+    from plateau_jax.commands.branch_loop import branch_loop
     from plateau_jax.commands.branch_test import branch_test
     from plateau_jax.commands.check import check
     from plateau_jax.commands.diagnose import diagnose

@@ -17,8 +17,8 @@ def load(path: PathLike, experiment: Any = None) -> Any:
             your own type. This does import JAX.
 
     Returns:
-        What the function that wrote it returns: a `BranchTest`, `TrainRun`, `Judgement`, `Pooled`,
-        `Diagnosis` or `Reproduction`.
+        What the function that wrote it returns: a `BranchTest`, `LoopTest`, `TrainRun`,
+        `Judgement`, `Pooled`, `Diagnosis` or `Reproduction`.
 
     Raises:
         UsageError: If it is no run folder, or is damaged.
@@ -30,7 +30,7 @@ def load(path: PathLike, experiment: Any = None) -> Any:
     if experiment is None:
         return run_types[kind](path)
     if kind not in ("train", "branch_test"):
-        raise UsageError(f"{path} trained nothing, so it has no experiment. Leave that out.")
+        raise UsageError(f"{path} has no experiment. Leave that out.")
     from plateau_jax.commands.experiments import as_trained, open_experiment
 
     return RUN_TYPES[kind](path, as_trained(open_experiment(experiment), path))

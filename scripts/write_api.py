@@ -22,6 +22,7 @@ from typing import Any
 import plateau_jax as pj
 from plateau_jax.commands import runs
 from plateau_jax.levers import arguments
+from plateau_jax.loop.branch import Branch
 from plateau_jax.paper import reproduce
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "api.md"
@@ -65,6 +66,7 @@ def contents() -> dict[str, dict[str, Any]]:
         "Classes": {name: item for name, item in named.items() if inspect.isclass(item)},
         "Levers": {f"pj.levers.{name}": getattr(pj.levers, name) for name in pj.levers.__all__},
         "Writing a lever": {"pj.Lever": lever} | _by_name(_classes_in(arguments)),
+        "Your own loop": _by_name([Branch]),
         "Results": _by_name(results),
     }
     listed = [item for section in sections.values() for item in section.values()]

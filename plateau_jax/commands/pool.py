@@ -104,6 +104,7 @@ def _sort(runs: Sequence[Run[Any]]) -> tuple[list[Group], list[PoolInput]]:
             number, remark = places[name]
             inputs.append(PoolInput(name, kind, number, remark=remark))
         else:
-            findings = run._summary().findings if kind in ("train", "judge", "report") else ()
+            has_findings = kind in ("train", "branch_loop", "judge", "report")
+            findings = run._summary().findings if has_findings else ()
             inputs.append(PoolInput(name, kind, remark=" ".join(findings)))
     return groups, inputs

@@ -18,7 +18,7 @@ from plateau_jax.report import effects, figures, summary, text
 from plateau_jax.report.diagnosis import summarise_diagnosis
 from plateau_jax.report.text import Summary
 from plateau_jax.store.formats import marks_of_arm, to_json
-from plateau_jax.store.run_folder import OWN_RUN, PathLike, RunFolder, without_home
+from plateau_jax.store.run_folder import OWN_RUN, TEST_KINDS, PathLike, RunFolder, without_home
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -94,8 +94,8 @@ class Run(Generic[_Result]):
         """
         if self.result is not None:
             return self._plot_finished()
-        plateau = self.config["plateau"]
-        level = None if plateau["is_fitted"] else plateau["levels"]["copy"]
+        plateau = self.config.get("plateau")
+        level = plateau["levels"]["copy"] if plateau and not plateau["is_fitted"] else None
         return figures.draw_curves(self._frame(copy_level=level, metric=self._metric), self._curves)
 
     def redraw(self) -> None:
@@ -135,7 +135,7 @@ class Run(Generic[_Result]):
         return {"curves": self.plot()}
 
     def _frame(self, **levels: Any) -> figures.Frame:
-        is_test = self.config["job"]["kind"] in ("branch_test", "judge")
+        is_test = self.config["job"]["kind"] in TEST_KINDS
         return figures.Frame(self.config["title"], is_test, self.config["takeoff_kind"], **levels)
 
 
@@ -246,6 +246,17 @@ class BranchTest(Judgement):
             raise unknown("arm and seed" if by_seed else "branch", name, branches)
         arrays = weights.read(self._folder, branches[name], update)
         return experiments.as_users(self._experiment, arrays)
+
+
+class LoopTest(Judgement):
+    """What `branch_loop` returns. Its `details` are a `Result`."""
+
+    _heading = "Branch test"
+
+    @property
+    def _metric(self) -> Metric:
+        job = self.config["job"]
+        return Metric.accuracy(None) if job["goal"] is None else Metric(job["metric"], job["goal"])
 
 
 class Pooled(Run[PoolResult]):
@@ -416,6 +427,7 @@ class Diagnosis(Run[DiagnosisResult]):
 RUN_TYPES: dict[str, type[Run[Any]]] = {
     "train": TrainRun,
     "branch_test": BranchTest,
+    "branch_loop": LoopTest,
     "judge": Judgement,
     "report": Pooled,
     "diagnose": Diagnosis,

@@ -29,7 +29,7 @@ from plateau_jax.logs import columns, histories
 from plateau_jax.logs.reader import LogOptions, Logs, Piece, choose_control
 from plateau_jax.logs.series import read_curves
 from plateau_jax.logs.takeoffs import read_takeoffs
-from plateau_jax.store.run_folder import RunFolder
+from plateau_jax.store.run_folder import TEST_KINDS, RunFolder
 
 _REMEDIES = Remedies(
     more_branches="log more, or check how the runs were named",
@@ -69,7 +69,7 @@ def with_recorded_rules(options: LogOptions, own_run: RunFolder | None) -> LogOp
             recorded[path.partition(".")[2]] = config["experiment"][path]
         # Some tasks set the threshold from the checkpoint's accuracy.
         recorded["copy_level"] = result.get("threshold") and 2 * result["threshold"] - 1
-    elif own_run.kind == "judge":
+    elif own_run.kind in ("branch_loop", "judge"):
         recorded["branch_at"] = 0
         for name in ("hold", "cap", "retention_floor", "control"):
             recorded[name] = config["job"][name]
@@ -130,7 +130,7 @@ def _own_test(logs: Logs) -> Result | None:
             f"{run.path} is a pool, whose arms each have the controls of their own jobs. "
             "It has its verdicts: judge one of its runs instead."
         )
-    return run.result(Result) if run and run.kind in ("branch_test", "judge") else None
+    return run.result(Result) if run and run.kind in TEST_KINDS else None
 
 
 def _from_takeoffs(logs: Logs, options: LogOptions, control: str) -> tuple[Source, Rules]:

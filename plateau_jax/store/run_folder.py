@@ -22,6 +22,7 @@ from plateau_jax.store import formats
 
 FORMAT = 1
 OWN_RUN = "plateau_jax_run"  # in the `attrs` of a DataFrame: the folder that it came from
+TEST_KINDS = ("branch_test", "branch_loop", "judge")  # the folders that hold one `Result`
 PathLike = str | os.PathLike[str]
 _METRICS = "metrics.jsonl"
 _LOCK = ".lock"
@@ -111,7 +112,7 @@ class RunFolder:
         """Returns the branch tests in the JSON of the folder's result. A pool may hold several."""
         if self.kind == "report":
             return self.parse(PoolResult, stored).tests
-        return [self.parse(Result, stored)] if self.kind in ("branch_test", "judge") else []
+        return [self.parse(Result, stored)] if self.kind in TEST_KINDS else []
 
     def curves(self, *, mend: bool = False) -> list[Curve]:
         """Reads `metrics.jsonl`, or the last save if that file is cut short or damaged.
@@ -181,6 +182,11 @@ class RunFolder:
 
     def write_records(self, records: Iterable[Record]) -> None:
         self.write(_METRICS, map(_as_line, records))
+
+    def set_curves_aside(self) -> None:
+        """Copies `metrics.jsonl` into `set_aside/`, before some of its curves are dropped."""
+        number = 1 + len(list(self.path.glob("set_aside/*")))
+        self.write(f"set_aside/{number}.jsonl", (self.path / _METRICS).read_bytes())
 
     def write_curves(self, curves: Iterable[Curve], tests: Sequence[Result] = ()) -> None:
         """Writes `metrics.jsonl`, with the marks that these tests put on their curves."""

@@ -1,0 +1,167 @@
+"""`Branch`: what a user's loop iterates over, asks, and reports to."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from plateau_jax.analysis.curves import CONTROL, MARKS, TREATMENT, BranchId, Record
+from plateau_jax.analysis.rules import Leg
+from plateau_jax.errors import UsageError
+from plateau_jax.loop.plan import Plan
+
+_OUR_COLUMNS = ("arm", "order", "seed", "update", "phase", "format", "run", "test", *MARKS)
+
+
+class Branch:
+    """One arm on one data order. `branch_loop` passes it to your function.
+
+    `for update in branch` counts the updates that are done, from 0, until the verdict needs no
+    more. In each turn, evaluate first if that is wanted, and then train for one update.
+
+    Attributes:
+        arm: The name of its arm, or `"control"`. Use `is_on` to apply a fix.
+        order: The number of its data order.
+        data_seed: The seed for its data. All arms share it on one order. It is under 2**31.
+        update: How many updates it has trained for.
+        most_updates: The most that it can train for, so a schedule must last that long.
+    """
+
+    def __init__(self, name: BranchId, plan: Plan, take: Callable[[Record], Leg | None]) -> None:
+        """`take` is given each evaluation, and returns what the branch does next."""
+        self.arm = name.arm
+        self.order = name.order
+        # Hashed, since a small number may be the seed whose rows the checkpoint has already seen.
+        digest = hashlib.sha256(f"order {name.order}".encode()).digest()
+        self.data_seed = int.from_bytes(digest[:4]) // 2
+        self.update = 0
+        self.most_updates = plan.most_updates
+        self._name = name
+        self._plan = plan
+        self._take = take
+        self._leg: Leg | None = Leg(TREATMENT, 0, plan.most_updates)
+        self._knows_its_seed = name.seed is None
+        self._has_begun = False
+        self._has_asked = False  # whether its fix is on, since the last evaluation
+
+    @property
+    def seed(self) -> int | None:
+        """Across seeds: the seed whose stuck checkpoint it must start from. Otherwise None."""
+        self._knows_its_seed = True
+        return self._name.seed
+
+    @property
+    def wants_evaluation(self) -> bool:
+        """Whether to evaluate now, and call `report`."""
+        return self._leg is not None and self._leg.until == self.update
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has had its last evaluation. The loop then ends after this turn."""
+        return self._leg is None
+
+    def is_on(self, arm: str) -> bool:
+        """Says whether the next update gets an arm's fix. Ask in each turn, after any `report`.
+
+        Args:
+            arm: The name of an arm.
+
+        Returns:
+            True in a branch of that arm, until its retention check.
+        """
+        if arm != self.arm or arm == CONTROL:
+            return False
+        if self._has_begun and not self.wants_evaluation:
+            self._has_asked = True
+        return self._leg is not None and self._leg.phase == TREATMENT
+
+    def report(self, **values: Any) -> None:
+        """Takes an evaluation. Score the same rows each time, with dropout and any fix off.
+
+        Args:
+            values: Numbers or tensors of one element, by name: the metric, and any others to log.
+                Give the evaluation's `loss` too, unrounded. It exposes mistakes at once, and a
+                branch has diverged if it or the metric is not finite.
+
+        Raises:
+            UsageError: If the evaluation shows a mistake in the loop.
+        """
+        if self._leg is None or not self.wants_evaluation:
+            raise UsageError(
+                f"{self} wants no evaluation at update {self.update:,}. Call branch.report once "
+                "when branch.wants_evaluation is true, with all the values together."
+            )
+        self._require_that_it_asked()
+        where: Record = {"arm": self.arm, "order": self.order}
+        if self._name.seed is not None:
+            where["seed"] = self._name.seed
+        where |= {"update": self.update, "phase": self._leg.phase}
+        self._leg = self._take(where | _as_columns(values, self._plan.metric.name))
+        self._has_asked = False
+
+    def _require_that_it_asked(self) -> None:
+        """Refuses a loop that ignores its seed, or its fix's end. No curve would show either."""
+        if not self._knows_its_seed:
+            raise UsageError(f"{self} never read branch.seed. Load that seed's stuck checkpoint.")
+        if self.update and self.arm != CONTROL and self._plan.retention and not self._has_asked:
+            raise UsageError(
+                f"{self} did not ask branch.is_on({self.arm!r}) since its last evaluation, so its "
+                "fix could not go off for the retention check. Ask by that name in each turn, "
+                "after any report. For a fix that acts once, write: "
+                f"if branch.is_on({self.arm!r}) and update == 0."
+            )
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> int:
+        if self._leg is None:
+            raise StopIteration
+        if not self._has_begun:
+            self._has_begun = True
+        elif self.wants_evaluation:
+            raise UsageError(
+                f"{self} wanted an evaluation at update {self.update:,}, and got none. In each "
+                "turn, call branch.report first if branch.wants_evaluation is true."
+            )
+        else:
+            self.update += 1
+        return self.update
+
+    def __repr__(self) -> str:
+        return describe(self._name)
+
+
+def describe(name: BranchId) -> str:
+    """Returns a branch's name for a message."""
+    if name.seed is None:
+        return f"{name.arm} (order {name.order})"
+    return f"{name.arm} (seed {name.seed})"
+
+
+def _as_columns(values: Mapping[str, Any], metric: str) -> Record:
+    """Returns reported values as `metrics.jsonl` holds them, and whether they have diverged."""
+    if metric not in values:
+        raise UsageError(
+            f"branch.report got no {metric}, only: {', '.join(values) or 'nothing'}. Report it by "
+            "that name, or give branch_loop another metric, as in pj.Metric('loss', goal=0.0)."
+        )
+    columns = {}
+    for name, value in values.items():
+        if name in _OUR_COLUMNS:
+            raise UsageError(f"branch.report got {name}, a column of ours. Use another name.")
+        columns[name] = _as_number(name, value)
+    is_finite = columns[metric] is not None and columns.get("loss", 0) is not None
+    return columns | {"diverged": bool(columns.get("diverged")) or not is_finite}
+
+
+def _as_number(name: str, value: Any) -> float | bool | None:
+    if value is None or isinstance(value, bool):
+        return value
+    try:
+        return float(value) if math.isfinite(value) else None
+    except (TypeError, ValueError, RuntimeError):  # the last is PyTorch's, for several elements
+        raise UsageError(
+            f"branch.report takes one number for {name}, and got this "
+            f"{type(value).__name__}: {str(value)[:60]}. Pass its mean."
+        ) from None

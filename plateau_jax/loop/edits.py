@@ -1,0 +1,89 @@
+"""Hashes a user's function with the code and the settings that it refers to.
+
+The hash is only a reason to look: if it changes, kept branches are run again and compared. So it
+may change for nothing. It leaves out tensors and other libraries' objects.
+"""
+
+import argparse
+import contextlib
+import functools
+import hashlib
+import inspect
+import pathlib
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from plateau_jax.errors import is_library
+
+_MOST_ITEMS = 1000  # a longer list is data, and no setting
+
+
+def fingerprint(function: Any) -> str:
+    """Returns a hash that is the same in another process, until the function is edited."""
+    digest = hashlib.sha256()
+    waiting = [function]
+    seen: dict[int, Any] = {}  # it holds the objects too, so that no id is used again
+    while waiting:
+        item = waiting.pop()
+        if item is None or isinstance(item, int | float | str | bytes | pathlib.PurePath):
+            digest.update(repr(item).encode())
+        elif id(item) not in seen:
+            seen[id(item)] = item
+            waiting += _parts(item)
+    return digest.hexdigest()[:16]
+
+
+def _parts(item: Any) -> list[Any]:
+    """Returns what an object's behaviour depends on, as far as it is the user's."""
+    if isinstance(item, list | tuple):
+        return list(item[:_MOST_ITEMS])
+    if isinstance(item, dict):
+        return list(item.items())[:_MOST_ITEMS]
+    if isinstance(item, types.CodeType):
+        return [item.co_code, item.co_names, item.co_consts]
+    if isinstance(item, functools.partial):
+        return [item.func, item.args, item.keywords]
+    if isinstance(item, types.MethodType):
+        return [item.__func__, item.__self__]
+    if isinstance(item, types.FunctionType):
+        if is_library(item.__code__.co_filename):  # such as the wrapper of a decorator
+            return [getattr(item, "__wrapped__", None)]
+        return list(_function_parts(item))
+    if isinstance(item, types.ModuleType):
+        return [_text(getattr(item, "__file__", None))]
+    if isinstance(item, type):
+        return list(filter(inspect.isfunction, vars(item).values())) if _is_users(item) else []
+    if isinstance(item, argparse.Namespace | types.SimpleNamespace) or _is_users(type(item)):
+        return [type(item), getattr(item, "__dict__", None)]
+    return []
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[Any]:
+    code = function.__code__
+    yield from (code, _text(code.co_filename), function.__defaults__, function.__kwdefaults__)
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            yield cell.cell_contents
+    for name in _names(code):
+        yield function.__globals__.get(name)
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _is_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "__main__" or not (file is None or is_library(file))
+
+
+def _text(file: str | None) -> bytes | None:
+    """Returns the content of a user's file. A notebook's cell has none."""
+    if file is None or is_library(file) or not pathlib.Path(file).is_file():
+        return None
+    return pathlib.Path(file).read_bytes()
