@@ -57,7 +57,7 @@ def _statement(claim: Json) -> str:
 
 def _finding(claim: Json) -> str:
     if claim["outcome"] != NOT_RUN:
-        return f"**{claim['outcome']}**: {claim['ours']}"
+        return f"**{claim['outcome']}**: {claim['ours'] or claim['reason']}"
     is_plain = claim["skipped"] == Skipped.JOB_MISSING
     return NOT_RUN if is_plain else f"{NOT_RUN}: {claim['reason']}"
 

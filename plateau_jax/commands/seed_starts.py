@@ -26,6 +26,10 @@ _MOST_NAMED = 8
 _STUCK = (RunState.ON_PLATEAU, RunState.MEMORISING)
 
 
+class TooFewSeeds(UsageError):
+    """Raised when so few seeds are stuck that no arm could pass."""
+
+
 def list_checkpoints(given: Checkpoints, *, is_across_seeds: bool) -> list[Any]:
     """Returns what the caller named, as a list. Only a test across seeds takes several."""
     if given is None:
@@ -118,7 +122,7 @@ def require_enough(
     fix = f"Give it more {spell_argument('seeds')} or checkpoints"
     if passed_over:
         fix += ", or branch at an update where more of them are on the plateau"
-    raise UsageError("\n".join([*lines, f"{fix}."]))
+    raise TooFewSeeds("\n".join([*lines, f"{fix}."]))
 
 
 def name_passed_over(start: Start) -> str:

@@ -7,18 +7,20 @@ checkpoints that tests branch from. `work/` has each job's run folder, and is ma
 import dataclasses
 import functools
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from plateau_jax import config, devices, keys
+from plateau_jax.analysis.across import fewest_seeds
 from plateau_jax.analysis.curves import join_curves
 from plateau_jax.commands import presets
 from plateau_jax.commands.branch_test import run_test
 from plateau_jax.commands.diagnose_run import diagnose_run
 from plateau_jax.commands.runs import Run
+from plateau_jax.commands.seed_starts import TooFewSeeds
 from plateau_jax.commands.spec import Spec, specify_test, specify_training
 from plateau_jax.commands.start import Catalogue
 from plateau_jax.commands.train import run_training
@@ -30,7 +32,7 @@ from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import Damaged, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import LengthRamp, SwapHalf
-from plateau_jax.paper import evidence
+from plateau_jax.paper import Claim, evidence
 from plateau_jax.paper.evidence import Job, Reads, Scale, Seeds, Start, Test, origin_of, scaled
 from plateau_jax.paper.post import JOBS
 from plateau_jax.report.progress import duration, say
@@ -38,6 +40,7 @@ from plateau_jax.report.text import Table
 from plateau_jax.store.run_folder import RunFolder
 
 ORDERS = 3
+_SEEDS_OF_A_FIX = range(1, 13)  # a fixed number, so that every arm has all of them, and one look
 _STARTS = list(dict.fromkeys(job.start for job in JOBS if isinstance(job, Test)))
 _COST_NOTE = """\
 A shared job counts for the first study that needs it. Times are for branches that never
@@ -110,7 +113,29 @@ class Campaign:
         out = self._work(job)
         if isinstance(job, Seeds):
             return specify_training(experiment, arms, out=out)
+        if checkpoint and self._seeds_across(job):
+            out += "_across_seeds"
+            return specify_test(checkpoint, arms, experiment=experiment, across="seeds", out=out)
         return specify_test(checkpoint, arms, experiment=experiment, orders=ORDERS, out=out)
+
+    def jobs_for(self, claims: Iterable[Claim]) -> list[Job]:
+        """Returns the jobs that these claims need. A test across seeds trains its own starts."""
+        jobs: list[Job] = []
+        for job in (job for claim in claims for job in claim.rule.jobs):
+            jobs += [job] if self._seeds_across(job) else [origin_of(job), job]
+        return list(dict.fromkeys(jobs))
+
+    def _seeds_across(self, job: Job) -> Sequence[int]:
+        """Returns the seeds that a test runs across, or none if it runs from one checkpoint."""
+        if not (isinstance(job, Test) and job.is_of_a_fix):
+            return ()
+        seeds = tuple(self.seeds or _SEEDS_OF_A_FIX)
+        is_small = self.bases[job.baseline.task].preset == "small"
+        return seeds if is_small and len(seeds) >= fewest_seeds(len(job.arms)) else ()
+
+    def _update_of(self, start: Start) -> int:
+        wanted = int(scaled(start.at, self.scale(start.baseline)))
+        return self.experiment(start.baseline).next_checkpoint(wanted)
 
     def run(self, job: Job, stopper: Stopper) -> None:
         """Runs the job, or what is left of it, and keeps its evidence."""
@@ -125,6 +150,8 @@ class Campaign:
             baseline = origin_of(job).name
             problem = f"no seed of {baseline} was on the plateau"
             advice = f"see work/{baseline}, and try other --seeds"
+            if self._seeds_across(job):
+                problem, advice = "too few seeds were on the plateau", "try more --seeds"
             evidence.store(self.folder, job, {"problem": f"{problem}; {advice}"})
             return
         records = join_curves(RunFolder(run.path).curves())
@@ -154,7 +181,8 @@ class Campaign:
         if isinstance(job, Seeds):
             each, length = len(experiment.baseline.seeds), experiment.baseline.updates
         else:
-            each, length = ORDERS, experiment.test.cap + experiment.test.retention
+            each = len(self._seeds_across(job)) or ORDERS
+            length = experiment.test.cap + experiment.test.retention
         branches = each * (len(job.arms) + 1)
         base = self.bases[origin_of(job).task]
         seconds *= max(1, experiment.hidden_weights / base.hidden_weights)
@@ -176,7 +204,13 @@ class Campaign:
         return run
 
     def _test(self, test: Test, stopper: Stopper) -> Run[Any] | None:
-        """Runs a test. Returns None if its baseline has no checkpoint on the plateau."""
+        """Runs a test. Returns None if too few seeds have a checkpoint on the plateau."""
+        if self._seeds_across(test):
+            starts = self._train_starts(test, stopper)
+            try:
+                return run_test(self.spec(test, starts), stopper)
+            except TooFewSeeds:
+                return None
         kept = self._kept(test.start)
         _discard_if_damaged(kept)
         if not kept.is_run:
@@ -186,17 +220,28 @@ class Campaign:
         update = checkpoints.Store(kept.checkpoints).updates()[0]
         return run_test(self.spec(test, Catalogue(kept.path).pick(update=update)), stopper)
 
+    def _train_starts(self, test: Test, stopper: Stopper) -> Sequence[Any]:
+        """Trains a test's seeds as far as its start, and returns a checkpoint of each."""
+        start = test.start
+        at = self._update_of(start)
+        length = max([at, *self._lent(start, at)])
+        settings = {"baseline.seeds": self._seeds_across(test), "baseline.updates": length}
+        out = self.folder.path / "work" / f"{start.name}_starts"
+        spec = specify_training(self.experiment(start.baseline), settings=settings, out=out)
+        return Catalogue(run_training(spec, stopper).path, until=at, preferred=at).each_seed()
+
+    def _lent(self, start: Start, update: int) -> list[int]:
+        """Returns the later update that `swap_half` borrows, if this start lends one."""
+        at_start = self.experiment(start.baseline).override({"baseline.branch_at": update})
+        return [SwapHalf().resolve(at_start).at or 0] if start.lends else []
+
     def _keep(self, start: Start, baseline: RunFolder) -> None:
         """Copies one seed's curve and checkpoint, as a run of its own that is small to carry."""
-        experiment = self.experiment(start.baseline)
-        at = experiment.next_checkpoint(int(scaled(start.at, self.scale(start.baseline))))
+        at = self._update_of(start)
         chosen = Catalogue(baseline.path, until=at, preferred=at).on_plateau()
         if chosen is None:
             return
-        updates = [chosen.update]
-        if start.lends:
-            at_start = experiment.override({"baseline.branch_at": chosen.update})
-            updates.append(SwapHalf().resolve(at_start).at or 0)
+        updates = [chosen.update, *self._lent(start, chosen.update)]
         kept = self._kept(start)
         shutil.rmtree(kept.path, ignore_errors=True)  # a copy that was cut short
         source = checkpoints.Store(baseline.checkpoints)

@@ -13,15 +13,30 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from plateau_jax.analysis import reading
 from plateau_jax.analysis.curves import CONTROL, Record, split_curves
+from plateau_jax.analysis.metric import Metric
+from plateau_jax.analysis.results import BranchResult
+from plateau_jax.analysis.rules import Branching
+from plateau_jax.analysis.verdict import Comparison
 from plateau_jax.config import parse_value
 from plateau_jax.report.text import Json
+from plateau_jax.store.formats import from_json
 from plateau_jax.store.run_folder import FORMAT, RunFolder
 
 _CONFIG_FIELDS = ("title", "device", "versions", "git_commit")
 _RESULT_FIELDS = ("copy_level", "threshold", "updates", "timing")
 _START_FIELDS = ("seed", "update", "checksum")
-_VERDICT_FIELDS = ("outcome", "reason", "separated", "retained", "p_value", "gain", "finals")
+_VERDICT_FIELDS: tuple[str, ...] = (
+    "outcome",
+    "reason",
+    "separated",
+    "retained",
+    "p_value",
+    "gain",
+    "finals",
+)
+_VERDICT_FIELDS += ("reading", "speedup", "confidence")
 _DIAGNOSIS_FIELDS = ("seed", "state", "plateau_start", "takeoff", "slow_half", "update")
 
 
@@ -94,10 +109,14 @@ class Start:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Test(_TrainingJob):
-    """A job that runs a branch test on three data orders."""
+    """A job that runs a branch test on three data orders, as the post does.
+
+    At `small`, where it is cheap, one that `is_of_a_fix` runs across seeds instead.
+    """
 
     name: str
     start: Start
+    is_of_a_fix: bool = True
 
     @property
     def baseline(self) -> Seeds:
@@ -134,9 +153,18 @@ class Digest:
     def __getitem__(self, name: str) -> Any:
         return self.fields[name]
 
+    @property
+    def seeds(self) -> int:
+        """How many seeds a test across seeds has. Any other job has 0."""
+        return len(self.fields.get("starts", ()))
+
     def branches(self, arm: str = CONTROL) -> list[Json]:
         """Returns the arm's branches, or its seeds in a job from scratch."""
         return [branch for branch in self["branches"] if branch["arm"] == arm]
+
+    def endings(self, arm: str = CONTROL) -> list[BranchResult]:
+        """Returns how the arm's branches of a test ended."""
+        return [from_json(BranchResult, branch) for branch in self.branches(arm)]
 
     def check(self, arm: str, measure: str) -> tuple[float, float]:
         """Returns what a manipulation check measured on the arm, and on the control."""
@@ -148,7 +176,9 @@ class Digest:
         return sum(bool(branch["takeoff"]) for branch in self.branches(arm))
 
     def list_takeoffs(self, arm: str = CONTROL) -> str:
-        """Lists the arm's takeoffs, as in "1,500; >4,000; diverged"."""
+        """Lists the arm's takeoffs, as in "1,500; >4,000; diverged". Across seeds, counts them."""
+        if self.seeds:
+            return f"{self.count_takeoffs(arm)} of {self.seeds} took off"
         words = []
         for branch in self.branches(arm):
             if branch["takeoff"] is not None:
@@ -202,6 +232,7 @@ def condense(job: Job, config: Json, records: Sequence[Record], result: Json) ->
         **{key: result[key] for key in _RESULT_FIELDS if key in result},
         "labels": {name: label for label, name in name_of.items()},
         "branch_point": _pick(start, _START_FIELDS) if start else {},
+        "starts": [_pick(each["point"], _START_FIELDS) for each in result.get("starts", ())],
         "branches": branches,
         "checks": checks,
         "verdicts": verdicts,
@@ -246,5 +277,22 @@ def stored(folder: RunFolder, jobs: Sequence[Job]) -> dict[str, Digest]:
     for job in jobs:
         fields = folder.read_json(f"evidence/{job.name}.json")
         if fields:
-            digests[job.name] = Digest(fields)
+            digests[job.name] = _with_readings(Digest(fields))
     return digests
+
+
+def _with_readings(digest: Digest) -> Digest:
+    """Works out the readings, from the takeoffs, for evidence that was stored without them."""
+    verdicts = dict(digest.fields.get("verdicts", {}))
+    for arm, verdict in verdicts.items():
+        if "reading" in verdict:
+            continue
+        treated, control = digest.endings(arm), digest.endings(CONTROL)
+        waits = [branch.waited for branch in (*treated, *control)]
+        has_no_takeoff = any(branch.takeoff is None for branch in (*treated, *control))
+        cap = max(waits) if has_no_takeoff else math.inf
+        comparison = Comparison(treated, control, Metric.accuracy(None), floor=None, cap=cap)
+        speedup = reading.measure_speedup(comparison, interval=math.gcd(*waits))
+        found = reading.read(comparison, speedup, verdict["p_value"], Branching.worthwhile)
+        verdicts[arm] = verdict | {"reading": found, "speedup": vars(speedup), "confidence": 0.9}
+    return Digest({**digest.fields, "verdicts": verdicts})

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plateau_jax.analysis.curves import CONTROL
+from plateau_jax.analysis.results import Speedup
 from plateau_jax.paper import graded_fixes, mqar_fixes
 from plateau_jax.paper.evidence import GRADED, MQAR, Digest, Job, value_at
 from plateau_jax.paper.plateaus import GRADED_READS, MQAR_READS, seeds_read_on_plateau
 from plateau_jax.paper.two_factors import TwoFactors
-from plateau_jax.report import canvas
+from plateau_jax.report import canvas, effects
 from plateau_jax.report.canvas import COLOURS, GREY, WIDTH
 from plateau_jax.report.text import Json
 
@@ -82,8 +83,8 @@ def _lottery(finished: _Finished) -> Figure:
 def _branches(finished: _Finished) -> Figure:
     """Draws the curves of the post's first branch test."""
     (digest,) = finished.values()
-    title = f"Repeated keys against controls, from update {digest['branch_point']['update']:,}"
-    figure = canvas.new_figure(WIDTH, 3.3, title)
+    start = f"{digest.seeds} seeds" if digest.seeds else "one checkpoint"
+    figure = canvas.new_figure(WIDTH, 3.3, f"Repeated keys against controls, from {start}")
     axes = figure.subplots()
     for arm, colour in canvas.colours_of(digest["labels"]).items():
         _draw_arm(axes, digest.branches(arm), colour, arm)
@@ -94,39 +95,14 @@ def _branches(finished: _Finished) -> Figure:
 
 
 def _screen(finished: _Finished) -> Figure:
-    """Draws a row of takeoffs for each arm, over a band for the controls of its own test."""
-    rows = sum(len(digest["labels"]) for digest in finished.values())
-    figure = canvas.new_figure(WIDTH, 1.1 + 0.24 * rows, "Takeoff by lever, a mark for each order")
-    axes = figure.subplots()
-    names: list[str] = []
+    """Draws each arm's speed-up over the controls of its own test."""
+    rows, confidences = [], []
     for digest in finished.values():
-        waits = [branch["waited"] for branch in digest.branches()]
-        band = (len(names) - 0.4, len(names) + len(digest["labels"]) - 0.6)
-        axes.fill_betweenx(band, min(waits), max(waits), color="#e4e4e4", label="controls' range")
-        for arm in digest["labels"]:
-            names.append(_draw_takeoffs(axes, digest, arm, row=len(names)))
-        axes.axhline(len(names) - 0.5, color=GREY, linewidth=0.4)
-    axes.set_yticks(range(rows), names, fontsize=8)
-    axes.set(xlabel="Updates from the branch point", xlim=(0, None), ylim=(rows - 0.5, -0.5))
-    canvas.add_legend(figure)
-    return figure
-
-
-def _draw_takeoffs(axes: Axes, digest: Digest, arm: str, row: int) -> str:
-    """Marks each takeoff of an arm in one row, and returns the row's label."""
-    label = arm
-    if arm == CONTROL:
-        colour = GREY
-    elif digest["verdicts"][arm]["outcome"] == "pass":
-        colour = COLOURS[0]
-        label += " (pass)"
-    else:
-        colour = COLOURS[1]
-    branches = digest.branches(arm)
-    offsets = np.linspace(-0.26, 0.26, len(branches))
-    for branch, offset in zip(branches, offsets, strict=True):
-        canvas.mark(axes, branch["waited"], row + offset, branch["status"], colour)
-    return label
+        for arm, verdict in digest["verdicts"].items():
+            label = f"{arm} (pass)" if verdict["outcome"] == "pass" else arm
+            rows.append(effects.Row(label, verdict["reading"], Speedup(**verdict["speedup"])))
+            confidences.append(verdict["confidence"])
+    return effects.draw_forest("How much each lever helps a stuck MQAR model", rows, confidences)
 
 
 def _forced_read(finished: _Finished) -> Figure:

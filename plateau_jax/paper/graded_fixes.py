@@ -11,16 +11,19 @@ from plateau_jax.paper import (
     Rule,
     Study,
     Undecided,
-    against_controls,
-    final_accuracies,
-    later,
-    no_sooner,
     require_seeds,
-    require_verdict,
     rule,
     span,
 )
 from plateau_jax.paper.evidence import GRADED, GRADED_START, Digest, Seeds, Start, Test
+from plateau_jax.paper.readings import (
+    against_controls,
+    final_accuracies,
+    is_sooner,
+    later,
+    no_sooner,
+    require_verdict,
+)
 from plateau_jax.report.text import Json, count
 
 MUON = "Muon"
@@ -68,19 +71,27 @@ HALF_RANK = _nearby("half_rank", 0.5, {})
 FEW = _nearby("few_properties", 1, _FOUR_PROPERTIES)
 FEW_AT_HALF_RANK = _nearby("few_properties_half_rank", 0.5, _FOUR_PROPERTIES)
 
-_AHEAD = "all take off before every control, or all end 0.05 above every control"
+_AHEAD = (
+    "It is ahead if it helps, and not if it harms or has no gain. Where nothing takes off, it is "
+    "ahead if every branch ends 0.05 above its control, and not if none does."
+)
 
 
 def _is_ahead(digest: Digest, arm: str) -> Finding:
     """Finds whether an arm takes off sooner or ends higher. The post's mostly never take off."""
     treated = final_accuracies(digest, arm)
     control = final_accuracies(digest, CONTROL)
-    is_ahead = require_verdict(digest, arm)["separated"] or min(treated) > max(control) + 0.05
     ours = f"{against_controls(digest, [arm])}. Ends at {span(treated)} against {span(control)}"
-    return ours, is_ahead
+    if digest.count_takeoffs(arm) or digest.count_takeoffs():
+        return ours, is_sooner(digest, arm)
+    require_verdict(digest, arm)
+    is_higher = {end > beside + 0.05 for end, beside in zip(treated, control, strict=True)}
+    if len(is_higher) > 1:
+        raise Undecided(ours)
+    return ours, is_higher.pop()
 
 
-@rule(f"The treated branches do not {_AHEAD}.", RESCUE, full_length=True)
+@rule(f"The arm is not ahead. {_AHEAD}", RESCUE, full_length=True)
 def _mentions(digest: Digest) -> Finding:
     ours, is_ahead = _is_ahead(digest, "more mentions")
     return ours, not is_ahead
@@ -92,7 +103,7 @@ def _cost(digest: Digest) -> Finding:
     return f"{treated / control:.2f} times", 1.5 <= treated / control <= 1.9
 
 
-@rule(f"The treated branches {_AHEAD}.", RESCUE, full_length=True)
+@rule(f"The arm is ahead. {_AHEAD}", RESCUE, full_length=True)
 def _muon(digest: Digest) -> Finding:
     return _is_ahead(digest, MUON)
 
@@ -101,9 +112,9 @@ def _growth(digest: Digest, arm: str) -> float:
     """Returns the least factor by which a branch of the arm grew its hidden matrices."""
     require_verdict(digest, arm)
     # By its first evaluation an arm has already grown, so the control's stands for the checkpoint.
-    before = digest.branches()[0]["curve"]["weight_rms"][1]
+    before = [control["curve"]["weight_rms"][1] for control in digest.branches()]
     after = [branch["curve"]["weight_rms"][-1] or math.inf for branch in digest.branches(arm)]
-    return float(min(after) / before)
+    return float(min(end / start for start, end in zip(before, after, strict=True)))
 
 
 @rule("The hidden matrices grow at least 1.5 and 3 times.", FAST_MUON, full_length=True)

@@ -1,26 +1,20 @@
 """The post's branch tests on a stuck MQAR model."""
 
-from plateau_jax.analysis.results import BranchResult
 from plateau_jax.analysis.verdict import median_wait
-from plateau_jax.paper import (
-    Claim,
-    Finding,
-    Study,
-    Undecided,
+from plateau_jax.paper import Claim, Finding, Study, Undecided, rule, span
+from plateau_jax.paper.evidence import MQAR_START, Digest, Seeds, Start, Test
+from plateau_jax.paper.readings import (
     against_controls,
     final_accuracies,
     has_speedup,
     is_sooner,
+    keeps_the_skill,
     later,
     no_sooner,
     passes,
     require_verdict,
-    retained_accuracies,
-    rule,
     sooner,
-    span,
 )
-from plateau_jax.paper.evidence import MQAR_START, Digest, Seeds, Start, Test
 
 FIRST_TEST = Test("repeats", MQAR_START, arms={"repeats": "repeats"}, curves=("accuracy",))
 DOSES = Test(
@@ -90,34 +84,28 @@ SWAPS = Test(
 
 
 @rule(
-    "The control's median wait is at least 4.5 times the arm's: half the post's gain.", FIRST_TEST
+    "It helps, by an estimated 4.5 times or more: half the post's gain. An interval under that "
+    "disagrees.",
+    FIRST_TEST,
 )
 def _ninefold(digest: Digest) -> Finding:
-    return has_speedup(digest, "repeats", 4.5)
+    return has_speedup(digest, ["repeats"], 4.5)
 
 
-@rule("Every treated branch ends at 0.95 or more.", FIRST_TEST)
+@rule("Of the branches that take off, at most one in five ends under 0.95.", FIRST_TEST)
 def _skill_stays(digest: Digest) -> Finding:
-    finals = retained_accuracies(digest, "repeats")
-    return span(finals), min(finals) >= 0.95
-
-
-def _median_control_wait(digest: Digest) -> tuple[float, float]:
-    """Returns the least and the most that the controls' median wait can be."""
-    controls = []
-    for branch in digest.branches():
-        fields = {name: value for name, value in branch.items() if name != "curve"}
-        controls.append(BranchResult(**fields))
-    return median_wait(controls)
+    return keeps_the_skill(digest, "repeats")
 
 
 @rule("The wide controls' median wait is longer than the narrow ones'.", WIDE, FIRST_TEST)
 def _wide_waits(wide: Digest, narrow: Digest) -> Finding:
-    wide_least, wide_most = _median_control_wait(wide)
-    narrow_least, narrow_most = _median_control_wait(narrow)
+    wide_least, wide_most = median_wait(wide.endings())
+    narrow_least, narrow_most = median_wait(narrow.endings())
     if wide_least <= narrow_most and wide_most > narrow_least:
         raise Undecided("too few controls took off")
-    return f"{wide.list_takeoffs()}. Narrow: {narrow.list_takeoffs()}", wide_least > narrow_most
+    ours = f"a median of {wide_least:,.0f}{' or more' * (wide_most > wide_least)}"
+    ours += f". Narrow: {narrow_least:,.0f}{' or more' * (narrow_most > narrow_least)}"
+    return ours, wide_least > narrow_most
 
 
 REPEATS = Study(
@@ -155,12 +143,14 @@ REPEATS = Study(
 )
 
 
-@rule("It takes off before every control, and misses retention.", RATES)
+@rule("It helps, and more than one in five of its takeoffs end under 0.95.", RATES)
 def _fast_muon(digest: Digest) -> Finding:
     arm = "Muon 10x"
-    finals = retained_accuracies(digest, arm)
-    agrees = is_sooner(digest, arm) and not require_verdict(digest, arm)["retained"]
-    return f"{against_controls(digest, [arm])}. Ends at {span(finals)}", agrees
+    ours = against_controls(digest, [arm])
+    if not is_sooner(digest, arm):
+        return ours, False
+    ends, has_kept_it = keeps_the_skill(digest, arm)
+    return f"{ours}; {ends}", not has_kept_it
 
 
 @rule("No branch takes off, and each ends under the copy level.", RATES, full_length=True)
@@ -285,26 +275,10 @@ def _shrinks(digest: Digest) -> Finding:
     return f"{before:.4f} to {after:.4f}", 0.55 <= after / before <= 0.65
 
 
-@rule("On every data order it takes off after that order's control.", SHAKEN)
-def _shrinking_delays(digest: Digest) -> Finding:
-    arm = "shrink and perturb"
-    require_verdict(digest, arm)
-    ours = against_controls(digest, [arm])
-    pairs = list(zip(digest.branches(arm), digest.branches(), strict=True))
-    for shrunk, control in pairs:
-        if shrunk["takeoff"] and shrunk["waited"] <= control["waited"]:
-            return ours, False
-    for shrunk, control in pairs:
-        if not control["takeoff"] or shrunk["waited"] < control["waited"]:
-            raise Undecided("on some order, neither branch took off")
-    return ours, True
-
-
-@rule("It misses retention.", SHAKEN, full_length=True)
+@rule("Of the branches that take off, more than one in five end under 0.95.", SHAKEN)
 def _strong_noise(digest: Digest) -> Finding:
-    arm = "score noise 1"
-    finals = retained_accuracies(digest, arm)
-    return f"ends at {span(finals)}", not require_verdict(digest, arm)["retained"]
+    ours, has_kept_it = keeps_the_skill(digest, "score noise 1")
+    return ours, not has_kept_it
 
 
 NOISE = Study(
@@ -328,7 +302,7 @@ NOISE = Study(
             "shrinking_delays",
             "Shrinking delays takeoff, so the plateau is not idle.",
             "18,250; 13,500; 22,250. Controls: 11,250; 11,750; 16,000",
-            _shrinking_delays,
+            later(SHAKEN, "shrink and perturb"),
         ),
         Claim(
             "strong_noise",
@@ -351,7 +325,7 @@ def _breaks(digest: Digest) -> Finding:
 
 
 @rule(
-    "With each half, the control's median wait is at least 1.5 times the arm's. "
+    "Each half helps, by an estimated 1.5 times or more. An interval under that disagrees. "
     "Void if the arm that takes all the weights misses retention.",
     SWAPS,
 )
@@ -362,7 +336,7 @@ def _swaps(digest: Digest) -> Finding:
     if not retained:
         fault = "had no retention check" if retained is None else "did not hold retention"
         raise Undecided(f"void, as taking all weights {fault}. {ours}")
-    return ours, all(has_speedup(digest, arm, 1.5)[1] for arm in arms)
+    return has_speedup(digest, arms, 1.5)
 
 
 HALVES = Study(

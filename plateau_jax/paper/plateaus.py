@@ -11,7 +11,6 @@ from plateau_jax.paper import (
     Finding,
     Study,
     Undecided,
-    against_controls,
     in_seeds,
     require_seeds,
     rule,
@@ -31,7 +30,7 @@ from plateau_jax.paper.evidence import (
 from plateau_jax.report.text import Json
 
 RERUNS = Seeds("mqar_reruns", "mqar", 3, arms={"nudge": "nudge"}, curves=("accuracy",))
-BRANCH_RERUNS = Test("branch_reruns", MQAR_START, arms={"nudge": "nudge"})
+BRANCH_RERUNS = Test("branch_reruns", MQAR_START, arms={"nudge": "nudge"}, is_of_a_fix=False)
 MQAR_READS = Reads("mqar_reads", MQAR)
 GRADED_READS = Reads("graded_reads", GRADED)
 
@@ -138,7 +137,7 @@ def _reruns(digest: Digest) -> Finding:
 
 @rule("The same change moves some branch's takeoff, and none by more than half.", BRANCH_RERUNS)
 def _branch_reruns(digest: Digest) -> Finding:
-    ours = against_controls(digest, ["nudge"])
+    ours = f"{digest.list_takeoffs('nudge')}. Controls: {digest.list_takeoffs()}"
     shift = _largest_shift(digest)
     if shift <= 0.5:
         _require_takeoffs(digest["branches"], ours)

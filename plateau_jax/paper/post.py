@@ -30,11 +30,12 @@ STUDIES = {
 }
 JOBS = jobs_of(claim for study in STUDIES.values() for claim in study.claims)
 
+_NEVER_TRIED = (Skipped.OTHER_PRESET, Skipped.JOB_MISSING)
 _HEADER = ("outcome", "claim", "the post", "ours", "agrees if")
 _NOTES = (
     "Takeoffs are in updates, one for each data order or seed. >N had not taken off by N.",
-    "With three branches a side, a lever that does nothing comes out sooner one time in twenty, "
-    "and a modest gain is often missed. Read each claim by its figures.",
+    "A test that cannot tell leaves its claim undecided. A lever that does nothing still comes out "
+    "sooner one time in twenty, so read each claim by its figures.",
 )
 _SMALL = "This is the small setting. A disagreement here does not refute the post at its own size."
 
@@ -90,15 +91,16 @@ def summarise_campaign(config: Json, claims: Sequence[Json], figures: Collection
     for name, study in STUDIES.items():
         lines = [line for line in claims if line["study"] == name]
         counts.append([name, *map(str, tally(lines).values())])
-        if all(map(_why_skipped, study.claims, lines)):
+        if all(why in _NEVER_TRIED for why in map(_why_skipped, study.claims, lines)):
             continue
         table = Table("", _HEADER, [_row(line) for line in lines], is_prose=True)
         shown = [figure for figure in study.figures if figure in figures]
         sections.append(Summary(f"{study.title} ({name})", [], [table], [], figures=shown))
 
-    agree, disagree, not_run = tally(claims).values()
+    agree, disagree, undecided, not_run = tally(claims).values()
     finding = (
-        f"Of {len(claims)} claims, {agree} agree, {disagree} disagree and {not_run} were not run."
+        f"Of {len(claims)} claims, {agree} agree, {disagree} disagree, {undecided} are undecided "
+        f"and {not_run} were not run."
     )
     notes = list(_NOTES)
     if config["job"]["preset"] == "small":

@@ -14,7 +14,7 @@ from plateau_jax import config
 from plateau_jax.commands.runs import Run, write_run
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import blaming, unknown
-from plateau_jax.paper import evidence, figures, jobs_of, post
+from plateau_jax.paper import evidence, figures, post
 from plateau_jax.paper.evidence import Job, Reads
 from plateau_jax.report.progress import say
 from plateau_jax.report.text import Preview, Summary
@@ -131,7 +131,7 @@ def reproduce(
     campaign = Campaign(bases, changes.get("baseline.seeds"), folder)
     described = _describe(folder, job, changes, list(chosen)) | jobs.platform()
     jobs.announce(f"the post, {described['title']}")
-    needed = {study: jobs_of(claims) for study, claims in chosen.items()}
+    needed = {study: campaign.jobs_for(claims) for study, claims in chosen.items()}
     if dry_run:
         return Preview(f"{campaign.estimate(_left(folder, needed))}\nFolder: {folder.path}")
 

@@ -6,9 +6,9 @@ import collections
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from plateau_jax.analysis.results import BranchResult, Result, Speedup, Verdict
+from plateau_jax.analysis.results import BranchResult, Reading, Result, Speedup
 from plateau_jax.errors import UsageError, printable, spell_argument
 from plateau_jax.report import canvas
 from plateau_jax.report.canvas import COLOURS, GREY
@@ -34,32 +34,46 @@ def available(result: Result) -> dict[str, Callable[[str, Result], Figure]]:
     return figures
 
 
+class Row(NamedTuple):
+    """One line of a forest plot."""
+
+    label: str
+    reading: Reading | None
+    speedup: Speedup | None
+
+
 def draw_intervals(title: str, result: Result) -> Figure:
-    """Draws each arm's speed-up as a forest plot. An arrow marks an end that nothing bounds."""
-    verdicts = result.verdicts
-    figure = canvas.new_figure(canvas.WIDTH, 1.3 + 0.32 * len(verdicts), title)
+    """Draws each arm's speed-up, with its interval."""
+    rows = [Row(f"{v.arm} ({v.outcome})", v.reading, v.speedup) for v in result.verdicts]
+    return draw_forest(title, rows, [verdict.confidence for verdict in result.verdicts])
+
+
+def draw_forest(title: str, rows: Sequence[Row], confidences: Sequence[float]) -> Figure:
+    """Draws a forest plot. An arrow marks an end that nothing bounds."""
+    figure = canvas.new_figure(canvas.WIDTH, 1.4 + 0.24 * len(rows), title)
     axes = figure.subplots()
-    shown = [1.0, *(end for verdict in verdicts for end in _ends(verdict.speedup))]
+    shown = [1.0, *(end for row in rows for end in _ends(row.speedup))]
     left, right = min(shown) / 1.5, max(shown) * 1.5
-    for row, verdict in enumerate(verdicts):
-        _draw_interval(axes, verdict, row, left, right)
+    for place, row in enumerate(rows):
+        _draw_interval(axes, row, place, left, right)
     axes.axvline(1, color="black", linewidth=0.8, label="as fast as the control")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:.3g}")
-    axes.set(xlim=(left, right), ylim=(len(verdicts) - 0.5, -0.5))
-    levels = " or ".join(dict.fromkeys(f"{100 * v.confidence:.3g}%" for v in verdicts))
-    axes.set_xlabel(f"Speed-up, with its {levels} interval", wrap=True)
-    labels = [f"{printable(verdict.arm)} ({verdict.outcome})" for verdict in verdicts]
-    axes.set_yticks(range(len(verdicts)), labels, parse_math=False, fontsize=9)
+    axes.set(xlim=(left, right), ylim=(len(rows) - 0.5, -0.5))
+    extremes = (min(confidences), max(confidences))
+    levels = " to ".join(dict.fromkeys(f"{100 * each:.3g}%" for each in extremes))
+    axes.set_xlabel(f"Speed-up, with its {levels} interval")
+    labels = [printable(row.label) for row in rows]
+    axes.set_yticks(range(len(rows)), labels, parse_math=False, fontsize=9)
     canvas.add_legend(figure)
     return figure
 
 
-def _draw_interval(axes: Axes, verdict: Verdict, row: int, left: float, right: float) -> None:
-    speedup = verdict.speedup
+def _draw_interval(axes: Axes, shown: Row, row: int, left: float, right: float) -> None:
+    speedup = shown.speedup
     if speedup is None or not _ends(speedup):
         return
-    reading = str(verdict.reading)
+    reading = str(shown.reading)
     colour = {"helps": COLOURS[0], "harms": COLOURS[1], "no_gain": "black"}.get(reading, GREY)
     ends = [speedup.low or left, speedup.high or right]
     axes.plot(ends, [row, row], color=colour, linewidth=2, label=reading.replace("_", " "))

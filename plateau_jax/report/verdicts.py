@@ -24,7 +24,9 @@ def describe_reading(reading: Reading, speedup: Speedup, confidence: float) -> s
     low, high = speedup.low, speedup.high
     if low is None and high is None:
         return {Reading.HELPS: "sooner", Reading.HARMS: "later"}.get(reading, "cannot tell")
-    if reading == Reading.HARMS:
+    if reading == Reading.HARMS and low is None and high and high >= 1:
+        words = "later, by an amount that the cap hides"
+    elif reading == Reading.HARMS:
         words = f"{_between(high and 1 / high, low and 1 / low)} times as slow"
     elif reading == Reading.NO_GAIN and high:
         words = f"at most {math.ceil(round(100 * high, 2)) / 100:g} times as fast"

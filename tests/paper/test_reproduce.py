@@ -39,8 +39,8 @@ def test_every_claim_is_listed_and_a_test_that_could_not_tell_decides_none(first
     assert {claim["study"] for claim in claims} == set(STUDIES) and len(STUDIES) == 14
     assert all(claim.keys() >= {"claim", "published", "ours", "outcome"} for claim in claims)
     frame = first.to_frame().set_index(["study", "claim"])
-    assert frame.outcome["repeats", "sooner"] == "not run"
-    assert frame.reason["repeats", "sooner"].startswith("inconclusive: the runs were too short")
+    assert frame.outcome["repeats", "sooner"] == "undecided"
+    assert frame.reason["repeats", "sooner"].startswith("cannot tell")
     assert frame.reason["noise", "no_help"] == "the job noise has not been run"
     assert frame.outcome["lottery", "copy_level"] == "agrees"  # the shared baseline settles it
     assert "Repeated keys (repeats)" in str(first) and "(noise)" not in str(first)

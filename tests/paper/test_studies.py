@@ -9,8 +9,9 @@ from endings import judge, side
 from helpers import contents
 
 import plateau_jax as pj
-from plateau_jax.paper import figures, post
+from plateau_jax.paper import evidence, figures, post
 from plateau_jax.paper.evidence import Digest
+from plateau_jax.paper.mqar_fixes import FIRST_TEST
 from plateau_jax.paper.post import tally
 from plateau_jax.store.run_folder import RunFolder
 from scripts import write_reproduction
@@ -48,12 +49,15 @@ PUBLISHED = {
     ),
 }
 SAY_IT_HELPS = ("repeats.sooner", "repeats.gain", "optimizers.muon", "curricula.ramp")
+# The post's own branches overlap here, and leave room for a gain or for no harm.
+UNDECIDED = ("easy_batches.few_short_rows", "noise.shrinking_delays")
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_the_posts_own_figures_agree_and_the_opposite_effect_does_not(name):
+def test_the_posts_own_figures_never_disagree_and_the_opposite_effect_does(name):
     arm, treated, control = PUBLISHED[name]
-    assert outcome(name, arm, treated, control) == "agrees"
+    expected = "undecided" if name in UNDECIDED else "agrees"
+    assert outcome(name, arm, treated, control) == expected
     opposite = [19_000] * 3 if name in SAY_IT_HELPS else [250] * 3
     assert outcome(name, arm, opposite, control) == "disagrees"
 
@@ -61,14 +65,25 @@ def test_the_posts_own_figures_agree_and_the_opposite_effect_does_not(name):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_test_that_could_not_tell_decides_nothing(name):
     arm, treated, control = PUBLISHED[name]
-    assert outcome(name, arm, NEVER, NEVER) == "not run"
-    assert outcome(name, arm, treated, control, undelivered="no dose") == "not run"
-    assert outcome(name, arm, treated, ["diverged", *control[1:]]) == "not run"
+    assert outcome(name, arm, NEVER, NEVER) == "undecided"
+    assert outcome(name, arm, [1000, 5000, 9000], [2000, 6000, 8000]) == "undecided"
+    assert outcome(name, arm, treated, control, undelivered="no dose") == "undecided"
+    assert outcome(name, arm, treated, ["diverged", *control[1:]]) == "undecided"
+
+
+def test_evidence_that_was_stored_without_readings_gets_those_of_a_verdict(tmp_path):
+    treated, control = [875, 1000, 750], [1750, 3125, 2125]
+    branches = [dataclasses.asdict(b) for b in side("repeats", treated) + side("control", control)]
+    old = {"branches": branches, "verdicts": {"repeats": {"p_value": 0.05}}}
+    evidence.store(RunFolder(tmp_path), FIRST_TEST, old)
+    verdict = evidence.stored(RunFolder(tmp_path), [FIRST_TEST])["repeats"]["verdicts"]["repeats"]
+    assert verdict["reading"] == "helps"
+    assert (verdict["speedup"]["low"], verdict["speedup"]["high"]) == pytest.approx((1.625, 5))
 
 
 def test_sooner_with_no_retention_check_is_no_pass_and_a_lost_skill_disagrees():
     arm, treated, control = PUBLISHED["optimizers.muon"]
-    assert outcome("optimizers.muon", arm, treated, control, floor=None) == "not run"
+    assert outcome("optimizers.muon", arm, treated, control, floor=None) == "undecided"
     assert outcome("optimizers.muon", arm, [(t, 0.3) for t in treated], control) == "disagrees"
     assert outcome("repeats.sooner", "repeats", treated, control, floor=None) == "agrees"
 
@@ -77,10 +92,10 @@ def test_sooner_with_no_retention_check_is_no_pass_and_a_lost_skill_disagrees():
     ("name", "control", "nudged", "expected"),
     [
         ("spread", [1200, 1300, 1400], [], "disagrees"),
-        ("spread", [1200, 1300, None], [], "not run"),
+        ("spread", [1200, 1300, None], [], "undecided"),
         ("spread", [1000, 1300, None], [], "agrees"),
         ("reruns", [1400, 1000], [1500, 1000], "disagrees"),
-        ("reruns", [1400, 1000], [None, 1000], "not run"),
+        ("reruns", [1400, 1000], [None, 1000], "undecided"),
         ("reruns", [1400, 1000], [1400, None], "agrees"),
     ],
 )
@@ -97,8 +112,8 @@ def test_a_wait_that_was_cut_off_counts_only_as_a_bound(name, control, nudged, e
 def test_what_a_shortened_run_did_not_do_decides_nothing(name):
     job = {"adoption": "adoption", "halves": "half_rates"}[name.partition(".")[0]]
     fields = pj.load(write_reproduction.RESULTS / "small")._digests[job].fields
-    assert decided(name, fields) != "not run"
-    assert decided(name, fields | {"is_shortened": True}) == "not run"
+    assert decided(name, fields) != "undecided"
+    assert decided(name, fields | {"is_shortened": True}) == "undecided"
 
 
 def test_taking_in_a_campaign_drops_no_evidence(tmp_path, monkeypatch):
