@@ -1,27 +1,42 @@
 """Made-up endings of branches, and the real verdict on them."""
 
+import dataclasses
+
 from plateau_jax.analysis.conclude import conclude
 from plateau_jax.analysis.curves import BranchId
 from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.results import ArmInfo, BranchResult, Setup
+from plateau_jax.analysis.results import ArmInfo, BranchResult, SeedStart, Setup
 from plateau_jax.analysis.rules import Rules
 from plateau_jax.analysis.source import Source
 
 DIVERGED, CAP = "diverged", 20_000
 
 
-def side(arm, endings):
+def side(arm, endings, cap=CAP):
     """Each ending is a takeoff, `(takeoff, final)`, None for censored, or DIVERGED."""
 
     def branch(order, ending):
         if ending == DIVERGED:
             return BranchResult(arm, order, None, None, DIVERGED)
         takeoff, final = ending if isinstance(ending, tuple) else (ending, 0.99 if ending else 0.1)
-        status, waited = ("took_off", takeoff) if takeoff else ("censored", CAP)
+        status, waited = ("took_off", takeoff) if takeoff else ("censored", cap)
         tokens = waited * (20 if arm == "fix" else 10)
         return BranchResult(arm, order, takeoff, final, status, waited=waited, tokens=tokens)
 
     return [branch(order, ending) for order, ending in enumerate(endings, 1)]
+
+
+def table_test(arms, control, cap, every, across_seeds=False, looks=None):
+    """The source and the rules of a test with these takeoffs, by order or else by seed."""
+    table = {}
+    for arm, takeoffs in {"control": control, **arms}.items():
+        for ending in side(arm, takeoffs, cap):
+            seed = ending.order if across_seeds else None
+            table[BranchId(arm, ending.order, seed=seed)] = dataclasses.replace(ending, seed=seed)
+    starts = [SeedStart(seed, 0.1) for seed in range(1, len(control) + 1)] if across_seeds else None
+    setup = Setup(copy_level=0.1, arms=dict.fromkeys(arms, ArmInfo()), starts=starts, looks=looks)
+    rules = Rules(Metric.accuracy(0.1), every=every, cap=cap)
+    return Source({}, setup, table=table, copies={}), rules
 
 
 def judge_all(arms, control, floor=0.95, undelivered=None):

@@ -1,0 +1,110 @@
+"""Intervals and readings: worked examples, and the paired test against independent ones."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from endings import table_test
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from plateau_jax.analysis.conclude import conclude
+from plateau_jax.analysis.speedup import Takeoffs, p_of_ratio, sign_flip_p
+from plateau_jax.report.verdicts import state_verdict
+
+CAP, EVERY = 4000, 125
+# Treated, control, the test, p, the interval, the reading, and how the verdict opens.
+WORKED = [
+    (
+        [875, 1000, 750],
+        [1750, 3125, 2125],
+        ("rank_sum", 1 / 20, 1.625, 5.0, "helps"),
+        "fix: 1.6 to 5.0 times as fast (90%). PASS, p = 0.05.",
+    ),
+    (
+        [1750, 1750, 1750],
+        [1375, 1375, 1375],
+        ("rank_sum", 1, 0.714, 0.846, "harms"),
+        "fix: 1.2 to 1.4 times as slow (90%). FAIL, p = 1.",
+    ),
+    (
+        [2750, 2375, None],
+        [1500, 4000, 2375],
+        ("rank_sum", 17 / 20, None, 1.778, "unclear"),
+        "fix: cannot tell, at most 1.8 times as fast (90%). FAIL",
+    ),
+    (
+        [875, 1000, 750, 875, 875, 875],
+        [1750, 3125, 2125, 2500, 2125, 2250],
+        ("paired", 1 / 64, 2.124, 3.450, "helps"),
+        "fix: 2.1 to 3.5 times as fast (90%). PASS, p = 0.0156.",
+    ),
+    (
+        [1000, 1500, None, 750, 2000, 1250, 2500, 1000],
+        [2000, None, None, 1250, 1750, 3000, None, 1000],
+        ("paired", 8 / 256, 1.101, 2.667, "helps"),
+        "fix: 1.1 to 2.7 times as fast (90%). PASS",
+    ),
+    (
+        [2000, 2000, 2125],
+        [2000, 2000, 2000],
+        ("rank_sum", 1, 0.882, 1.067, "no_gain"),
+        "fix: at most 1.07 times as fast (90%). FAIL",
+    ),
+]
+
+
+def verdict_on(treated, control):
+    return conclude(*table_test({"fix": treated}, control, cap=CAP, every=EVERY)).verdicts[0]
+
+
+@pytest.mark.parametrize(("treated", "control", "expected", "opening"), WORKED)
+def test_worked_examples(treated, control, expected, opening):
+    verdict = verdict_on(treated, control)
+    speedup = verdict.speedup
+    found = verdict.test, verdict.p_value, speedup.low, speedup.high, verdict.reading
+    assert found == pytest.approx(expected, abs=6e-4)
+    assert state_verdict(verdict).startswith(opening)
+
+
+def test_the_paired_estimate_is_where_the_differences_sum_to_zero():
+    estimates = [verdict_on(*WORKED[row][:2]).speedup.estimate for row in (3, 4)]
+    assert estimates == pytest.approx([2.610, 1.629], abs=6e-4)
+
+
+def test_an_arm_that_is_a_quarter_sooner_on_every_order_is_seen_by_the_paired_test():
+    control = [500, 1000, 1500, 2000, 2500, 3000, 3500, 4000]
+    assert verdict_on([takeoff * 3 // 4 for takeoff in control], control).p_value == 1 / 256
+
+
+TAKEOFF = st.one_of(st.integers(1, CAP // 500).map(lambda n: 500 * n), st.just(math.inf))
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(TAKEOFF, TAKEOFF), min_size=2, max_size=9), st.sampled_from([0.5, 1, 1.7])
+)
+def test_the_paired_p_is_that_of_brute_force_and_of_scipy(pairs, ratio):
+    differences = [
+        math.log(min(control / min(ratio, 1), CAP)) - math.log(min(treated * max(ratio, 1), CAP))
+        for treated, control in pairs
+    ]
+    flips = itertools.product((1, -1), repeat=len(pairs))
+    brute = np.mean([np.dot(signs, differences) >= sum(differences) - 1e-9 for signs in flips])
+    scipys = stats.permutation_test(
+        (np.array(differences),),
+        lambda sample, axis: sample.sum(axis).round(9),
+        permutation_type="samples",
+        alternative="greater",
+    )
+    treated, control = np.array(pairs, float).T
+    ours = p_of_ratio(Takeoffs(treated, control, CAP, np.arange(len(pairs))), ratio)
+    assert ours == pytest.approx(brute) and ours == pytest.approx(scipys.pvalue)
+
+
+def test_beyond_24_pairs_seeded_draws_come_close_to_the_binomial():
+    signs = np.array([1.0] * 20 + [-1.0] * 10)
+    assert sign_flip_p(signs) == sign_flip_p(signs)
+    assert sign_flip_p(signs) == pytest.approx(stats.binom.sf(19, 30, 0.5), abs=0.005)
