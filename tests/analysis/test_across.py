@@ -95,13 +95,16 @@ def margin(rate, trials):
 def test_false_passes_are_at_most_one_in_twenty(name, trials):
     speedups, looks, useless = NULLS[name]
     rng = np.random.default_rng(0)
-    passes = []
+    passes, helps = [], []
     for _ in range(trials):
-        verdicts = run(*draw(rng, speedups(rng), 18 if looks else 8), looks)
-        # Retention could only lower the count, so it is the reading that is counted.
-        passes.append(any(verdict.reading == "helps" for verdict in verdicts[useless]))
-    print(f"\n{name}: {np.mean(passes):.3f} false passes")
-    assert np.mean(passes) <= 0.05 + margin(0.05, trials)
+        verdicts = run(*draw(rng, speedups(rng), 18 if looks else 8), looks)[useless]
+        passes.append(any(verdict.outcome == "pass" for verdict in verdicts))
+        helps.append(any(verdict.reading == "helps" for verdict in verdicts))
+    print(f"\n{name}: {np.mean(passes):.3f} pass, and {np.mean(helps):.3f} read as helping")
+    most = 0.05 + margin(0.05, trials)
+    assert np.mean(passes) <= most
+    # The cap hides part of a harm and none of a gain, so there the reading alone is too kind.
+    assert speedups is half_and_half or np.mean(helps) <= most
 
 
 @pytest.mark.parametrize("trials", SIZES)

@@ -114,7 +114,7 @@ def test_the_command_tabulates_other_runs_apart_and_names_an_unfinished_one(monk
     assert "test.cap is 30 there and 40 here" in said and "own. It has not finished" in said
     assert report.verdicts == pj.load("whole").verdicts + pj.load("longer").verdicts
     assert "verdicts" not in report.result
-    assert (report.path / "report.html").read_text().count("<img") == 2
+    assert (report.path / "report.html").read_text().count("<img") == 3  # and one of intervals
 
 
 def test_one_run_is_redrawn_in_place_and_a_damaged_one_is_left_out(monkeypatch):

@@ -6,7 +6,7 @@ Each kind of test must give that way what it gives a branch at a time. Add new k
 import jax
 import pandas as pd
 import pytest
-from helpers import tiny
+from helpers import STUCK, tiny
 
 import plateau_jax as pj
 from benchmarks.any_task import open_example
@@ -54,6 +54,20 @@ def test_a_whole_test_is_the_same_as_one_vmap_and_a_branch_at_a_time(kind, tmp_p
     assert narrow.to_frame().groupby(["arm", "order"])["update"].max().nunique() > 1
     pd.testing.assert_frame_equal(wide.to_frame(), narrow.to_frame(), rtol=1e-3)
     assert (wide.verdicts, wide.branches) == (narrow.verdicts, narrow.branches)
+
+
+@pytest.mark.slow
+def test_so_is_one_across_seeds(tmp_path, monkeypatch):
+    run = pj.train(tiny(**STUCK), seeds=range(1, 6), cap=400, out=tmp_path / "run")
+
+    def curves(width):
+        limits = {"cap": 20, "retention": 10, "settings": {"tile_width": width}}
+        out = tmp_path / str(width)
+        return pj.branch_test(run, "muon", across="seeds", out=out, **limits).to_frame()
+
+    narrow = curves(1)
+    as_on_a_card(monkeypatch)
+    pd.testing.assert_frame_equal(curves(10), narrow, rtol=1e-3)
 
 
 def test_so_is_one_with_a_loss_of_the_users_own(tmp_path, monkeypatch):

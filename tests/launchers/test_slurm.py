@@ -43,6 +43,18 @@ def test_the_array_covers_every_arm_and_order_once_and_waits_for_the_baseline(tm
     assert len({t["--out"] for t in tasks}) == 4 and tasks[0]["--cap"] == "9"
 
 
+def test_with_seeds_there_is_a_task_for_each_on_its_own_order(tmp_path):
+    asked = {"ARMS": "muon", "SEEDS": "3,8"}
+    subprocess.run([SLURM / "submit.sh", "out"], env=os.environ | asked, check=True)
+    baseline, _, report = (tmp_path / "calls").read_text().splitlines()
+    assert baseline.endswith("train --seeds=3,8 --out=out/baseline") and "afterany:2 " in report
+    tasks = [path.read_text().split()[:4] for path in sorted(tmp_path.glob("out/slurm/flags.*/*"))]
+    assert tasks == [
+        [f"--checkpoint=out/baseline:seed={n}", "--arm=muon", f"--first_order=100{n}", "--orders=1"]
+        for n in (3, 8)
+    ]
+
+
 def test_a_job_that_sbatch_refuses_ends_the_submission(tmp_path):
     (tmp_path / "sbatch").write_text("#!/usr/bin/env bash\necho >>calls; exit 1\n")
     done = subprocess.run([SLURM / "submit.sh", "out"], env=os.environ | {"ARMS": "muon"})
