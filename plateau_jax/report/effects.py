@@ -123,9 +123,10 @@ def draw_pairs(title: str, result: Result) -> Figure:
         for branch in _branches(result, verdict.arm):
             control = controls[branch.seed, branch.order]
             place = places[branch.seed or 0]
-            panel.plot([place] * 2, [control.waited, branch.waited], color=GREY, linewidth=0.8)
-            canvas.mark(panel, place, control.waited, control.status, GREY, onward="^")
-            canvas.mark(panel, place, branch.waited, branch.status, COLOURS[0], onward="^")
+            left, right = place - 0.15, place + 0.15  # so that a tie shows both
+            panel.plot([left, right], [control.waited, branch.waited], color=GREY, linewidth=0.8)
+            canvas.mark(panel, left, control.waited, control.status, GREY, onward="^")
+            canvas.mark(panel, right, branch.waited, branch.status, COLOURS[0], onward="^")
         panel.plot([], [], "s", color=GREY, label=result.control)
         panel.plot([], [], "s", color=COLOURS[0], label="treated")
         panel.set_title(printable(verdict.arm), loc="left", fontsize=9, parse_math=False)
