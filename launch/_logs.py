@@ -6,7 +6,15 @@ from absl import flags
 
 from launch import _command
 
-METRIC = flags.DEFINE_string("metric", None, "The logged accuracy that decides takeoff.")
+METRIC = flags.DEFINE_string(
+    "metric", None, "The logged accuracy, loss or other metric that decides takeoff."
+)
+GOAL = flags.DEFINE_string(
+    "goal", None, "The logged metric's value once the task is learned. An accuracy's is 1."
+)
+THRESHOLD = flags.DEFINE_string(
+    "threshold", None, "The value that takeoff must pass. Default: midway from stuck to the goal."
+)
 STEP = flags.DEFINE_string("step", None, "The column that counts updates.")
 NAME_PATTERN = flags.DEFINE_string(
     "name_pattern",
@@ -17,9 +25,7 @@ NAME_PATTERN = flags.DEFINE_string(
 PERCENT = flags.DEFINE_bool(
     "percent", None, "Logged accuracies are in percent. Default: inferred from their values."
 )
-COPY_LEVEL = flags.DEFINE_string(
-    "copy_level", None, "The stuck accuracy of logs, as a fraction. Takeoff is midway to 1."
-)
+COPY_LEVEL = flags.DEFINE_string("copy_level", None, "The stuck accuracy of logs, as a fraction.")
 HOLD = flags.DEFINE_string(
     "hold", None, "How many logged evaluations in a row make a takeoff. Default: 3."
 )
@@ -28,5 +34,5 @@ OUT = flags.DEFINE_string("out", None, "Where to write. Default: a folder under 
 
 def options() -> dict[str, Any]:
     as_typed = {flag.name: flag.value for flag in (METRIC, STEP, NAME_PATTERN, OUT)}
-    numbers = {flag.name: _command.number(flag) for flag in (COPY_LEVEL, HOLD)}
+    numbers = {flag.name: _command.number(flag) for flag in (GOAL, THRESHOLD, COPY_LEVEL, HOLD)}
     return as_typed | numbers | {"percent": PERCENT.value}

@@ -4,6 +4,7 @@ python -m launch.diagnose runs/mqar
 python -m launch.diagnose runs/mqar:seed=2,update=1500
 python -m launch.diagnose runs/a_branch_test:order=1 --arm=muon
 python -m launch.diagnose curves.csv --copy_level=0.1
+python -m launch.diagnose lightning_logs/ --metric=val_loss --goal=0.1
 """
 
 from absl import flags

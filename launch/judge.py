@@ -3,6 +3,7 @@
 python -m launch.judge curves.csv --copy_level=0.1
 python -m launch.judge wandb_export.csv --control=adamw --branch_at=5500
 python -m launch.judge lightning_logs/ --metric=val_acc --retention_from=9000
+python -m launch.judge losses.csv --goal=0.1
 
 A flag that is left out is inferred, where the files leave no doubt.
 """
@@ -20,7 +21,8 @@ _NUMBERS = [
         "cap": "Takeoffs count only for so many updates from the branch point.",
         "retention": "The last so many updates of each log had the fix off.",
         "retention_from": "The logged step after which every branch had the fix off.",
-        "retention_floor": "The accuracy that a treated branch must end at. Default: 0.95.",
+        "retention_floor": "What a treated branch must end at. Default: an accuracy of 0.95, or "
+        "for another metric 0.9 of the way to the goal.",
     }.items()
 ]
 

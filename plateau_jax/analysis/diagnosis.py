@@ -1,7 +1,6 @@
 """The result of a diagnosis: for each run, where it has got to and which half is slow."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,14 +8,15 @@ import numpy as np
 from plateau_jax.analysis import halves
 from plateau_jax.analysis.curves import Curve
 from plateau_jax.analysis.halves import Half, Reading, RunReads, Trace
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.plateau import Plateau
 from plateau_jax.analysis.results import Account, RunState, Status, optional
 from plateau_jax.analysis.rules import ReadRule
 from plateau_jax.analysis.states import Context, classify
 from plateau_jax.analysis.takeoff import status_of
 
-_MOST_EVALUATIONS = 200  # of a log that are classified
 _LAST_STRETCH = 1 / 6  # of the usual wait: the post's 2,000 updates before takeoff
+NO_LOGGED_READS = "the log has no columns forced_lead and preference"
 _TOO_EARLY = "it is too early to tell"
 # A diagnosis gives no advice on these, so it reports them alike, each with its own reason.
 _REPORTED_AS_OTHER = (RunState.RISING, RunState.MEMORISING, RunState.DIVERGED)
@@ -31,16 +31,19 @@ class RunDiagnosis:
         seed: Its seed, or that of its test's checkpoint.
         order: In a test, its data order.
         update: The update that it has got to.
-        state: `before_plateau`, `on_plateau`, `second_level`, `took_off` or `other`.
+        state: `before_plateau`, `on_plateau`, `second_level`, `took_off` or `other`. A log may
+            also be `learned` or `improving`.
         reason: The figures that say so.
         loss_flat_from: The update at which its loss went flat.
         plateau_start: The update at which its accuracy settled at the copy level.
         takeoff: The update at which it took off.
         second_level_from: The update at which it stalled again, short of a solved task.
+        level: For a log: the value at which it is or was stuck, if it was.
+        threshold: For a log: the value that its takeoff must pass, if that is known.
         was_stopped: Whether an early check stopped it.
         memorising: Whether its training loss falls while evaluation does not follow.
         status: `took_off`, `censored` or `diverged`. None in a result that was stored without it.
-        accuracy: Its last accuracy, or None if it diverged.
+        accuracy: The last value of its metric, or None if it diverged.
         standard_error: That accuracy's.
         slow_half: `match`, `copy` or `unclear`.
         slow_half_reason: The figures that say so.
@@ -59,6 +62,8 @@ class RunDiagnosis:
     plateau_start: int | None
     takeoff: int | None
     second_level_from: int | None
+    level: float | None = optional()
+    threshold: float | None = optional()
     was_stopped: bool = False
     memorising: bool
     status: Status | None = optional()
@@ -91,13 +96,15 @@ class DiagnosisResult:
     Attributes:
         run: The folder that was diagnosed. None for logs.
         kind: The kind of question that the slow half is judged on. None for logs.
-        metric: The name of a stated `Metric`. For logs: the column that was read as the accuracy.
-        goal: The goal of a stated `Metric`. Levels and each `accuracy` are then in its units.
+        metric: The name of a stated `Metric`. For logs: the column that was read.
+        goal: A stated goal. Levels and each `accuracy` are then in its units.
+        better: For logs of a metric that is no accuracy: `lower` or `higher`.
         read: For logs: how they were read.
-        copy_level: The accuracy of a model that is stuck.
+        copy_level: The accuracy of a model that is stuck. For logs it is the median of the runs'
+            own, and None if none was stuck.
         shortcut_level: The accuracy of the best guess that needs no lookup.
         level_is_fitted: Whether the curves' stuck accuracy stands in for the copy level.
-        threshold: The accuracy that takeoff must pass.
+        threshold: The value that takeoff must pass. For logs it too is a median, or None.
         partial_match_level: The accuracy of matching all but one word of a description.
         one_word_level: The accuracy of matching just one.
         guess_share: How often a model that only guesses predicts some value of the row.
@@ -111,11 +118,12 @@ class DiagnosisResult:
     kind: str | None = optional()
     metric: str | None = optional()
     goal: float | None = optional()
+    better: str | None = optional()
     read: Account | None = optional()
-    copy_level: float
+    copy_level: float | None
     shortcut_level: float | None
     level_is_fitted: bool
-    threshold: float
+    threshold: float | None
     partial_match_level: float | None = None
     one_word_level: float | None = None
     guess_share: float | None = None
@@ -123,6 +131,13 @@ class DiagnosisResult:
     advice: Sequence[str] = ()
     commands: Sequence[NextStep] = ()
     notes: Sequence[str] = ()
+
+
+def shown_metric(result: DiagnosisResult) -> Metric:
+    """Returns the metric to draw and print. A logged one with no goal counts as not stated."""
+    if result.better and result.goal is None:
+        return Metric(str(result.metric), 0.0, is_stated=False)
+    return Metric.of(result)
 
 
 def diagnose_curve(
@@ -135,9 +150,6 @@ def diagnose_curve(
     order: int | None = None,
 ) -> RunDiagnosis:
     """Returns what a run's curve alone says. The slow half is left unclear."""
-    if context.is_log:  # any three evaluations that are close enough together look flat
-        stride = math.ceil(len(curve) / _MOST_EVALUATIONS)
-        curve = Curve((*curve.records[:-1:stride], curve.records[-1]))
     state, reason = classify(curve, plateau, context)
     loss_flat_from = plateau_start = None
     if context.began is None:  # a branch begins on the plateau
@@ -172,7 +184,7 @@ def stuck_stretch(run: RunDiagnosis, curve: Curve) -> tuple[int, int]:
         return 0, end
     if run.state == RunState.SECOND_LEVEL:
         return run.second_level_from or 0, end
-    if run.loss_flat_from is None and np.isfinite(curve["loss"]).any():
+    if run.loss_flat_from is None and run.level is None and np.isfinite(curve["loss"]).any():
         return end, end
     start = max(run.loss_flat_from or 0, run.plateau_start or 0)
     if run.state == RunState.ON_PLATEAU:
@@ -219,8 +231,7 @@ def with_logged_reads(run: RunDiagnosis, curve: Curve, rule: ReadRule) -> RunDia
     """Adds the slow half of a log, which may have the two reads as columns."""
     is_read = np.isfinite(curve["forced_lead"]) & np.isfinite(curve["preference"])
     if not is_read.any():
-        reason = "the log has no columns forced_lead and preference"
-        return dataclasses.replace(run, slow_half_reason=reason)
+        return dataclasses.replace(run, slow_half_reason=NO_LOGGED_READS)
     if run.state == RunState.BEFORE_PLATEAU:
         return dataclasses.replace(run, slow_half_reason=_TOO_EARLY)
     ends = stuck_stretch(run, curve)

@@ -9,13 +9,40 @@ from typing import Any
 import numpy as np
 
 from plateau_jax.analysis.curves import Curve
+from plateau_jax.analysis.results import LEFT_OUT_IF_NONE
 from plateau_jax.errors import UsageError
 
 SHARE_RETAINED = 0.9  # of the way to the goal, for a metric that is no accuracy
 
+# Words in a metric's name.
 _ACCURACY = {"accuracy", "acc"}
-_FALLING = {"loss", "error", "err", "mse", "mae", "rmse", "nll", "perplexity", "ppl"}
-_RISING = _ACCURACY | {"r2", "f1", "auc", "reward"}
+FALLING = {
+    *("loss", "nll", "xent", "crossentropy", "ce", "bce", "kl", "bpb", "bpc", "perplexity", "ppl"),
+    *("error", "err", "mse", "rmse", "mae", "mape", "wer", "cer", "fid", "cost"),
+}
+RISING = {
+    *_ACCURACY,
+    *("r2", "f1", "auc", "auroc", "precision", "recall", "map", "iou", "miou", "dice"),
+    *("bleu", "rouge", "psnr", "ssim", "reward", "return"),
+}
+
+
+def words_in(name: str) -> set[str]:
+    """Returns the words of a name, with and without their digits: `valAcc1` has val, acc, acc1."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", name).casefold()
+    spaced = re.sub(r"cross[\W_]entropy", "crossentropy", spaced)
+    return {*re.findall("[a-z]+", spaced), *re.findall("[a-z0-9]+", spaced)}
+
+
+def falls_by_name(name: str) -> bool | None:
+    """Returns whether a metric of this name is better when lower, or None if it does not say."""
+    words = words_in(name)
+    falls, rises = bool(words & FALLING), bool(words & RISING)
+    if words & {"neg", "negative"}:
+        return None
+    if words & {"loss", "error"} and not words & _ACCURACY:  # as in dice_loss
+        return True
+    return None if falls == rises else falls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +56,7 @@ class Metric:
         goal: Its value once the task is learned. It is never guessed.
         stuck: Its value on the plateau. Leave it out, since a job measures it.
         is_stated: False only for the accuracy of token rows, which needs no `Metric` from you.
+        own_threshold: The threshold that `judge` was given, in place of the midway one.
 
     Example:
         >>> import plateau_jax as pj
@@ -41,6 +69,9 @@ class Metric:
     _: dataclasses.KW_ONLY
     stuck: float | None = dataclasses.field(default=None, repr=False)
     is_stated: bool = dataclasses.field(default=True, repr=False)
+    own_threshold: float | None = dataclasses.field(
+        default=None, repr=False, metadata={LEFT_OUT_IF_NONE: True}
+    )
 
     def __post_init__(self) -> None:
         is_number = isinstance(self.goal, numbers.Real) and math.isfinite(self.goal)
@@ -85,17 +116,18 @@ class Metric:
     @property
     def threshold(self) -> float:
         """The value that takeoff must pass."""
+        if self.own_threshold is not None:
+            return self.own_threshold
         return 0.0 if self.stuck is None else (self.stuck + self.goal) / 2
 
     @property
     def is_accuracy(self) -> bool:
-        return self.goal == 1 and bool(self._words & _ACCURACY)
+        return self.goal == 1 and bool(words_in(self.name) & _ACCURACY)
 
     @property
     def falls_by_name(self) -> bool | None:
         """Whether a metric of this name is better when lower. None if the name does not say."""
-        falls, rises = bool(self._words & _FALLING), bool(self._words & _RISING)
-        return None if falls == rises or self._words & {"neg", "negative"} else falls
+        return falls_by_name(self.name)
 
     def level(self, share: float) -> float:
         """Returns the value that far from the stuck level to the goal. For accuracy, from 0."""
@@ -129,6 +161,43 @@ class Metric:
         """The word for the goal's side of a level."""
         return "above" if self.sign > 0 else "below"
 
+
+@dataclasses.dataclass(frozen=True)
+class LoggedMetric:
+    """A metric in another loop's log. Its stuck level is still to be found, and maybe its goal.
+
+    Attributes:
+        name: As it was logged.
+        sign: 1 if higher is better, and -1 if lower is.
+        is_accuracy: Whether it is a share of right answers, from 0 to 1.
+        goal: The goal, if the user stated one.
+        threshold: The threshold, if the user stated one.
+    """
+
+    name: str
+    sign: int
+    is_accuracy: bool
+    goal: float | None = None
+    threshold: float | None = None
+
     @property
-    def _words(self) -> set[str]:
-        return set(re.split(r"[^a-z0-9]+", self.name.lower()))
+    def known_goal(self) -> float | None:
+        """The stated goal, or an accuracy's 1."""
+        return 1.0 if self.goal is None and self.is_accuracy else self.goal
+
+    @property
+    def is_plain_accuracy(self) -> bool:
+        return self.is_accuracy and self.known_goal == 1
+
+    @property
+    def column(self) -> str:
+        """Its name in a curve."""
+        return "accuracy" if self.is_plain_accuracy else self.name
+
+    def between(self, stuck: float, goal: float) -> Metric:
+        """Returns the metric that decides takeoff, given both ends of its way."""
+        metric = Metric.accuracy(stuck) if self.is_plain_accuracy else Metric(self.name, goal)
+        return dataclasses.replace(metric, stuck=float(stuck), own_threshold=self.threshold)
+
+    def show(self, value: float) -> str:
+        return f"{value:z.3f}" if self.is_accuracy else f"{value:z.4g}"

@@ -1,6 +1,7 @@
 """Says where a run stands: before the plateau, on it, or past it.
 
-`classify` holds the rules. Checkpoints, seeds, logs and branches all go through it.
+`classify` holds the rules for the runs that we train, whose task is known. Checkpoints, seeds and
+branches all go through it. `logged_states.py` has those for another loop's log.
 """
 
 import dataclasses
@@ -41,7 +42,6 @@ class Context:
         checkpoint: The update of a checkpoint to classify. Default: the curve's end.
         began: For a branch of a test, the state of its checkpoint.
         expected_by: For a run from scratch, the update by which its loss should have fallen.
-        is_log: Whether another loop logged it, so it may begin late or have no loss.
     """
 
     metric: Metric
@@ -49,7 +49,6 @@ class Context:
     checkpoint: int | None = None
     began: RunState | None = None
     expected_by: float = math.inf
-    is_log: bool = False
 
 
 def classify(curve: Curve, plateau: Plateau, context: Context) -> Standing:
@@ -62,8 +61,6 @@ def classify(curve: Curve, plateau: Plateau, context: Context) -> Standing:
         return past
     if context.began is not None:
         return _by_its_start(so_far, plateau, context.began)
-    if context.is_log and not _loss_tells(so_far, plateau):
-        return _by_accuracy(so_far, plateau)
     return _bad_loss(so_far, plateau, context) or _by_flat_loss(curve, so_far, plateau, context)
 
 
@@ -176,26 +173,6 @@ def _by_its_start(curve: Curve, plateau: Plateau, began: RunState) -> Standing:
     if unmet:
         return Standing(RunState.OTHER, unmet)
     return Standing(RunState.ON_PLATEAU, plateau.describe_accuracy(curve["accuracy"][-1]))
-
-
-def _loss_tells(curve: Curve, plateau: Plateau) -> bool:
-    """Says whether a log has a loss that clearly moved, or that never moved at all."""
-    loss = curve["loss"]
-    return bool(np.ptp(loss) == 0 or abs(loss[-1] - loss[0]) > plateau.rule.least_fall * loss[0])
-
-
-def _by_accuracy(curve: Curve, plateau: Plateau) -> Standing:
-    latest = curve["accuracy"][-plateau.rule.window :]
-    now = f"accuracy is {latest[-1]:.3f}"
-    if len(latest) < plateau.rule.window:
-        return Standing(RunState.BEFORE_PLATEAU, f"{now}, and the log is too short to say more")
-    if np.median(latest) >= plateau.floor:
-        return Standing(RunState.ON_PLATEAU, plateau.describe_accuracy(latest[-1]))
-    return Standing(
-        RunState.BEFORE_PLATEAU,
-        f"{now}, under the level of {plateau.levels.copy:.3f}, and the log shows no loss that "
-        "fell and went flat",
-    )
 
 
 def _bad_loss(curve: Curve, plateau: Plateau, context: Context) -> Standing | None:

@@ -1,6 +1,5 @@
 """`judge`: the branch test's verdict, on curves that any training loop logged. It needs no JAX."""
 
-import dataclasses
 import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from plateau_jax.analysis.conclude import conclude
 from plateau_jax.analysis.curves import Curve
 from plateau_jax.analysis.results import Result
 from plateau_jax.commands.runs import Judgement, Run, write_run
+from plateau_jax.config import idle_additions
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs.branches import as_test
 from plateau_jax.logs.reader import LogOptions, LogSource, as_sources, read_logs
@@ -22,6 +22,8 @@ def judge(
     logs: Run[Any] | LogSource | Sequence[LogSource],
     *,
     metric: str | None = None,
+    goal: float | None = None,
+    threshold: float | None = None,
     step: str | None = None,
     control: str | None = None,
     name_pattern: str | None = None,
@@ -40,19 +42,25 @@ def judge(
     An argument that is left out is inferred, where the logs leave no doubt.
 
     Args:
-        logs: Files, folders or pandas DataFrames, of curves or of takeoff times; or a run.
-        metric: The column with the accuracy that decides takeoff.
+        logs: Files, folders or pandas DataFrames, of curves or of takeoff times. Or the result
+            of a test, which is judged again with whatever rules you change.
+        metric: The column that decides takeoff: an accuracy, a loss or any other metric.
+        goal: The metric's value once the task is learned. Default: 1 for an accuracy, and for
+            any other metric the level that the runs settled at.
+        threshold: The value that takeoff must pass. Default: midway from the stuck level to the
+            goal.
         step: The column that counts updates.
         control: The control arm.
         name_pattern: A regular expression with the groups `arm` and `order`, for runs' names.
         percent: Whether accuracies with no percent sign are in percent.
         branch_at: The logged step of the shared checkpoint.
-        copy_level: The stuck accuracy. The threshold is midway between it and 1.
+        copy_level: The stuck level of an accuracy.
         hold: How many evaluations in a row make a takeoff. Default: 3.
         cap: Takeoffs count only for so many updates from the branch point.
         retention: The last so many updates of each log had the fix off.
         retention_from: In its place: the logged step after which every branch had the fix off.
-        retention_floor: What a treated branch must end at. Default: 0.95.
+        retention_floor: What a treated branch must end at. Default: an accuracy of 0.95, or for
+            another metric 0.9 of the way to the goal.
         out: Where to write. Default: a folder under `runs/`. The same call writes it anew.
 
     Returns:
@@ -73,6 +81,8 @@ def judge(
     """
     options = LogOptions(
         metric=metric,
+        goal=goal,
+        threshold=threshold,
         step=step,
         name_pattern=name_pattern,
         percent=percent,
@@ -118,7 +128,8 @@ def folder_for_logs(
         name = "DataFrame" if isinstance(source, pd.DataFrame) else source
         paths.append(pathlib.Path(name).expanduser())
     job = {"kind": command, "logs": [str(path.resolve()) for path in paths]}
-    job |= dataclasses.asdict(options) | more
+    idle = idle_additions(options)
+    job |= {name: value for name, value in vars(options).items() if name not in idle} | more
     arguments = vars(options) | {name: value for name, value in more.items() if "." not in name}
     words = [*map(str, paths), *as_flags(arguments), *as_settings(settings or {})]
     has_frames = any(isinstance(source, pd.DataFrame) for source in sources)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from plateau_jax.analysis.curves import Curve, join_curves
-from plateau_jax.analysis.diagnosis import DiagnosisResult
+from plateau_jax.analysis.diagnosis import DiagnosisResult, shown_metric
 from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import BranchResult, PoolResult, Result, Verdict
 from plateau_jax.analysis.seeds import TrainResult
@@ -393,7 +393,7 @@ class Diagnosis(Run[DiagnosisResult]):
             A Matplotlib figure.
         """
         runs = self.details.diagnoses
-        frame = self._frame(**_levels(self.details))
+        frame = self._frame(**_levels(self.details) | {"metric": shown_metric(self.details)})
         if self.details.read or frame.metric.is_stated:
             return figures.draw_curves(frame, self._curves, runs)
         frame = dataclasses.replace(frame, is_test=runs[0].order is not None)

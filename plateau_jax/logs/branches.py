@@ -18,14 +18,14 @@ from plateau_jax.analysis.curves import (
     Columns,
     Curve,
 )
-from plateau_jax.analysis.metric import Metric
+from plateau_jax.analysis.metric import SHARE_RETAINED, LoggedMetric, Metric, falls_by_name
 from plateau_jax.analysis.reasons import Remedies
 from plateau_jax.analysis.results import Account, ArmInfo, FileAccount, Result, Setup
 from plateau_jax.analysis.rules import MOST_ORDERS, Rules
 from plateau_jax.analysis.source import Source
 from plateau_jax.analysis.states import trusted_state
 from plateau_jax.errors import UsageError, spell_argument, spell_command
-from plateau_jax.logs import columns, histories
+from plateau_jax.logs import columns, goals, histories
 from plateau_jax.logs.reader import LogOptions, Logs, Piece, choose_control
 from plateau_jax.logs.series import read_curves
 from plateau_jax.logs.takeoffs import read_takeoffs
@@ -62,30 +62,57 @@ def with_recorded_rules(options: LogOptions, own_run: RunFolder | None) -> LogOp
         return options
     config = own_run.require_config()
     result = own_run.read_json("result.json") or {}  # of any kind
-    recorded: dict[str, Any] = {"copy_level": result.get("copy_level")}
+    recorded = _recorded_metric(options, config, result)
     if own_run.kind == "branch_test":
         recorded["branch_at"] = 0
         for path in ("evaluation.hold", "test.cap", "test.retention_floor"):
             recorded[path.partition(".")[2]] = config["experiment"][path]
-        # Some tasks set the threshold from the checkpoint's accuracy.
-        recorded["copy_level"] = result.get("threshold") and 2 * result["threshold"] - 1
     elif own_run.kind in ("branch_loop", "judge"):
         recorded["branch_at"] = 0
         for name in ("hold", "cap", "retention_floor", "control"):
             recorded[name] = config["job"][name]
+    if options.metric and recorded.get("metric") not in (None, options.metric):
+        recorded.pop("retention_floor", None)
     missing = {name: value for name, value in recorded.items() if getattr(options, name) is None}
     return dataclasses.replace(options, **missing)
 
 
-def as_curve(table: pd.DataFrame, **labels: Any) -> Curve:
+def _recorded_metric(
+    options: LogOptions, config: Mapping[str, Any], result: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the name and the levels of a run's metric. They do not hold for another metric."""
+    experiment = config.get("experiment", {})
+    goal = result.get("goal", experiment.get("metric.goal"))
+    level = result.get("copy_level")
+    recorded: dict[str, Any] = {}
+    if goal is None:
+        if options.metric and falls_by_name(options.metric):
+            return {"metric": "accuracy"}
+        if config["job"]["kind"] == "branch_test" and "threshold" in result:
+            level = 2 * result["threshold"] - 1  # some tasks set it by the checkpoint's accuracy
+        recorded["copy_level"] = level
+    else:
+        name = recorded["metric"] = result.get("metric", experiment.get("metric"))
+        if options.metric not in (None, name):
+            return recorded
+        recorded["goal"] = goal
+        recorded["copy_level" if Metric(name, goal).is_accuracy else "stuck"] = level
+    if options.goal is None and options.copy_level is None and options.metric is None:
+        recorded["threshold"] = config["job"].get("threshold")
+    return recorded
+
+
+def as_curve(table: pd.DataFrame, metric: LoggedMetric, **labels: Any) -> Curve:
     """Returns a branch's rows as a curve. `labels` are its first columns, such as `arm`."""
     arrays = {}
     for name, label in labels.items():
         if np.isscalar(label):  # one byte a row
             label = pd.Categorical.from_codes(np.zeros(len(table), np.int8), [label])
         arrays[name] = label
-    for name in ("update", *table.columns.drop(["step", "in_retention", "update"])):
-        arrays[name] = table[name].values
+    arrays["update"] = table["update"].values
+    arrays[metric.column] = table.value.values
+    for name in table.columns.drop(["step", "in_retention", "value"]):
+        arrays.setdefault(name, table[name].values)
     return Curve(Columns(arrays))
 
 
@@ -130,7 +157,14 @@ def _own_test(logs: Logs) -> Result | None:
             f"{run.path} is a pool, whose arms each have the controls of their own jobs. "
             "It has its verdicts: judge one of its runs instead."
         )
-    return run.result(Result) if run and run.kind in TEST_KINDS else None
+    own = run.result(Result) if run and run.kind in TEST_KINDS else None
+    if run and own and own.starts:
+        raise UsageError(
+            f"{run.path} is a test across seeds. Each seed has its own threshold, and the test "
+            "chose when to stop by them, so it cannot be judged by other rules. Its report has "
+            "its verdicts. For other rules, run it again with those."
+        )
+    return own
 
 
 def _from_takeoffs(logs: Logs, options: LogOptions, control: str) -> tuple[Source, Rules]:
@@ -158,20 +192,18 @@ def _from_takeoffs(logs: Logs, options: LogOptions, control: str) -> tuple[Sourc
 def _from_curves(
     logs: Logs, options: LogOptions, control: str, own: Result | None
 ) -> tuple[Source, Rules]:
-    column, logged, remarks = read_curves(logs, options.metric, options.percent)
+    logged_metric, logged, remarks = read_curves(logs, options)
     branch_at = options.branch_at
     if branch_at is None:
         branch_at = histories.infer_branch_point(logged)
         remarks.append(f"With no --branch_at, updates count from step {branch_at:,}.")
     tables = histories.from_branch_point(logged, branch_at)
     histories.require_one_origin(tables)
-    level = options.copy_level
-    if level is None:
-        level = histories.infer_stuck_level(tables, control)
-        remarks.append(f"With no --copy_level, the first accuracies stand in: {level:.3f}.")
-    metric = Metric.accuracy(level)
+    level = options.stuck if options.copy_level is None else options.copy_level
+    metric, inferred = goals.metric_of_test(tables, control, logged_metric, level)
+    remarks += inferred
     hold = options.hold or Rules.hold
-    histories.require_stuck(logged, branch_at, control, metric.threshold)
+    histories.require_stuck(logged, branch_at, control, metric)
     copies = {}
     if logs.own_run is None:  # under a slow rate, our own branches may be slow to part
         histories.require_parted(logged, branch_at)
@@ -181,32 +213,38 @@ def _from_curves(
     for (arm, order), table in tables.items():
         is_late = _in_retention(table, options, logs.branches[arm, order])
         phases = pd.Categorical.from_codes(is_late.to_numpy(np.int8), [TREATMENT, RETENTION])
-        curves[BranchId(arm, order)] = as_curve(table, arm=arm, order=order, phase=phases)
+        curves[BranchId(arm, order)] = as_curve(
+            table, logged_metric, arm=arm, order=order, phase=phases
+        )
     unchecked = _without_retention(curves, control, hold)
 
-    no_test = histories.earlier_takeoff(logged, branch_at, metric.threshold, hold)
+    no_test = histories.earlier_takeoff(logged, branch_at, metric, hold)
     if not (own and own.branch_point):  # whose levers may have acted before the first evaluation
-        no_test = no_test or histories.unshared_start(logged, branch_at, control)
+        no_test = no_test or histories.unshared_start(logged, branch_at, control, metric)
     arms = {}
     for arm in dict.fromkeys(arm for arm, _ in tables if arm != control):
         arms[arm] = ArmInfo(
             not_delivered=histories.why_not_delivered(tables, arm, control), no_test=no_test
         )
     setup = Setup(
-        copy_level=level,
+        copy_level=metric.stuck,
         level_is_fitted=options.copy_level is None,
         control=control,
         arms=arms,
         accumulates=own.accumulates if own else 1,
         branch_at=branch_at,
-        metric=column,
+        metric=logged_metric.name,
+        goal=metric.goal if metric.is_stated else None,
         read=account_for(logs, remarks),
     )
     remedies = _remedies(curves, unchecked, control)
     source = Source(curves, setup, remedies=remedies, copies=copies, without_retention=unchecked)
     retention = _retention_length(curves, unchecked, control, options.retention)
     cap = options.cap or math.inf
-    return source, Rules(metric, hold, cap=cap, retention=retention, accumulates=setup.accumulates)
+    rules = Rules(metric, hold, cap=cap, retention=retention, accumulates=setup.accumulates)
+    if not metric.is_accuracy:
+        rules = dataclasses.replace(rules, retention_floor=SHARE_RETAINED)
+    return source, rules
 
 
 def _require_retention_start(logs: Logs, typed: LogOptions) -> None:

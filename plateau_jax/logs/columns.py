@@ -1,19 +1,20 @@
 """The columns of a log: what each name means, and how to parse the cells under it."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from plateau_jax.errors import UsageError, spell_argument, unknown
+from plateau_jax.errors import UsageError
 
 # The names that loggers give each kind of column, in order of preference.
-_UPDATES = ("update", "updates", "global_step", "trainer_global_step", "step", "steps")
-# Weights & Biases counts its own calls in `_step`, so that name comes late.
-STEP = (*_UPDATES, "iter", "iteration", "iterations", "_step", "epoch", "epochs")
+_UPDATES = ("update", "updates", "num_updates", "global_step", "trainer_global_step")
+_STEPS = ("step", "steps", "iter", "iters", "iteration", "iterations", "timestep", "timesteps")
+CALLS = "_step"  # Weights & Biases counts its own calls in it, so that name comes late
+STEP = (*_UPDATES, *_STEPS, "total_timesteps", CALLS, "epoch", "epochs", "episode")
 ARM = ("arm", "condition", "treatment", "variant", "group")
-ORDER = ("order", "data_order", "seed", "replicate", "trial")
+ORDER = ("order", "data_order", "seed", "replicate", "trial", "fold")
 RUN = ("run", "run_name", "name", "branch")
 RUN_ID = ("run_id", "run_uuid")
 PHASE = ("phase",)
@@ -24,20 +25,11 @@ TAKEOFF = ("takeoff", "take_off", "takeoff_step", "takeoff_update", "takeoff_tim
 STATUS = ("status", "state", "outcome")
 TIME = ("wall_time", "timestamp", "time", "_timestamp", "_runtime")
 
-# Words in a metric's name.
-_RATE = re.compile(r"(train_)?(lr|learning_rate)(_(adam|sgd|muon|rms|lion|pg|group|\d)\w*)?")
-_ACCURACY = {"acc", "accuracy", "exact", "em", "top"}
-_NO_ACCURACY = {
-    *("loss", "perplexity", "ppl", "nll", "xent", "entropy", "bpb", "bpc", "kl", "cost"),
-    *("error", "err", "mse", "rmse", "mae", "mape", "wer", "cer"),
-}
-_HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
-_TRAINING = {"train", "training"}
-
 # What a cell may say.
 TRUE = ("true", "yes", "1", "1.0")
 DIVERGED = r"^diverg|(^|[\W_])nan([\W_]|$)"  # in a status
 _MISSING = ("", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none")
+_PRINTED_TENSOR = r"^(?:tensor|Array|np\.float\d+)\(([^,)]+)(?:,.*)?\)$"
 _DIGIT_SEPARATORS = "[\\s\u00a0\u202f'\u2019_]"
 
 
@@ -60,76 +52,30 @@ def find_all(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
     return [name for name in names if normalise(name.rpartition("/")[2]) in wanted]
 
 
-def is_accuracy(name: str) -> bool:
-    return _has_word(name, _ACCURACY) and not _has_word(name, _NO_ACCURACY)
+def find_updates(names: Sequence[str]) -> str | None:
+    """Returns the column that can only count updates, such as `train/global_step`."""
+    return find(names, _UPDATES) or next(iter(find_all(names, _UPDATES)), None)
 
 
-def is_loss(name: str) -> bool:
-    return _has_word(name, {"loss"}) and not _has_word(name, {"scale"})
+def find_step(names: Sequence[str]) -> str | None:
+    """Returns the column that comes nearest to counting updates."""
+    for wanted in (_UPDATES, _STEPS, STEP):
+        found = find(names, wanted) or next(iter(find_all(names, wanted)), None)
+        if found:
+            return found
+    return None
 
 
-def is_learning_rate(name: str) -> bool:
-    return any(_RATE.fullmatch(normalise(part)) for part in name.split("/"))
+def is_name(cell: str) -> bool:
+    """Says whether a cell can be a column's name, and is no figure or line of prose."""
+    return not re.search(r"^[\d\W]*$|\d\.\d|[:=]\s*\d|^\d+\s", cell)
 
 
 def is_text(name: str, step: str | None) -> bool:
     """Returns whether a column holds labels or counts, in which `1.000` need not mean 1."""
     known = (*STEP, *TAKEOFF, *ARM, *ORDER, *RUN, *RUN_ID, "waited", step or "step")
     without_run = name.rpartition(" - ")[2]
-    return bool(find([name, without_run], known))
-
-
-def choose_metric(names: Collection[str], asked: str | None) -> str:
-    """Returns the accuracy that decides takeoff: the one asked for, or the only candidate."""
-    chosen = _infer_metric(names) if asked is None else find(names, [asked])
-    if not chosen:
-        raise unknown("metric", str(asked), names)
-    if _has_word(chosen, _NO_ACCURACY):
-        raise UsageError(
-            f"Takeoff is read from an accuracy, and {chosen} is not one. Log an accuracy and pass "
-            f"it as {spell_argument('metric')}, or write a table of takeoff times, with the "
-            "columns arm and takeoff."
-        )
-    return chosen
-
-
-def _infer_metric(names: Collection[str]) -> str:
-    accuracies = [name for name in names if is_accuracy(name)]
-    held_out = [name for name in accuracies if _has_word(name, _HELD_OUT)]
-    not_training = [name for name in accuracies if not _has_word(name, _TRAINING)]
-    candidates = held_out or not_training or list(names)
-    chosen = _only_or_usual(candidates, "accuracy")
-    # Training accuracy will not do: it takes off in a model that only memorises.
-    if not chosen or _has_word(chosen, _TRAINING):
-        raise UsageError(
-            f"Which metric is the evaluation accuracy? Pass {spell_argument('metric')}. "
-            f"Choices: {', '.join(candidates[:20]) or 'none'}."
-        )
-    return chosen
-
-
-def choose_losses(names: Collection[str]) -> dict[str, str]:
-    """Returns the columns to read as `loss` and `train_loss`, leaving out an ambiguous one."""
-    losses = [name for name in names if _has_word(name, {"loss"})]
-    held_out = _only_or_usual([n for n in losses if _has_word(n, _HELD_OUT)], "val_loss")
-    training = _only_or_usual([n for n in losses if _has_word(n, _TRAINING)], "train_loss")
-    bare = find(losses, ["loss"])
-    if held_out:  # beside an evaluation loss, a bare `loss` is the training loss
-        chosen = {"loss": held_out, "train_loss": bare or training}
-    elif bare:
-        chosen = {"loss": bare, "train_loss": training}
-    else:
-        chosen = {"loss": training}
-    return {role: name for role, name in chosen.items() if name}
-
-
-def _only_or_usual(names: Sequence[str], usual: str) -> str | None:
-    return names[0] if len(names) == 1 else find(names, [usual])
-
-
-def _has_word(name: str, words: set[str]) -> bool:
-    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)  # as in valAccuracy
-    return not words.isdisjoint(re.findall("[a-z]+", spaced.casefold()))
+    return bool(find([name, without_run], known) or find_all([without_run], _UPDATES))
 
 
 # Parsing cells. Each kind of column has one reading, so no locale has to be guessed.
@@ -153,10 +99,16 @@ def text(cells: pd.Series) -> pd.Series:
     return labels(cells).astype(object)
 
 
+def first_filled(cells: pd.Series) -> pd.Index:
+    """Returns the first hundred rows, or fewer, whose cell is not empty."""
+    is_filled = cells.notna() if cells.dtype.kind in "iuf" else labels(cells) != ""
+    return cells.index[np.flatnonzero(is_filled)[:100]]
+
+
 def measures(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
     """Parses a metric's cells. Empty cells are dropped, but a logged NaN or infinity is kept.
 
-    An accuracy or a loss has no thousands, so a comma in one is a decimal comma.
+    A metric has no thousands, so a comma in one is a decimal comma.
 
     Returns:
         The values, and whether each had a percent sign.
@@ -169,7 +121,8 @@ def measures(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
     numbers = pd.to_numeric(dotted, errors="coerce").astype(float).dropna()
     # Only the cells that are not plain numbers take the slow path.
     rest = _drop_missing(text(cells.drop(numbers.index)))
-    cleaned = rest.str.replace(f"{_DIGIT_SEPARATORS}|%", "", regex=True).str.replace(",", ".")
+    cleaned = rest.str.replace(_PRINTED_TENSOR, r"\1", regex=True)
+    cleaned = cleaned.str.replace(f"{_DIGIT_SEPARATORS}|%", "", regex=True).str.replace(",", ".")
     values = pd.concat([numbers, _parse_floats(cleaned, rest)]).sort_index()
     has_sign = values.index.isin(rest.index[rest.str.contains("%")])
     return values, pd.Series(has_sign, values.index)

@@ -7,6 +7,7 @@ read in chunks and stored compactly, since a log may have millions of rows.
 import csv
 import itertools
 import json
+import math
 import pathlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,19 +17,24 @@ import numpy as np
 import pandas as pd
 
 from plateau_jax.errors import UsageError
+from plateau_jax.logs import columns, metrics
+from plateau_jax.logs.paths import is_event_file
 
 IsHeader = Callable[[Sequence[str]], bool]  # whether a line's cells are the names of columns
 IsText = Callable[[str], bool]  # whether a column's cells must be kept as they were typed
 
 _LOG_PATTERNS = ("*.csv", "*.tsv", "*.jsonl", "trainer_state.json", "run-*.json", "*tfevents*")
+_OTHER_PATTERNS = ("*.json", "*.ndjson", "*.txt", "*.log")  # which are read if they hold JSON logs
+_JSON_LINES = re.compile(r"\s*\{[^\n]*\}\s*\n\s*\{")
+_HEAD_CHARACTERS = 2**14
 _SEPARATORS = ",;\t|"
 _MOST_LINES_ABOVE_THE_HEADER = 50
 _CELLS_PER_CHUNK = 200_000
 _ENTRIES_PER_CHUNK = 10_000
 _TAIL_BYTES = 2**16
 _NO_TABLE = (
-    "it holds no table. A JSON log is an object a line, a list of objects, a trainer_state.json, "
-    "or TensorBoard's download."
+    "it holds no table. A JSON log is an object a line, a list of objects, an object with a list "
+    "for each metric, a trainer_state.json, or TensorBoard's download."
 )
 # NaN is decoded as text, so that a logged NaN can be told from a value that was not logged.
 _JSON = json.JSONDecoder(parse_constant=str)
@@ -41,11 +47,13 @@ class Table(NamedTuple):
         cells: The raw cells.
         was_cut: The last line was cut short as it was written, and has been dropped.
         may_be_cut: The last line may have been cut short, so no verdict may depend on it.
+        voids_from: For an event file: the step from which it voids what earlier files logged.
     """
 
     cells: pd.DataFrame
     was_cut: bool = False
     may_be_cut: bool = False
+    voids_from: float = math.inf
 
 
 def find_files(path: pathlib.Path) -> list[pathlib.Path]:
@@ -56,13 +64,34 @@ def find_files(path: pathlib.Path) -> list[pathlib.Path]:
         raise UsageError(f"{path} does not exist. Name a log file, or a folder of them.")
     ours = [page.parent for page in path.rglob("report.html") if (page.parent / ".lock").exists()]
     logs = set()
-    for pattern in _LOG_PATTERNS:
+    for pattern in (*_LOG_PATTERNS, *_OTHER_PATTERNS):
         for file in path.rglob(pattern):
-            if file.is_file() and not file.name.startswith(".") and file.parent not in ours:
+            is_theirs = file.is_file() and not file.name.startswith(".") and file.parent not in ours
+            if is_theirs and (pattern in _LOG_PATTERNS or _begins_as_json_log(file)):
                 logs.add(file)
     if not logs:
-        raise UsageError(f"{path} holds no log. In a folder, a log is {', '.join(_LOG_PATTERNS)}.")
+        raise UsageError(
+            f"{path} holds no log. In a folder, a log is a CSV or TSV table, a JSON file of "
+            "curves, or a TensorBoard event file. Name any other file itself."
+        )
     return sorted(logs, key=_natural_order)
+
+
+def _head(path: pathlib.Path) -> str:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(_HEAD_CHARACTERS)
+
+
+def _begins_as_json_log(path: pathlib.Path) -> bool:
+    """Tells a JSON log from the settings, vocabularies and summaries that lie beside it."""
+    head = _head(path)
+    if re.match(r"\s*\[\s*\[\s*\d{10}[\d.]*\s*,\s*\d+\s*,", head):  # TensorBoard's download
+        return True
+    if re.match(r"\s*\[\s*\{", head) or _JSON_LINES.match(head):
+        keys = re.findall(r'"([^"]+)"\s*:\s*-?\d', head)
+        return bool(columns.find_step(keys)) and any(map(metrics.is_known, keys))
+    first = re.match(r'\s*\{\s*"([^"]+)"\s*:\s*\[\s*-?\d', head)
+    return bool(first and (metrics.is_known(first[1]) or columns.find_step([first[1]])))
 
 
 def _natural_order(file: pathlib.Path) -> str:
@@ -73,9 +102,9 @@ def _natural_order(file: pathlib.Path) -> str:
 def read_table(path: pathlib.Path, is_header: IsHeader, is_text: IsText) -> Table:
     """Loads a TensorBoard event file, JSON lines, JSON, or delimited text such as CSV."""
     try:
-        if "tfevents" in path.name:
-            return Table(_join_chunks(_event_chunks(path), is_text))
-        if path.suffix.lower() in (".jsonl", ".ndjson"):
+        if is_event_file(path):
+            return _read_events(path, is_text)
+        if path.suffix.lower() in (".jsonl", ".ndjson") or _JSON_LINES.match(_head(path)):
             return _read_json_lines(path, is_text)
         if path.suffix.lower() == ".json":
             return Table(_join_chunks(_json_chunks(path), is_text))
@@ -207,7 +236,7 @@ def _read_json_lines(path: pathlib.Path, is_text: IsText) -> Table:
 
 def _json_chunks(path: pathlib.Path) -> Iterator[pd.DataFrame]:
     content = _JSON.decode(path.read_text("utf-8-sig"))
-    entries = content.get("log_history") if isinstance(content, dict) else content
+    entries = _entries_of(content) if isinstance(content, dict) else content
     if not isinstance(entries, list):
         raise UsageError(_NO_TABLE)
     # TensorBoard's download is a list of [wall time, step, value].
@@ -216,7 +245,22 @@ def _json_chunks(path: pathlib.Path) -> Iterator[pd.DataFrame]:
     return _entry_chunks(enumerate(entries, 1))
 
 
-def _event_chunks(path: pathlib.Path) -> Iterator[pd.DataFrame]:
+def _entries_of(content: dict[str, Any]) -> Any:
+    """Returns the rows of a `trainer_state.json`, or of an object with a list for each metric."""
+    if "log_history" in content:
+        return content["log_history"]
+    lists = {name: cells for name, cells in content.items() if isinstance(cells, list) and cells}
+    lengths = {name: len(cells) for name, cells in lists.items()}
+    if len(set(lengths.values())) > 1:
+        shortest, longest = min(lengths, key=lengths.__getitem__), max(lengths.values())
+        raise UsageError(
+            f"{shortest} has {lengths[shortest]:,} values and another list has {longest:,}, so "
+            "their steps are unknown. Save the evaluations alone, with a list `step`."
+        )
+    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)] or None
+
+
+def _read_events(path: pathlib.Path, is_text: IsText) -> Table:
     try:
         # Not its EventAccumulator, which would sample the curves down.
         from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
@@ -224,15 +268,24 @@ def _event_chunks(path: pathlib.Path) -> Iterator[pd.DataFrame]:
     except ImportError:
         raise UsageError("event files need TensorBoard. Run: pip install tensorboard") from None
 
+    restarts = []  # for each: how many scalars came before it, and the step from which it voids
+
     def scalars() -> Iterator[dict[str, Any]]:
+        count = 0
         for event in EventFileLoader(str(path)).Load():
+            if event.session_log.status == event.session_log.START:  # as `purge_step` writes
+                restarts.append((count, event.step))
             for value in event.summary.value:
                 array = make_ndarray(value.tensor) if value.HasField("tensor") else None
                 if array is not None and array.shape == () and array.dtype.kind in "fiu":
+                    count += 1
                     yield {"step": event.step, "tag": value.tag, "value": str(array)}
 
-    yield pd.DataFrame(columns=["step", "tag", "value"], dtype=np.int64)  # it may have no scalar
-    yield from _entry_chunks(enumerate(scalars(), 1))
+    empty = pd.DataFrame(columns=["step", "tag", "value"], dtype=np.int64)  # it may have no scalar
+    cells = _join_chunks(itertools.chain([empty], _entry_chunks(enumerate(scalars(), 1))), is_text)
+    for count, step in restarts:
+        cells = cells[(cells.index > count) | (cells.step < step)]
+    return Table(cells, voids_from=min((step for _, step in restarts), default=math.inf))
 
 
 def _entry_chunks(numbered_entries: Iterator[tuple[int, Any]]) -> Iterator[pd.DataFrame]:

@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 
 from plateau_jax.analysis.curves import first_streak
+from plateau_jax.analysis.metric import Metric
 from plateau_jax.errors import UsageError, spell_argument
+from plateau_jax.logs import metrics
 from plateau_jax.logs.reader import Branch
 from plateau_jax.logs.series import Tables
 
@@ -22,8 +24,6 @@ _RERUN_TOLERANCE = 1e-5  # relative, for a number that was computed again on a G
 _DISTINCT_VALUES = 4
 _DISTINCT_VALUES_IF_SMOOTH = 6
 _MOST_ROWS_COMPARED = 100_000
-_FIRST_EVALUATIONS = 3  # of a control, which show the stuck level
-_STUCK_LEVEL_SPREAD = 0.05
 
 
 def infer_branch_point(tables: Tables) -> int:
@@ -55,13 +55,13 @@ def infer_branch_point(tables: Tables) -> int:
 
 
 def _shared_history(tables: Tables) -> pd.Series:
-    """Returns the accuracy by step, for as long as every log has the same steps and values."""
+    """Returns the metric by step, for as long as every log has the same steps and values."""
     first, *others = tables.values()
     length = len(first)
     for table in others:
         length = min(length, len(table))
         length = _count_agreeing(first.iloc[:length], table.iloc[:length])
-    return first.iloc[:length].set_index("step").accuracy
+    return first.iloc[:length].set_index("step").value
 
 
 def _logs_part(history: pd.Series, tables: Tables) -> bool:
@@ -101,23 +101,6 @@ def from_branch_point(tables: Tables, branch_at: int) -> Tables:
     return shifted
 
 
-def infer_stuck_level(tables: Tables, control: str) -> float:
-    """Returns the accuracy that every branch begins at, and that the controls keep for a while."""
-    starts = []
-    for (arm, _), table in tables.items():
-        # A fix may act at once, so a treated branch only counts its evaluation at update 0.
-        rows = _FIRST_EVALUATIONS if arm == control else int(table["update"].iloc[0] == 0)
-        starts.append(table.accuracy.iloc[:rows])
-    values = pd.concat(starts).dropna()
-    if not (values - values.median()).abs().max() <= _STUCK_LEVEL_SPREAD:
-        raise UsageError(
-            f"The branches begin at accuracies from {values.min():.3f} to {values.max():.3f}, so "
-            f"the stuck level is in doubt. Pass it as {spell_argument('copy_level')}, as in "
-            f"{spell_argument('copy_level', 0.1)}."
-        )
-    return float(values.median())
-
-
 def require_one_origin(tables: Tables) -> None:
     """Refuses a log that begins long after the others, as it may count from another origin."""
     starts = {branch: table["update"].iloc[0] for branch, table in tables.items()}
@@ -130,19 +113,24 @@ def require_one_origin(tables: Tables) -> None:
         )
 
 
-def require_stuck(tables: Tables, branch_at: int, control: str, threshold: float) -> None:
-    """Refuses a branch that is above the threshold by the branch point."""
+def require_stuck(tables: Tables, branch_at: int, control: str, metric: Metric) -> None:
+    """Refuses a branch that is past the threshold by the branch point."""
     for branch, table in tables.items():
         # A fix may act at once, so a treated branch is only held to what it logged before.
         last_step = branch_at if branch[0] == control else branch_at - 1
-        before = table.accuracy[table.step <= last_step]
-        if len(before) and before.iloc[-1] > threshold:
+        before = table.value[table.step <= last_step]
+        if len(before) and _is_past(before.to_numpy(), metric)[-1]:
+            one, other = ("goal", "threshold") if metric.is_stated else ("copy_level", "percent")
             raise UsageError(
-                f"{_name(branch)} is at {before.iloc[-1]:.3f} by the branch point, step "
-                f"{branch_at}, above the threshold of {threshold:.3f}, so it was not stuck. "
-                f"Check {spell_argument('branch_at')}, {spell_argument('copy_level')} and "
-                f"{spell_argument('percent')}."
+                f"{_name(branch)} is at {metric.show(before.iloc[-1])} by the branch point, step "
+                f"{branch_at}, {metric.beyond} the threshold of {metric.show(metric.threshold)}, "
+                f"so it was not stuck. Check {spell_argument('branch_at')}, "
+                f"{spell_argument(one)} and {spell_argument(other)}."
             )
+
+
+def _is_past(values: np.ndarray, metric: Metric) -> np.ndarray:
+    return metric.sign * values > metric.sign * metric.threshold
 
 
 def require_parted(tables: Tables, branch_at: int) -> None:
@@ -157,11 +145,11 @@ def require_parted(tables: Tables, branch_at: int) -> None:
         )
 
 
-def earlier_takeoff(tables: Tables, branch_at: int, threshold: float, hold: int) -> str | None:
+def earlier_takeoff(tables: Tables, branch_at: int, metric: Metric, hold: int) -> str | None:
     """Returns why this is no test of a fix, if a branch took off before the branch point."""
     for branch, table in tables.items():
         history = table.iloc[: table.step.searchsorted(branch_at)]
-        start = first_streak(history.accuracy.to_numpy() > threshold, hold)
+        start = first_streak(_is_past(history.value.to_numpy(), metric), hold)
         if start is not None:
             return (
                 f"{_name(branch)} had taken off at step {history.step.iloc[start]}, before the "
@@ -170,44 +158,47 @@ def earlier_takeoff(tables: Tables, branch_at: int, threshold: float, hold: int)
     return None
 
 
-def unshared_start(tables: Tables, branch_at: int, control: str) -> str | None:
+def unshared_start(tables: Tables, branch_at: int, control: str, metric: Metric) -> str | None:
     """Returns why this is no test of a fix, if the logs differ by the branch point."""
-    for metric in ("accuracy", "loss"):
+    for column, name in (("value", metric.name), ("loss", "loss")):
         histories = {}
         for branch, table in tables.items():
-            if metric in table:
+            if column in table:
                 rows = table.iloc[: table.step.searchsorted(branch_at, "right")]
-                histories[branch] = rows.set_index("step")[metric]
+                histories[branch] = rows.set_index("step")[column]
         if not histories:
             continue
         longest = max(histories, key=lambda branch: histories[branch].count())
         rounding = _ROUNDING * np.fmax(1, histories[longest].abs().max())
+        is_share = column == "value" and metrics.is_accuracy(metric.name)
         for branch, history in histories.items():
             gaps = (histories[longest] - history).abs()
             allowed = pd.Series(rounding, gaps.index)
             if branch_at in allowed.index:
-                allowed[branch_at] = _evaluation_noise(tables, metric, branch_at, control)
+                allowed[branch_at] = _evaluation_noise(tables, column, branch_at, control, is_share)
             differs = gaps > allowed
             if differs.any():
                 return (
-                    f"the logs of {_name(longest)} and {_name(branch)} differ in their {metric} at "
+                    f"the logs of {_name(longest)} and {_name(branch)} differ in their {name} at "
                     f"step {differs.idxmax()}, before any training apart, so they share no "
                     "checkpoint; resume each from one, and log it before the fix acts"
                 )
     return None
 
 
-def _evaluation_noise(tables: Tables, metric: str, branch_at: int, control: str) -> float:
+def _evaluation_noise(
+    tables: Tables, column: str, branch_at: int, control: str, is_share: bool
+) -> float:
     """Estimates how far two evaluations of one checkpoint may differ, if each draws its rows."""
     controls = []
     for (arm, _), table in tables.items():
         if arm == control:
-            controls.append(table[metric].iloc[table.step.searchsorted(branch_at) :])
-    firsts = pd.Series([values.iloc[0] for values in controls])
-    if metric == "loss" and firsts.count() > 1 and firsts.nunique() == 1:  # the rows are fixed
+            controls.append(table[column].iloc[table.step.searchsorted(branch_at) :])
+    firsts = pd.Series([values.iloc[0] for values in controls]).abs()
+    if not is_share and firsts.count() > 1 and firsts.nunique() == 1:  # the rows are fixed
         return float(1e-4 * firsts.max())
     jitter = pd.concat([values.iloc[:100].diff().diff().abs() for values in controls]).median()
-    least = 0.05 if metric == "accuracy" else 0.02 * firsts.max()
+    least = 0.05 if is_share else 0.02 * firsts.max()
     return float(np.fmax(3 * jitter, least))
 
 
@@ -246,12 +237,18 @@ def _is_same_run(one: pd.DataFrame, other: pd.DataFrame, *, may_drift: bool) -> 
     tolerance = _RERUN_TOLERANCE if may_drift else _FLOAT32_TOLERANCE
     agreeing = _count_agreeing(one, other, rows, other_rows, tolerance)
     shared = {name: one[name].to_numpy(float)[rows[:agreeing]] for name in _compared(one, other)}
-    distinct = max(len(np.unique(values.round(4))) for values in shared.values())
+    distinct = max(len(np.unique((values / _unit(values)).round(4))) for values in shared.values())
     if agreeing == len(steps):
         return distinct >= _DISTINCT_VALUES
-    has_jitter = (np.diff(shared["accuracy"]) < 0).any()
+    changes = np.diff(shared["value"])
+    has_jitter = (changes < 0).any() and (changes > 0).any()
     needed = _DISTINCT_VALUES if has_jitter else _DISTINCT_VALUES_IF_SMOOTH
     return may_drift and distinct >= needed
+
+
+def _unit(values: np.ndarray) -> float:
+    """Returns 1, or less for a metric so small that four decimals would hide its changes."""
+    return min(1.0, 100 * float(np.nanmax(np.abs(values), initial=0))) or 1.0
 
 
 def _count_agreeing(
@@ -274,7 +271,7 @@ def _count_agreeing(
 
 
 def _compared(one: pd.DataFrame, other: pd.DataFrame) -> list[str]:
-    return [name for name in ("accuracy", "loss") if name in one and name in other]
+    return [name for name in ("value", "loss") if name in one and name in other]
 
 
 def _interval(table: pd.DataFrame) -> float:

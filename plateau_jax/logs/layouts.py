@@ -1,43 +1,27 @@
-"""Splitting a table into runs, and finding the arm and the data order in a run's name.
+"""Splitting a table into runs.
 
 Loggers write three layouts. A long table has a row for each evaluation, or for each metric of one.
 A chart has a column for each run and metric. A table of takeoff times has a row for each run.
 """
 
 import dataclasses
-import pathlib
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
 from plateau_jax.analysis.curves import CONTROL, RETENTION, TRAINING, TREATMENT
 from plateau_jax.errors import UsageError, spell_argument
-from plateau_jax.logs import columns
+from plateau_jax.logs import columns, metrics
+from plateau_jax.logs.paths import Place, split_name
 
 CONTROL_NAMES = {CONTROL, "controls", "ctrl", "baseline"}
 _LABELS = {"arm": columns.ARM, "order": columns.ORDER, "run": columns.RUN, "id": columns.RUN_ID}
 _MIN, _MAX = "__MIN", "__MAX"  # Weights & Biases adds these beside each column
-_KERAS_SPLITS = ("train", "validation")  # each has a folder of its own
-_TENSORBOARD_DOWNLOAD = re.compile(r"run-(?P<run>.+?)-tag-(?P<tag>.+)")
-_MARKED_ORDER = re.compile(
-    r"(?:^|[\W_]+)(?:seed|order|rep|replicate|trial|run|version)[-_= ]?(\d{1,9})(?![^\W_]|\.\d)",
-    re.IGNORECASE,
-)
-# The last digits of 0.001 or 1e-3 are part of a dose, and no order.
-_TRAILING_ORDER = re.compile(
-    r"(?:[-_/ ]+[so]?|(?<=[^\W\d_]))(?<!\de-)(?<!\de)(\d{1,9})$", re.IGNORECASE
-)
-
-
-class FileName(NamedTuple):
-    """What a file's path says about its contents."""
-
-    run: str
-    metric: str | None = None  # for a file whose one metric is only called `value`
-    split: str | None = None
+_GROUP = re.compile(r"[\w./]+: ")  # how the name of a group of runs begins, as in "lr: 0.01"
+_FEWEST_BUCKETS = 100  # rows of a chart that was long enough to be averaged over steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +40,22 @@ class Run:
     metrics: dict[str, pd.Series]
     in_retention: pd.Series | None = None
 
+    def only(self, rows: pd.Index) -> "Run":
+        """Returns the run with just these rows."""
+        assert self.steps is not None
+        kept = {name: cells[cells.index.isin(rows)] for name, cells in self.metrics.items()}
+        return dataclasses.replace(self, steps=self.steps[rows], metrics=kept)
+
 
 def is_header(names: Sequence[str], step: str | None) -> bool:
     """Returns whether a line's cells are the column names of one of the layouts."""
     known = [step] if step else [*columns.STEP, *columns.TAKEOFF]
-    return len(names) > 1 and bool(columns.find(names, known) or _is_chart(names))
+    if len(names) < 2:
+        return False
+    return bool(columns.find(names, known) or columns.find_step(names) or _is_chart(names))
 
 
-def split_runs(table: pd.DataFrame, file: FileName, step: str | None) -> tuple[str, list[Run]]:
+def split_runs(table: pd.DataFrame, file: Place, step: str | None) -> tuple[str, list[Run]]:
     """Recognises a table's layout. Returns how it was read, in words, and its runs."""
     if _is_chart(table.columns):
         return _split_chart(table, step)
@@ -75,14 +67,23 @@ def split_runs(table: pd.DataFrame, file: FileName, step: str | None) -> tuple[s
     for name, count in Counter(map(columns.normalise, names)).items():
         if count > 1:
             raise UsageError(f"it has two columns called {name}. Rename or delete one.")
-    step_column = columns.find(names, [step] if step else columns.STEP)
+    step_column = columns.find(names, [step]) if step else columns.find_step(names)
     labels = _find_label_columns(names)
     sources = [f"{role} from {column!r}" for role, column in labels.items() if role != "id"]
-    named_by = ", ".join(sources) or f"the run {file.run!r}, by the file's name"
+    named_by = f"; {', '.join(sources)}" if sources else ""
 
-    has_curves = step_column and any(map(columns.is_accuracy, names))
+    has_curves = step_column and any(map(metrics.is_known, names))
     if step is None and not has_curves and columns.find(names, columns.TAKEOFF):
-        return f"a table of takeoff times; {named_by}", _split_takeoffs(table, labels)
+        return f"a table of takeoff times{named_by}", _split_takeoffs(table, labels)
+    if step is None and step_column is None and _has_a_row_a_step(table, labels):
+        numbered = table.assign(step=range(len(table)))
+        return f"steps by counting rows from 0{named_by}", _split_long(numbered, file, "step", {})
+    if step_column is None and not any(map(columns.is_name, names[:1])):
+        raise UsageError(
+            "its first line is no header. Make a CSV table of it, with a header such as "
+            "step,val_acc,val_loss and a row for each evaluation; or step,metric,value and a row "
+            "for each figure."
+        )
     if step_column is None:
         raise UsageError(
             f"it has no column {step or 'of steps'}. Name one with {spell_argument('step')}. "
@@ -90,9 +91,23 @@ def split_runs(table: pd.DataFrame, file: FileName, step: str | None) -> tuple[s
         )
     others = [name for name in names if name != step_column]
     if not labels and _are_run_names(others):
-        chart = table.rename(columns={name: f"{name} - accuracy" for name in others})
+        chart = table.rename(columns={name: f"{name} - {metrics.NAMELESS}" for name in others})
         return f"steps from {step_column!r}; a run in each column", _split_chart(chart, step)[1]
-    return f"steps from {step_column!r}; {named_by}", _split_long(table, file, step_column, labels)
+    return f"steps from {step_column!r}{named_by}", _split_long(table, file, step_column, labels)
+
+
+def _has_a_row_a_step(table: pd.DataFrame, labels: dict[str, str]) -> bool:
+    """Says whether a table is one run's history, in which no column counts, as Keras returns it."""
+    if labels or not any(map(metrics.is_known, table.columns)):
+        return False
+    for name in table.columns:
+        cells = table[name]
+        if cells.dtype.kind not in "iuf":  # it may name runs or splits
+            return False
+        is_a_count = (cells % 1 == 0).all() and cells.nunique() > 1
+        if is_a_count and not metrics.is_known(name):
+            return False
+    return True
 
 
 def _find_label_columns(names: Sequence[str]) -> dict[str, str]:
@@ -118,10 +133,13 @@ def _split_takeoffs(table: pd.DataFrame, labels: dict[str, str]) -> list[Run]:
     return runs
 
 
-def _split_long(
-    table: pd.DataFrame, file: FileName, step: str, labels: dict[str, str]
-) -> list[Run]:
+def _split_long(table: pd.DataFrame, file: Place, step: str, labels: dict[str, str]) -> list[Run]:
     steps = columns.counts(table[step])
+    if columns.CALLS in table and len(steps) < len(table):
+        # Only some calls to Weights & Biases log the update. The others come at the same one.
+        calls = columns.counts(table[columns.CALLS]).sort_values(kind="stable")
+        if calls.is_unique:
+            steps = steps.reindex(calls.index).ffill().dropna().sort_index().astype("int64")
     if len(steps) < len(table):
         _require_no_divergence(table.drop(steps.index))
         table = table.loc[steps.index]
@@ -135,21 +153,21 @@ def _split_long(
     value = columns.find(table.columns, columns.VALUE)
     # The cells of these columns become part of a metric's name, as in `val/accuracy`.
     prefixes = [column for column in (split, metric if value else None) if column]
-    clocks = [columns.find(table.columns, [name]) for name in (*columns.TIME, *columns.STEP)]
+    clocks = columns.find_all(table.columns, (*columns.TIME, *columns.STEP))
     not_metrics = {*labels.values(), *prefixes, *clocks, phase, step}
     suffixes: dict[str, str | None] = {c: c for c in table.columns if c not in not_metrics}
     if value and value in suffixes:
-        suffixes[value] = None if metric else file.metric or value
+        suffixes[value] = None if metric else metrics.NAMELESS
 
     runs = []
     for values, rows in _group_rows(table, list(labels.values())):
         run_labels = _label_run(labels, values, rows.index[0])
         run_steps = steps if len(rows) == len(steps) else steps[rows.index]
-        metrics = {}
+        cells = {}
         for prefix, part in _group_rows(rows, prefixes):
             for column, suffix in suffixes.items():
-                metrics["/".join(filter(None, [file.split, *prefix, suffix]))] = part[column]
-        runs.append(Run(run_labels, run_steps, metrics, in_retention))
+                cells[file.name_metric([*prefix, suffix])] = part[column]
+        runs.append(Run(run_labels, run_steps, cells, in_retention))
     return runs
 
 
@@ -205,26 +223,29 @@ def _is_chart(names: Sequence[str]) -> bool:
 def _split_chart(table: pd.DataFrame, step: str | None) -> tuple[str, list[Run]]:
     names = list(table.columns)
     axes = [name for name in names if " - " not in name] or names[:1]
-    x_axis = columns.find(axes, [step] if step else columns.STEP) or axes[0]
+    x_axis = (columns.find(axes, [step]) if step else columns.find_step(axes)) or axes[0]
     metrics_by_run = _chart_metrics(table, axes)
+    if step is None and x_axis == "Step":  # which counts calls, so the runs' own updates are better
+        own = {columns.find_updates(list(logged)) for logged in metrics_by_run.values()}
+        step = own.pop() if len(own) == 1 else None
     shared_steps = None
     if columns.find([x_axis], [step or x_axis]):
         shared_steps = columns.counts(table[[x_axis]].iloc[:, 0])
 
     runs = []
-    for (run, occurrence), metrics in metrics_by_run.items():
+    for (run, occurrence), logged in metrics_by_run.items():
         steps = shared_steps
         if steps is None:  # the steps that were asked for are one of each run's metrics
-            step_metric = columns.find(metrics, [step or x_axis])
+            step_metric = columns.find(logged, [step or x_axis])
             if not step_metric:
-                choices = ", ".join([x_axis, *metrics])
+                choices = ", ".join([x_axis, *logged])
                 raise UsageError(f"{run} has no {step}. Its columns: {choices}.")
-            steps = columns.counts(metrics.pop(step_metric))
-        metrics.pop("_step", None)
+            steps = columns.counts(logged.pop(step_metric))
+        logged.pop("_step", None)
         # The table has the rows of all runs. Keep those in which this one has a value.
-        has_value = [columns.text(cells) != "" for cells in metrics.values()]
-        is_own = pd.concat(has_value, axis=1).any(axis=1) if metrics else steps < 0
-        own_metrics = {name: cells[is_own] for name, cells in metrics.items()}
+        has_value = [columns.text(cells) != "" for cells in logged.values()]
+        is_own = pd.concat(has_value, axis=1).any(axis=1) if logged else steps < 0
+        own_metrics = {name: cells[is_own] for name, cells in logged.items()}
         own_steps = steps[steps.index.isin(is_own.index[is_own])]
         runs.append(Run({"run": run, "id": occurrence}, own_steps, own_metrics))
     return f"a Weights & Biases chart; steps from {step or x_axis!r}; runs from the columns", runs
@@ -242,13 +263,15 @@ def _chart_metrics(
         occurrences[column] += 1
         if column not in axes and not column.endswith((_MIN, _MAX)):
             run, _, metric = column.rpartition(" - ")
-            metrics = by_run.setdefault((run, occurrences[column]), {})
-            metrics[metric] = table.iloc[:, position].rename(column)
+            logged = by_run.setdefault((run, occurrences[column]), {})
+            logged[metric] = table.iloc[:, position].rename(column)
     return by_run
 
 
 def _require_no_spread(table: pd.DataFrame, min_column: str, occurrence: int) -> None:
-    """Refuses a chart whose lines are averages over runs or over steps."""
+    """Refuses a chart whose lines are averages over runs. A long one may average over steps."""
+    if len(table) >= _FEWEST_BUCKETS and not _GROUP.match(min_column):
+        return
     max_column = min_column.removesuffix(_MIN) + _MAX
     if list(table.columns).count(max_column) <= occurrence:
         return
@@ -259,62 +282,6 @@ def _require_no_spread(table: pd.DataFrame, min_column: str, occurrence: int) ->
             f"{min_column} differs from its __MAX, so the export holds averages and not branches. "
             "Turn grouping and smoothing off, and export the chart again."
         )
-
-
-# The names of files and runs.
-
-
-def name_files(paths: Sequence[pathlib.Path]) -> list[FileName]:
-    """Names each file's run by the parts of its path that tell it from the others."""
-    parsed = [_parse_path(path) for path in paths]
-    distinct = {parts for parts, _, _ in parsed}
-    shared = set.intersection(*map(set, distinct)) if distinct else set()
-    names = []
-    for parts, metric, split in parsed:
-        own_parts = [part for part in parts if part not in shared] or parts[-1:]
-        # Where a name has a seed already, Lightning's versions are restarts of one run.
-        unversioned = "/".join(part for part in own_parts if not re.fullmatch(r"version_\d+", part))
-        run = unversioned if _MARKED_ORDER.search(unversioned) else "/".join(own_parts)
-        names.append(FileName(run, metric, split))
-    return names
-
-
-def _parse_path(path: pathlib.Path) -> tuple[tuple[str, ...], str | None, str | None]:
-    """Returns the parts of a path that may name its run, then any metric and split in it."""
-    parts = [p for p in path.resolve().parent.parts if not re.fullmatch(r"checkpoint-\d+", p)]
-    is_events = "tfevents" in path.name
-    split = parts.pop() if is_events and parts[-1] in _KERAS_SPLITS else None
-    download = _TENSORBOARD_DOWNLOAD.fullmatch(path.stem)
-    if download:
-        return (*parts, download["run"]), download["tag"], split
-    if not is_events:
-        parts.append(path.stem)
-    return tuple(parts), None, split
-
-
-def split_name(name: str, pattern: str | None) -> tuple[str, int | None]:
-    """Returns the arm and any order in a run's name, such as `muon-seed2` or `control_3`."""
-    if pattern is not None:
-        return _split_by_pattern(name, pattern)
-    match = _MARKED_ORDER.search(name) or _TRAILING_ORDER.search(name)
-    if match is None:
-        return name, None
-    arm = (name[: match.start()] + name[match.end() :]).strip("-_/ ,")
-    return arm or name, int(match[1])
-
-
-def _split_by_pattern(name: str, pattern: str) -> tuple[str, int | None]:
-    option = spell_argument("name_pattern")
-    example = rf"For example: {option}='(?P<arm>\w+)-s(?P<order>\d+)'"
-    try:
-        match = re.search(pattern, name)
-    except re.error as error:
-        raise UsageError(f"{option} is not valid ({error}). {example}") from None
-    groups = match.groupdict() if match else {}
-    order = groups.get("order")
-    if not groups.get("arm") or not (order is None or order.isdecimal()):
-        raise UsageError(f"{option} finds no arm and order in the name {name!r}. {example}")
-    return groups["arm"], None if order is None else int(order)
 
 
 def _are_run_names(names: Collection[str]) -> bool:

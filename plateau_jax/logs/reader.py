@@ -10,7 +10,7 @@ import os
 import pathlib
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
@@ -19,11 +19,12 @@ from plateau_jax import grants
 from plateau_jax.analysis.curves import CONTROL, join_curves
 from plateau_jax.analysis.rules import MOST_INPUT_BYTES
 from plateau_jax.config import Settings, setting
-from plateau_jax.errors import UsageError, blaming, spell_argument, spell_command, unknown
-from plateau_jax.logs import columns, files, layouts
+from plateau_jax.errors import UsageError, blaming, spell_argument, unknown
+from plateau_jax.logs import columns, files, layouts, loggers, paths
 from plateau_jax.store.run_folder import OWN_RUN, PathLike, RunFolder
 
 LogSource: TypeAlias = PathLike | pd.DataFrame
+_Input: TypeAlias = pathlib.Path | pd.DataFrame
 Branch = tuple[str, int]  # arm and data order
 
 _MEMORY_PER_BYTE = 12  # at the peak, for each byte of a file
@@ -34,7 +35,11 @@ _SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average", "median")
 
 @dataclasses.dataclass(frozen=True)
 class LogOptions(Settings):
-    """How to read and judge logs. `pj.judge` documents the fields."""
+    """How to read and judge logs. `pj.judge` documents the fields.
+
+    `stuck` alone is never typed: it is the stuck level that a run of ours recorded, in the units
+    of a metric that is no accuracy.
+    """
 
     metric: str | None = None
     step: str | None = None
@@ -48,10 +53,14 @@ class LogOptions(Settings):
     retention: int | None = setting(None, at_least=0)
     retention_from: int | None = setting(None, at_least=0)
     retention_floor: float | None = setting(None, at_least=0, at_most=1)
+    goal: float | None = setting(None, added=True)
+    threshold: float | None = setting(None, added=True)
+    stuck: float | None = setting(None, added=True)
 
     def require_for_takeoffs(self) -> None:
         """Refuses the options that only apply to curves."""
-        for name in ("metric", "percent", "hold", "retention", "retention_from"):
+        for_curves = ("metric", "goal", "threshold", "percent", "hold")
+        for name in (*for_curves, "retention", "retention_from"):
             if getattr(self, name) is not None:
                 raise UsageError(
                     f"{spell_argument(name)} is for curves, and this is a table of takeoff times. "
@@ -93,14 +102,6 @@ class Logs:
         return all(piece.run.steps is None for piece in self.pieces)
 
 
-class _Input(NamedTuple):
-    """One file or DataFrame to read."""
-
-    label: str  # in messages
-    name: layouts.FileName
-    source: pathlib.Path | pd.DataFrame
-
-
 class _RunId(NamedTuple):
     """What the pieces of one run have in common."""
 
@@ -133,32 +134,31 @@ def read_logs(
         drops_doubtful: Whether to drop each last line that may have been cut short.
     """
     inputs = _list_inputs(sources)
-    own_runs = list(filter(None, (_find_own_run(each.source) for each in inputs)))
+    own_runs = list(filter(None, map(_find_own_run, inputs.values())))
+    tables = {}
+    for label, source in inputs.items():
+        with blaming(label):
+            tables[label] = _load(source, step)
+    log_files = loggers.join_files(_split_tables(inputs, tables, step, drops_doubtful))
+
     accounts = {}
     doubtful = []
     pieces: dict[_RunId, list[Piece]] = {}
-    for file, name, source in inputs:
-        with blaming(file):
-            table = _load(source, step)
-            cells = table.cells.iloc[:-1] if table.may_be_cut and drops_doubtful else table.cells
-            accounts[file], runs = layouts.split_runs(cells, name, step)
-        if not runs and len(inputs) > 1 and "tfevents" not in file:
-            raise UsageError(
-                f"{file} has no rows. If its run was lost, run it again, or delete it."
-            )
+    for (file, _, how, runs), name in zip(log_files, _name_runs(log_files), strict=True):
         if name_pattern and runs and {"arm", "order"} <= runs[0].labels.keys():
             raise UsageError(
                 f"{file} has the columns arm and order. Leave {spell_argument('name_pattern')} out."
             )
-        if table.was_cut:
-            accounts[file] += "; without its last line, which was cut short"
-        if table.may_be_cut and any(run.steps is not None for run in runs):
+        accounts[file] = how
+        if tables[file].was_cut:
+            accounts[file] += "; without a last line that was cut short"
+        if tables[file].may_be_cut and any(run.steps is not None for run in runs):
             doubtful.append(file)
         for run in runs:
             pieces.setdefault(_identify(run, name, name_pattern), []).append(Piece(file, run))
 
     if not pieces:
-        raise UsageError(f"{', '.join(accounts)} has no rows. Name a log that has.")
+        raise UsageError(f"{', '.join(inputs)} has no rows. Name a log that has.")
     _require_one_kind(itertools.chain.from_iterable(pieces.values()))
     own_folders = {folder.path.resolve() for folder in own_runs}
     own_run = own_runs[0] if len(own_folders) == 1 and len(own_runs) == len(inputs) else None
@@ -183,8 +183,8 @@ def choose_control(arms: Collection[str], asked: str | None) -> str:
     )
 
 
-def _list_inputs(sources: Sequence[LogSource]) -> list[_Input]:
-    """Expands folders into their files, and names each file and DataFrame."""
+def _list_inputs(sources: Sequence[LogSource]) -> dict[str, _Input]:
+    """Expands folders into their files. Returns each file and DataFrame by its name in messages."""
     found = {}
     frames = []
     for source in sources:
@@ -196,18 +196,51 @@ def _list_inputs(sources: Sequence[LogSource]) -> list[_Input]:
             found[file.resolve()] = file  # a file that is named twice is read once
     _require_memory([file for file in found if file.exists()])
 
-    paths = list(found.values())
-    inputs = []
-    for path, name in zip(paths, layouts.name_files(paths), strict=True):
-        inputs.append(_Input(str(path), name, path))
-    for number, frame in enumerate(frames, 1):
-        inputs.append(_Input(f"DataFrame {number}", layouts.FileName(f"table_{number}"), frame))
-    return inputs
+    inputs: dict[str, _Input] = {str(file): file for file in found.values()}
+    return inputs | {f"DataFrame {number}": frame for number, frame in enumerate(frames, 1)}
 
 
-def _require_memory(paths: Sequence[pathlib.Path]) -> None:
+def _split_tables(
+    inputs: Mapping[str, _Input],
+    tables: Mapping[str, files.Table],
+    step: str | None,
+    drops_doubtful: bool,
+) -> list[loggers.LogFile]:
+    """Splits each table into its runs."""
+    labels = {}
+    frames: list[tuple[str, paths.Place, files.Table]] = []
+    for label, source in inputs.items():
+        if isinstance(source, pathlib.Path):
+            labels[source.parent.resolve() / source.name] = label
+        else:
+            frames.append((label, paths.Place((f"table_{len(frames) + 1}",)), tables[label]))
+    mended = loggers.mend_events({path: tables[label] for path, label in labels.items()})
+    places = paths.locate({path: loggers.names_in(path, table) for path, table in mended.items()})
+    found = [(labels[path], places[path], table) for path, table in mended.items()]
+
+    log_files = []
+    for label, place, table in found + frames:
+        cells = table.cells.iloc[:-1] if table.may_be_cut and drops_doubtful else table.cells
+        with blaming(label):
+            how, runs = layouts.split_runs(cells, place, step)
+        log_files.append(loggers.LogFile(label, place, how, runs))
+        if not runs and len(inputs) > 1 and not log_files[-1].is_events:
+            raise UsageError(
+                f"{label} has no rows. If its run was lost, run it again, or delete it."
+            )
+    return log_files
+
+
+def _name_runs(log_files: Sequence[loggers.LogFile]) -> list[str]:
+    """Names each file's run. A DataFrame has no path, so it takes no part in that."""
+    places = [file.place for file in log_files if file.runs and len(file.place.parts) > 1]
+    names = dict(zip(places, paths.name_runs(places), strict=True))
+    return [names.get(file.place, file.place.parts[-1]) for file in log_files]
+
+
+def _require_memory(found: Sequence[pathlib.Path]) -> None:
     """Refuses files that are too large to read, before reading any."""
-    size = sum(path.stat().st_size for path in paths)
+    size = sum(path.stat().st_size for path in found)
     memory, holder = grants.memory_left()
     most = max(_ALWAYS_FITS, (memory - _MEMORY_FOR_FIGURES) / _MEMORY_PER_BYTE)
     if size > MOST_INPUT_BYTES:
@@ -218,7 +251,7 @@ def _require_memory(paths: Sequence[pathlib.Path]) -> None:
         return
     raise UsageError(
         f"The logs hold {size / 1e6:,.0f} MB, and the limit is {limit}. "
-        "Export only the evaluations, and only the step, the accuracy and the loss."
+        "Export only the evaluations, and only the step, the metric and the loss."
     )
 
 
@@ -227,23 +260,16 @@ def _require_one_kind(pieces: Iterable[Piece]) -> None:
         raise UsageError("Some files hold curves, and some takeoff times. Name one kind alone.")
 
 
-def _find_own_run(source: pathlib.Path | pd.DataFrame) -> RunFolder | None:
+def _find_own_run(source: _Input) -> RunFolder | None:
     """Returns the run folder of ours that a file or a DataFrame comes from, if any."""
     if isinstance(source, pd.DataFrame):
         path = source.attrs.get(OWN_RUN)
     else:
         path = source.parent if source.name == "metrics.jsonl" else None
-    run = RunFolder(path) if path and RunFolder(path).is_run else None
-    stated = run and (run.config() or {}).get("experiment", {}).get("metric.goal")
-    if stated is not None:
-        raise UsageError(
-            f"{path} was judged on a metric with a goal of its own, and logs are read as an "
-            f"accuracy. Pass the folder itself to {spell_command('diagnose')}, or read its report."
-        )
-    return run
+    return RunFolder(path) if path and RunFolder(path).is_run else None
 
 
-def _load(source: pathlib.Path | pd.DataFrame, step: str | None) -> files.Table:
+def _load(source: _Input, step: str | None) -> files.Table:
     if not isinstance(source, pd.DataFrame):
         own_run = _find_own_run(source)
         if own_run is None:
@@ -255,14 +281,14 @@ def _load(source: pathlib.Path | pd.DataFrame, step: str | None) -> files.Table:
     return files.Table(source.set_axis(range(1, len(source) + 1)).rename(columns=str))
 
 
-def _identify(run: layouts.Run, file: layouts.FileName, pattern: str | None) -> _RunId:
+def _identify(run: layouts.Run, file_name: str, pattern: str | None) -> _RunId:
     """Takes a run's arm and order from its columns, and what they lack from its name."""
-    name = run.labels.get("run", file.run)
+    name = run.labels.get("run", file_name)
     arm = run.labels.get("arm")
     order_cell = run.labels.get("order")
     order = None
     if arm is None or order_cell is None:
-        arm_in_name, order = layouts.split_name(name, pattern)
+        arm_in_name, order = paths.split_name(name, pattern)
         # With the order in a column, another number at the end of the name belongs to the arm.
         keeps_number = order_cell and pattern is None and str(order) != order_cell
         arm = arm or (name if keeps_number else arm_in_name)

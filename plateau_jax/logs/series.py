@@ -1,7 +1,7 @@
 """Turning each branch's raw cells into a curve.
 
-A curve has one accuracy, as a fraction, with each step once. Other metrics stand beside it, and it
-ends where the run diverged.
+A curve has the `value` of one metric, with each step once. An accuracy is a fraction. Other metrics
+stand beside it, and it ends where the run diverged.
 """
 
 import math
@@ -13,16 +13,17 @@ import numpy as np
 import pandas as pd
 
 from plateau_jax.analysis.curves import MARKS, STOOD_STILL, TRAIN_TOKENS, find_logged_standstill
+from plateau_jax.analysis.metric import LoggedMetric
 from plateau_jax.errors import UsageError, blaming, spell_argument
-from plateau_jax.logs import columns
-from plateau_jax.logs.reader import Branch, Logs, Piece
+from plateau_jax.logs import columns, goals, metrics
+from plateau_jax.logs.goals import HIGHEST_FRACTION
+from plateau_jax.logs.reader import Branch, LogOptions, Logs, Piece
 
 Tables = Mapping[Branch, pd.DataFrame]
 
 _OPTIONAL_METRICS = (TRAIN_TOKENS, "forced_lead", "preference")
-_HIGHEST_FRACTION = 1.001  # rounding may lift an accuracy just above 1
-_CLOSE = 0.05  # two accuracies that are this near tell the same story
-_RISEN = 0.2  # a model whose accuracy ends so far above its first has finite weights
+_CLOSE = 0.05  # of a metric's size: two values that are this near tell the same story
+_IMPROVED = 0.2  # of its size: a model that ends so much better than it began has finite weights
 _TRUE = f"^({'|'.join(columns.TRUE)})$"
 _FAILED = "^(fail|crash|kill|error)"
 
@@ -31,53 +32,99 @@ class Curves(NamedTuple):
     """The curves of all branches.
 
     Attributes:
-        metric: The name of the accuracy in the logs.
-        tables: Each has the columns `step`, `accuracy`, `in_retention`, `stood_still` and
+        metric: What decides takeoff.
+        tables: Each has the columns `step`, `value`, `in_retention`, `stood_still` and
             `diverged`, and any losses and optional metrics that were logged.
         remarks: What was inferred, in words.
     """
 
-    metric: str
+    metric: LoggedMetric
     tables: Tables
     remarks: list[str]
 
 
-def read_curves(logs: Logs, metric: str | None, percent: bool | None) -> Curves:
-    """Parses every branch's curve. A `metric` or `percent` of None is inferred."""
-    names = _metric_names(logs)
-    metric = columns.choose_metric(names, metric)
-    others = columns.choose_losses(names)
-    others |= {name: name for name in _OPTIONAL_METRICS if columns.find(names, [name])}
-    is_percent = _infer_percent(logs.pieces, metric) if percent is None else percent
+def read_curves(logs: Logs, options: LogOptions, *, are_one_test: bool = True) -> Curves:
+    """Parses every branch's curve. In one test, the other branches help to read a gap in a log."""
+    lengths = count_values(logs)
+    name = metrics.choose_metric(lengths, options.metric)
+    others = metrics.choose_losses(metrics.curves_among(lengths))
+    others |= {each: each for each in _OPTIONAL_METRICS if columns.find(lengths, [each])}
+    metric, is_percent, rows = _read_values(logs, name, options)
 
     tables = {}
     dropped = 0
     for branch, pieces in logs.branches.items():
+        dropped += len(rows[branch])
         with blaming(_locate(pieces, branch)):
-            rows = _finite(_gather(pieces, metric, scale=100 if is_percent else 1))
-            _require_accuracies(rows, metric)
-            tables[branch] = _drop_repeated_steps(rows).rename(columns={"value": "accuracy"})
-        dropped += len(rows) - len(tables[branch])
-    _require_no_fall(tables, metric)
-    curves = _complete(tables, logs, metric, others, names)
+            tables[branch] = _drop_repeated_steps(rows.pop(branch), metric)
+        dropped -= len(tables[branch])
+    curves: dict[Branch, pd.DataFrame] = {}
+    for group in [tables] if are_one_test else [{b: table} for b, table in tables.items()]:
+        curves |= _complete(group, logs, metric, others, list(lengths))
     if all(len(curve) == 1 for curve in curves.values()):
         raise UsageError(
             "Each run has one row, so these are no curves. Export a chart, not the table of runs."
         )
 
-    unit = "in percent" if is_percent else "as a fraction or with a percent sign"
-    remarks = [f"Accuracy is {metric!r}, {unit}."]
-    remarks += [f"{role} is {name!r}." for role, name in others.items() if role != name]
+    remarks = [_describe(metric, is_percent, others)]
+    if metrics.is_training(name):
+        remarks.append("It is training's figure, which also improves if the model just memorises.")
     if dropped:
         remarks.append(f"{dropped:,} rows were dropped, since a restart logged their steps again.")
     return Curves(metric, curves, remarks)
 
 
-def _metric_names(logs: Logs) -> list[str]:
+def count_values(logs: Logs) -> dict[str, int]:
+    """Returns each metric's name, and at how many steps some branch logged it, at least."""
     spellings: dict[str, str] = {}
-    for piece in logs.pieces:
-        spellings |= {columns.normalise(name): name for name in piece.run.metrics}
-    return [name for name in spellings.values() if not columns.find_all([name], MARKS)]
+    lengths: dict[str, int] = {}
+    for pieces in logs.branches.values():
+        steps: dict[str, set[int]] = {}
+        for _, run in pieces:
+            for name, cells in run.metrics.items():
+                key = columns.normalise(name)
+                spellings[key] = name
+                if run.steps is not None:
+                    logged_at = run.steps.reindex(columns.first_filled(cells)).dropna()
+                    steps.setdefault(key, set()).update(logged_at)
+        for key, own in steps.items():
+            lengths[key] = max(lengths.get(key, 0), len(own))
+    named = {spellings[key]: length for key, length in lengths.items()}
+    return {name: length for name, length in named.items() if not columns.find_all([name], MARKS)}
+
+
+def _read_values(
+    logs: Logs, name: str, options: LogOptions
+) -> tuple[LoggedMetric, bool, dict[Branch, pd.DataFrame]]:
+    """Returns what the metric is, whether it is in percent, and each branch's finite rows."""
+    rows = {}
+    for branch, pieces in logs.branches.items():
+        with blaming(_locate(pieces, branch)):
+            rows[branch] = _finite(_gather(pieces, name))
+            if rows[branch].empty:
+                other = spell_argument("metric")
+                raise UsageError(f"it has no {name}. Leave that run out, or pass another {other}.")
+    in_order = [own.value.to_numpy()[own.step.argsort(kind="stable")] for own in rows.values()]
+    metric = goals.describe_metric(name, in_order, options)
+    if not metric.is_accuracy:
+        return metric, False, rows
+
+    is_percent = _infer_percent(logs.pieces, name) if options.percent is None else options.percent
+    for branch, pieces in logs.branches.items():
+        with blaming(_locate(pieces, branch)):
+            if is_percent:
+                rows[branch] = _finite(_gather(pieces, name, scale=100))
+            _require_accuracies(rows[branch], name)
+    return metric, is_percent, rows
+
+
+def _describe(metric: LoggedMetric, is_percent: bool, others: Mapping[str, str]) -> str:
+    kind = f"better when {'higher' if metric.sign > 0 else 'lower'}"
+    if metric.is_accuracy:
+        kind = "an accuracy in percent" if is_percent else "an accuracy"
+    losses = [repr(name) for role, name in others.items() if "loss" in role and name != metric.name]
+    beside = f", beside {' and '.join(losses)}" if losses else ""
+    return f"The metric is {metric.name!r}, {kind}{beside}."
 
 
 def _infer_percent(pieces: Sequence[Piece], metric: str) -> bool:
@@ -87,11 +134,11 @@ def _infer_percent(pieces: Sequence[Piece], metric: str) -> bool:
     for file, run in pieces:
         chosen = columns.find(run.metrics, [metric])
         for name, cells in run.metrics.items():
-            if chosen and (name == chosen or columns.is_accuracy(name)):
+            if chosen and (name == chosen or metrics.is_accuracy(name)):
                 with blaming(file):
                     values, has_sign = columns.measures(cells)
                 bare = values[np.isfinite(values) & ~has_sign]
-                rows = values.index if "%" in name else bare.index[bare > _HIGHEST_FRACTION]
+                rows = values.index if "%" in name else bare.index[bare > HIGHEST_FRACTION]
                 rows_in_percent.setdefault(file, set()).update(rows[:2])
                 if name == chosen and bare.any():
                     has_bare_values.add(file)
@@ -142,6 +189,8 @@ def _read_metric(logs: Logs, branch: Branch, metric: str) -> pd.DataFrame:
         rows = _gather(pieces, metric)[["step", "value"]]
     if _is_rising(rows.step):
         return rows
+    if _is_in_logged_order(rows) and len(rows.drop_duplicates()) > rows.step.nunique():
+        rows = _without_rolled_back(rows)  # such as the NaN that made the restart needed
     return rows.drop_duplicates("step", keep="last").sort_values("step")
 
 
@@ -163,11 +212,7 @@ def _is_rising(steps: pd.Series) -> bool:
 
 
 def _require_accuracies(rows: pd.DataFrame, metric: str) -> None:
-    if rows.empty:
-        raise UsageError(
-            f"it has no {metric}. Leave that run out, or pass another {spell_argument('metric')}."
-        )
-    wrong = rows[~rows.value.between(0, _HIGHEST_FRACTION)]
+    wrong = rows[~rows.value.between(0, HIGHEST_FRACTION)]
     if len(wrong):
         raise UsageError(
             f"at step {wrong.step.iloc[0]}, {metric} comes to {wrong.value.iloc[0]:g}, and an "
@@ -176,33 +221,27 @@ def _require_accuracies(rows: pd.DataFrame, metric: str) -> None:
         )
 
 
-def _require_no_fall(tables: Tables, metric: str) -> None:
-    """Refuses a metric that falls as an error does, unless its name says it is an accuracy."""
-    changes = [table.accuracy.iloc[-1] - table.accuracy.iloc[0] for table in tables.values()]
-    if not columns.is_accuracy(metric) and -min(changes) > max(_CLOSE, 2 * max(changes)):
-        raise UsageError(
-            f"Takeoff is read from an accuracy, and {metric} falls, as an error does. Log an "
-            f"accuracy and pass it as {spell_argument('metric')}, or write a table of takeoff "
-            "times, with the columns arm and takeoff."
-        )
-
-
-def _drop_repeated_steps(rows: pd.DataFrame) -> pd.DataFrame:
+def _drop_repeated_steps(rows: pd.DataFrame, metric: LoggedMetric) -> pd.DataFrame:
     """Sorts rows by step. Where a restart logged a step again, the later row holds."""
     if _is_rising(rows.step):
         return rows.reset_index(drop=True)
     if rows.step.duplicated().any():
-        rows = _drop_abandoned_rows(rows)
+        rows = _drop_abandoned_rows(rows, _CLOSE * _size(rows, metric))
         # An evaluation that is only logged again had no training with the fix off.
         rows = rows.assign(in_retention=rows.groupby("step").in_retention.transform("all"))
     return rows.drop_duplicates("step", keep="last").sort_values("step", ignore_index=True)
 
 
-def _drop_abandoned_rows(rows: pd.DataFrame) -> pd.DataFrame:
+def _size(table: pd.DataFrame, metric: LoggedMetric) -> float:
+    """Returns the scale on which a metric's changes are large or small."""
+    return 1.0 if metric.is_accuracy else abs(float(table.value.median()))
+
+
+def _drop_abandoned_rows(rows: pd.DataFrame, close: float) -> pd.DataFrame:
     """Drops the rows that a restart rolled back. Refuses repeats that no restart explains."""
     by_step = rows.groupby("step").value
     spread = by_step.max() - by_step.min()
-    has_conflict = spread.max() > _CLOSE
+    has_conflict = spread.max() > close
     is_mostly_twice = has_conflict and 2 * (by_step.size() > 1).sum() > len(spread)
     if is_mostly_twice or spread.iloc[0] > 0:
         which = "most steps are" if is_mostly_twice else f"its first step, {spread.index[0]}, is"
@@ -211,34 +250,45 @@ def _drop_abandoned_rows(rows: pd.DataFrame) -> pd.DataFrame:
             "share a name, or the count began again when the file was appended to. Give each "
             "run its own arm and order, and one rising count."
         )
-    is_in_logged_order = (rows.step.duplicated() | (rows.step.diff().fillna(1) > 0)).all()
+    is_in_logged_order = _is_in_logged_order(rows)
     if has_conflict and not is_in_logged_order:
         raise UsageError(
             f"step {spread.idxmax()} has two different values, and the rows are not in the "
             "order that they were logged in, so the later is unknown. Delete the stale row."
         )
-    if spread.max() > 0 and is_in_logged_order:
-        lowest_later_step = rows.step[::-1].cummin()[::-1]
-        return rows[rows.step <= lowest_later_step]
-    return rows
+    return _without_rolled_back(rows) if spread.max() > 0 and is_in_logged_order else rows
+
+
+def _is_in_logged_order(rows: pd.DataFrame) -> bool:
+    """Says whether the steps only ever go back to one that was logged before."""
+    return bool((rows.step.duplicated() | (rows.step.diff().fillna(1) > 0)).all())
+
+
+def _without_rolled_back(rows: pd.DataFrame) -> pd.DataFrame:
+    lowest_later_step = rows.step[::-1].cummin()[::-1]
+    return rows[rows.step <= lowest_later_step]
 
 
 def _complete(
-    tables: Tables, logs: Logs, metric: str, others: Mapping[str, str], names: Sequence[str]
+    tables: Tables,
+    logs: Logs,
+    metric: LoggedMetric,
+    others: Mapping[str, str],
+    names: Sequence[str],
 ) -> Tables:
     """Adds the `others` and `stood_still` to each table, and ends it where its run diverged."""
     # For each branch, the steps at which some sign says that it diverged. Infinity is never.
     signs = {b: [_flagged_divergence(logs.branches[b], table)] for b, table in tables.items()}
     is_still = {b: _stood_still(logs, b, table.step, names) for b, table in tables.items()}
     for name in names:
-        if columns.is_loss(name) and name not in (metric, *others.values()):
+        if metrics.is_loss(name) and name not in (metric.name, *others.values()):
             for branch in tables:
                 signs[branch].append(_turns_nan(_read_metric(logs, branch, name)))
 
     for role, name in others.items():
         logged = {branch: _read_metric(logs, branch, name) for branch in tables}
         if role.endswith("loss"):
-            for branch, step in _loss_divergences(logged, tables).items():
+            for branch, step in _loss_divergences(logged, tables, metric).items():
                 signs[branch].append(step)
         for branch, table in tables.items():
             values = _finite(logged.pop(branch)).set_index("step").value.astype(float)
@@ -246,12 +296,12 @@ def _complete(
             table[role] = values.reindex(steps, method="ffill").to_numpy()
             if role == "loss":
                 losses = values.reindex(steps).to_numpy()
-                is_still[branch] |= find_logged_standstill(table.accuracy.to_numpy(), losses)
+                is_still[branch] |= find_logged_standstill(table.value.to_numpy(), losses)
 
-    by_accuracy = _accuracy_divergences(logs, metric, tables)
+    by_value = _value_divergences(logs, metric, tables)
     curves = {}
     for branch, table in tables.items():
-        end = min(*signs[branch], by_accuracy[branch])
+        end = min(*signs[branch], by_value[branch])
         curves[branch] = _end_at(table.assign(**{STOOD_STILL: is_still[branch]}), end)
     return curves
 
@@ -259,7 +309,7 @@ def _complete(
 def _stood_still(logs: Logs, branch: Branch, steps: pd.Series, names: Sequence[str]) -> np.ndarray:
     """Marks each evaluation that the log flags so, or before which every learning rate was 0."""
     rates_are_zero = []
-    for name in filter(columns.is_learning_rate, names):
+    for name in filter(metrics.is_learning_rate, names):
         rows = _read_metric(logs, branch, name)
         if len(rows):
             rate = rows.set_index("step").value.reindex(steps, method="ffill")
@@ -301,41 +351,44 @@ def _flagged_divergence(pieces: Sequence[Piece], table: pd.DataFrame) -> float:
     return table.step.iloc[-1] if first <= table.step.iloc[0] else first
 
 
-def _accuracy_divergences(logs: Logs, metric: str, tables: Tables) -> dict[Branch, float]:
-    """Finds where each branch's accuracy turns NaN, or its rows go on with no accuracy or loss."""
-    ends = _nan_divergences({branch: _read_metric(logs, branch, metric) for branch in tables})
+def _value_divergences(logs: Logs, metric: LoggedMetric, tables: Tables) -> dict[Branch, float]:
+    """Finds where each branch's metric turns NaN, or its rows go on with no metric or loss."""
+    ends = _nan_divergences({branch: _read_metric(logs, branch, metric.name) for branch in tables})
     for branch, table in tables.items():
-        if not _has_risen(table):
+        if not _has_improved(table, metric):
             steps = table.step.to_numpy()
             empty = _empty_steps(logs.branches[branch], after=steps[-1])
             ends[branch] = min(ends[branch], _goes_missing(steps, empty))
     return ends
 
 
-def _loss_divergences(losses: Tables, tables: Tables) -> dict[Branch, float]:
-    """Finds where each branch's loss turns NaN, or stops while its accuracy goes on."""
+def _loss_divergences(losses: Tables, tables: Tables, metric: LoggedMetric) -> dict[Branch, float]:
+    """Finds where each branch's loss turns NaN, or stops while its metric goes on."""
     ends = _nan_divergences(losses)
     gaps = {}
     for branch, rows in losses.items():
         logged_at = rows.step.to_numpy()[_is_finite(rows)]
         if len(logged_at):
             gaps[branch] = _goes_missing(logged_at, tables[branch].step.to_numpy())
-    if not _logging_merely_ended(gaps, tables):
+    if not _logging_merely_ended(gaps, tables, metric):
         for branch, gap in gaps.items():
             ends[branch] = min(ends[branch], gap)
     return ends
 
 
-def _logging_merely_ended(gaps: Mapping[Branch, float], tables: Tables) -> bool:
+def _logging_merely_ended(
+    gaps: Mapping[Branch, float], tables: Tables, metric: LoggedMetric
+) -> bool:
     """Returns whether every run's loss stops, in a way that divergence does not explain."""
     if math.inf in gaps.values():
         return False
     is_last_row_only = all(gap >= tables[branch].step.iloc[-1] for branch, gap in gaps.items())
-    return is_last_row_only or any(_has_risen(tables[branch]) for branch in gaps)
+    return is_last_row_only or any(_has_improved(tables[branch], metric) for branch in gaps)
 
 
-def _has_risen(table: pd.DataFrame) -> bool:
-    return bool(table.accuracy.iloc[-1] > table.accuracy.iloc[0] + _RISEN)
+def _has_improved(table: pd.DataFrame, metric: LoggedMetric) -> bool:
+    gain = metric.sign * (table.value.iloc[-1] - table.value.iloc[0])
+    return bool(gain > _IMPROVED * _size(table, metric))
 
 
 def _nan_divergences(logged: Tables) -> dict[Branch, float]:
@@ -372,7 +425,7 @@ def _empty_steps(pieces: Sequence[Piece], after: int) -> np.ndarray:
             continue
         later = run.steps[run.steps > after]
         for name, cells in run.metrics.items():
-            if len(later) and (columns.is_accuracy(name) or columns.choose_losses([name])):
+            if len(later) and (metrics.is_accuracy(name) or metrics.is_loss(name)):
                 values, _ = columns.measures(cells)
                 later = later.drop(values.index, errors="ignore")
         empty.append(later.to_numpy())

@@ -5,7 +5,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from plateau_jax.analysis.curves import CONTROL
-from plateau_jax.analysis.diagnosis import DiagnosisResult, RunDiagnosis
+from plateau_jax.analysis.diagnosis import (
+    NO_LOGGED_READS,
+    DiagnosisResult,
+    RunDiagnosis,
+    shown_metric,
+)
 from plateau_jax.analysis.halves import Half, RunReads
 from plateau_jax.analysis.metric import Metric
 from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read
@@ -20,6 +25,8 @@ _HALVES = {
 def summarise_diagnosis(title: str, result: DiagnosisResult) -> Summary:
     runs = result.diagnoses
     read = [run for run in runs if run.reads]
+    if result.read:
+        return _summarise_logs(title, result)
     tables = [_table("Curves", runs, _curve_cells(runs, Metric.of(result)))]
     kinds = list(read[0].reads) if read else []
     for kind in kinds:
@@ -36,13 +43,34 @@ def summarise_diagnosis(title: str, result: DiagnosisResult) -> Summary:
     heading = "The post's summaries: forced lead, and the shares of the match's rise"
     tables.append(_table(heading, settled, [_post_cells(run.reads[kind]) for run in settled]))
     return Summary(
-        title=f"Diagnosis of {result.run}: {title}" if result.run else f"Diagnosis of {title}",
-        context=[*how_read(result.read), *_describe_levels(result)],
+        title=f"Diagnosis of {result.run}: {title}",
+        context=_describe_levels(result),
         tables=[table for table in tables if table.rows],
         findings=[*(_state_finding(run, result) for run in runs), *result.advice],
         notes=result.notes,
         commands=[(step.purpose, step.command) for step in result.commands],
     )
+
+
+def _summarise_logs(title: str, result: DiagnosisResult) -> Summary:
+    runs = result.diagnoses
+    metric = shown_metric(result)
+    rows = []
+    findings = []
+    for run, cells in zip(runs, _curve_cells(runs, metric), strict=True):
+        # A log's name need hold no seed, so one is shown only where it tells two runs apart.
+        has_twin = sum(other.arm == run.arm for other in runs) > 1
+        name = f"{run.arm} {run.seed}" if has_twin else run.arm
+        rows.append([name] * (len(runs) > 1) + list(cells.values()))
+        finding = f"{run.state.upper()}: {run.reason}."
+        if len(runs) > 1:
+            finding = f"{name}: {finding}"
+        if run.slow_half_reason != NO_LOGGED_READS:
+            finding += f" {_HALVES[run.slow_half]}: {run.slow_half_reason}."
+        findings.append(finding)
+    table = Table("Curves", [""] * (len(runs) > 1) + ["step", *list(cells)[1:]], rows)
+    findings += result.advice
+    return Summary(f"Diagnosis of {title}", how_read(result.read), [table], findings, result.notes)
 
 
 def name_of(run: RunDiagnosis, among: Sequence[RunDiagnosis]) -> str:
@@ -55,6 +83,7 @@ def name_of(run: RunDiagnosis, among: Sequence[RunDiagnosis]) -> str:
 
 def _describe_levels(result: DiagnosisResult) -> list[str]:
     metric = Metric.of(result)
+    assert result.threshold is not None  # only logs may have none
     if metric.is_stated:
         return [f"The goal is {metric.goal:g}. {define_takeoff(metric, result.threshold)}."]
     levels = {
@@ -102,6 +131,9 @@ def _curve_cells(runs: Sequence[RunDiagnosis], metric: Metric) -> list[dict[str,
             row["loss flat"] = count(run.loss_flat_from)
         if any(each.plateau_start is not None for each in runs):
             row["plateau start"] = count(run.plateau_start)
+        if any(each.threshold is not None for each in runs):
+            row["stuck at"] = metric.show(run.level)
+            row["threshold"] = metric.show(run.threshold)
         row["takeoff"] = count(run.takeoff)
         if any(each.second_level_from is not None for each in runs):
             row["second level"] = count(run.second_level_from)

@@ -60,7 +60,7 @@ class Frame:
 
     @property
     def y_label(self) -> str:
-        if self.metric.is_stated:
+        if self.metric.name != "accuracy":
             return printable(self.metric.name).replace("$", r"\$")
         return f"{self.takeoff_kind or ''} accuracy".strip().capitalize()
 
@@ -95,7 +95,7 @@ def draw_curves(frame: Frame, curves: Sequence[Curve], endings: Sequence[Ending]
         (level_name(frame.level_is_fitted), frame.copy_level, "--")
     ]
     levels.append(("threshold", frame.threshold, "-."))
-    if not metric.is_accuracy:
+    if metric.is_stated and not metric.is_accuracy:
         levels.append(("goal", metric.goal, (0, (1, 4))))
     for panel, (name, level, style) in itertools.product(panels, levels):
         if level is not None:
@@ -113,7 +113,7 @@ def draw_curves(frame: Frame, curves: Sequence[Curve], endings: Sequence[Ending]
 def _draw_together(figure: Figure, lines: Sequence[_Line], control: str, metric: Metric) -> Axes:
     # In grokking it is the training loss that shows what goes on.
     loss, loss_label = (
-        (TRAIN_LOSS, "Training loss") if metric.is_stated else ("loss", "Loss (nats)")
+        (TRAIN_LOSS, "Training loss") if metric.name != "accuracy" else ("loss", "Loss (nats)")
     )
     has_loss = any(np.isfinite(line.curve[loss]).any() for line in lines)
     ratios = [2.4, 1] if has_loss else [1]

@@ -16,6 +16,7 @@ from plateau_jax.store.run_folder import RunFolder
 
 Json = Mapping[str, Any]
 _WIDTH = 100
+_MOST_NAMED = 6  # arms, in the account of what was read
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,16 +117,22 @@ def define_takeoff(metric: Metric, threshold: float) -> str:
 
 
 def how_read(account: Account | None) -> list[str]:
-    """Returns a paragraph for each log file, on how it was read."""
+    """Says in a few lines what was read. `result.json` has the account of each file."""
     if account is None:
         return []
-    paragraphs = []
-    for file in account.files:
-        arms = [f"{arm} {', '.join(map(str, orders))}" for arm, orders in file.branches.items()]
-        paragraphs.append(f"Read {file.file}: {file.how}: {'; '.join(arms)}.")
-    if account.remarks:
-        paragraphs.append(" ".join(account.remarks))
-    return paragraphs
+    files = account.files
+    orders: dict[str, set[int]] = {}
+    for file in files:
+        for arm, own in file.branches.items():
+            orders.setdefault(arm, set()).update(own)
+    total = sum(map(len, orders.values()))
+    runs = "1 run" if total == 1 else f"{total:,} runs"
+    if 1 < len(orders) < total:
+        arms = [f"{len(own)} of {arm}" for arm, own in orders.items()]
+        runs += f" ({', '.join(arms[:_MOST_NAMED])}{', ...' * (len(arms) > _MOST_NAMED)})"
+    where = files[0].file if len(files) == 1 else f"{len(files):,} files"
+    parts = dict.fromkeys(part for file in files for part in file.how.split("; "))
+    return [" ".join([f"Read {runs} from {where}: {'; '.join(parts)}.", *account.remarks])]
 
 
 if TYPE_CHECKING:

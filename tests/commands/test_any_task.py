@@ -64,8 +64,10 @@ def test_a_falling_metric_goes_through_every_command(tmp_path):
     (other / "result.json").write_text(json.dumps(rounded))
     assert len(pj.pool([test.path, other], out=tmp_path / "both").details.tests) == 1
     assert pj.diagnose(test, out=tmp_path / "again").diagnoses[0]["state"] == "took_off"
-    with pytest.raises(pj.UsageError, match="goal of its own"):
-        pj.judge(test.to_frame(), out=tmp_path / "judged")
+    judged = pj.judge(test, out=tmp_path / "judged")
+    assert judged.verdicts[0].reason == test.verdicts[0].reason
+    sooner = pj.judge(test, threshold=1.8 * test.details.threshold, out=tmp_path / "sooner")
+    assert sooner.branches[0].takeoff < test.branches[0].takeoff
 
     loaded = pj.load(test.path, experiment)
     losses = test.to_frame().set_index(["arm", "order", "update"]).loss

@@ -194,8 +194,8 @@ MSE = CLEAN.assign(accuracy=1 - CLEAN.accuracy)
 REFUSED = {
     "already differ there.*`branch_at`": (CLEAN.assign(step=CLEAN.step + 2500), {}),
     "another origin": (CLEAN.assign(step=CLEAN.step + 5500 * IS_CONTROL), {"branch_at": 0}),
-    "mse is not one": (MSE.rename(columns={"accuracy": "mse"}), {}),
-    "gap falls, as an error does": (MSE.rename(columns={"accuracy": "gap"}), {"metric": "gap"}),
+    "mse is not one": (MSE.rename(columns={"accuracy": "mse"}), {"copy_level": 0.1}),
+    "gap falls, as an error does": (MSE.rename(columns={"accuracy": "gap"}), {"goal": 1}),
     "says that it was on": (CLEAN, {"retention": 3000}),
     "`retention_floor` is for": (CLEAN.drop(columns="phase"), {"retention_floor": 0.5}),
     "Leave `name_pattern` out": (CLEAN, {"name_pattern": "(?P<arm>.*)"}),

@@ -7,15 +7,16 @@ import pytest
 
 import plateau_jax as pj
 from plateau_jax.errors import UsageError
-from plateau_jax.logs.layouts import split_name
-from plateau_jax.logs.reader import read_logs
+from plateau_jax.logs.paths import split_name
+from plateau_jax.logs.reader import LogOptions, read_logs
 from plateau_jax.logs.series import read_curves
 
 CLEAN = logged.curves()
 
 
-def read(source, metric=None, percent=None, step=None, pattern=None):
-    tables = read_curves(read_logs([source], step, pattern), metric, percent).tables
+def read(source, metric=None, step=None, pattern=None, **options):
+    options = LogOptions(metric=metric, **options)
+    tables = read_curves(read_logs([source], step, pattern), options).tables
     return {(arm.lower(), order): table for (arm, order), table in tables.items()}
 
 
@@ -23,7 +24,7 @@ def assert_clean(tables):
     assert sorted(tables) == sorted(CLEAN.groupby(["arm", "order"]).groups)
     for branch, rows in CLEAN.groupby(["arm", "order"]):
         assert tables[branch].step.tolist() == rows.step.tolist()
-        np.testing.assert_allclose(tables[branch].accuracy, rows.accuracy, atol=1e-6)
+        np.testing.assert_allclose(tables[branch].value, rows.accuracy, atol=1e-6)
 
 
 def as_text(table=CLEAN, **options):
@@ -82,14 +83,14 @@ REFUSED = {
     "is empty": "",
     "no column of steps.*`step`": as_text().replace("step", "when"),
     "Which metric.*`metric`": as_text(CLEAN.rename(columns={"accuracy": "a"}).assign(b=0.5)),
-    "loss is not one": as_text().replace("accuracy", "loss"),
+    "'score' does not say.*goal=1": as_text().replace("accuracy", "score"),
     "row 3, accuracy is 'oops'": as_text(CLEAN.assign(accuracy=[0.1, "oops", *CLEAN.accuracy[2:]])),
     "two columns called accuracy": as_text(CLEAN.assign(Accuracy=0.5)),
     "first step, 0, is logged twice": as_text() + "fix,1,0,0.12\n",
     "most steps are logged twice": as_text(
         pd.concat([CLEAN.assign(lr=1), CLEAN[CLEAN.step > 0].assign(lr=2, accuracy=0.1)])
     ),
-    "evaluation accuracy.*train_acc": as_text().replace("accuracy", "train_acc"),
+    "only training's figures.*metric='train_acc'": as_text().replace("accuracy", "train_acc"),
     "not treatment, retain": as_text(
         CLEAN.assign(phase=np.where(CLEAN.step < 5000, "treatment", "retain"))
     ),
@@ -133,11 +134,11 @@ def test_text_that_is_not_utf8_is_refused(tmp_path):
 
 def test_percent_is_decided_for_a_whole_file_and_never_guessed_across_files(tmp_path):
     table = CLEAN.assign(accuracy=np.where(CLEAN.arm == "fix", 100 * CLEAN.accuracy, 0.9))
-    assert read(table)["control", 1].accuracy.max() == pytest.approx(0.009)
+    assert read(table)["control", 1].value.max() == pytest.approx(0.009)
     logged.tensorboard_csv(table, tmp_path)
     with pytest.raises(UsageError, match=r"either unit.*percent=True"):
         read(tmp_path)
-    assert read(tmp_path, percent=True)["control", 1].accuracy.max() == pytest.approx(0.009)
+    assert read(tmp_path, percent=True)["control", 1].value.max() == pytest.approx(0.009)
 
 
 @pytest.mark.parametrize("name", ["loss", "accuracy"])
@@ -157,7 +158,7 @@ def test_what_a_rollback_abandoned_is_dropped_also_across_lightnings_versions(tm
         (tmp_path / name).mkdir(parents=True)
         rows.to_csv(tmp_path / name / "metrics.csv", index=False)
     curve = read(tmp_path)["fix", 1]
-    assert curve.step.max() == 1250 and curve.accuracy.max() < 0.11
+    assert curve.step.max() == 1250 and curve.value.max() < 0.11
 
 
 @pytest.mark.parametrize(
@@ -177,4 +178,4 @@ def test_a_dose_in_a_name_is_not_taken_for_the_order(name, parts):
 def test_options_name_what_cannot_be_inferred():
     names = "x" + CLEAN.order.astype(str) + "y" + CLEAN.arm
     odd = pd.DataFrame({"run": names, "t": CLEAN.step, "score": CLEAN.accuracy, "other": 0.5})
-    assert_clean(read(odd, "score", step="t", pattern=r"x(?P<order>\d)y(?P<arm>\w+)"))
+    assert_clean(read(odd, "score", goal=1, step="t", pattern=r"x(?P<order>\d)y(?P<arm>\w+)"))
