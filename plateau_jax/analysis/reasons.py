@@ -79,6 +79,13 @@ def explain(cause: Cause, comparison: Comparison, remedies: Remedies, retention:
                 f"branches and {count_stuck(control)} of {len(control)} controls never took off; "
                 f"{remedies.longer_runs}"
             )
+        case Cause.HIDDEN_HARM:
+            stuck = [b for b, beside in counted.pairs if b.takeoff is None and beside.takeoff]
+            return (
+                f"sooner than the control ({medians}), but it never took off on "
+                f"{', '.join(_name(branch, counted) for branch in stuck)}, where the control did, "
+                f"and a harm there as large as its best gain would undo that; {remedies.longer_runs}"
+            )
         case Cause.LATER:
             return f"later than the control on every {_unit(comparison)} ({medians})"
         case Cause.NOT_SOONER:

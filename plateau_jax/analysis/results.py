@@ -87,6 +87,7 @@ class Cause(Word):
     TOO_MANY_COPIES = enum.auto()
     UNEVEN_RUNS = enum.auto()
     SHORT_RUNS = enum.auto()
+    HIDDEN_HARM = enum.auto()
     LATER = enum.auto()
     NOT_SOONER = enum.auto()
     NO_RETENTION_CHECK = enum.auto()

@@ -45,6 +45,18 @@ def p_of_ratio(takeoffs: Takeoffs, ratio: float = 1.0) -> float:
     return sooner_p_value(treated.tolist(), control.tolist())
 
 
+def p_with_hidden_harm(takeoffs: Takeoffs) -> float:
+    """Returns the paired p if each delay that ran past the cap were as large as the best gain.
+
+    The cap cuts a harm short and a gain hardly, which flatters a lever that does both.
+    """
+    treated, control, cap, _ = takeoffs
+    best_gain = np.max(np.minimum(control, cap) / np.clip(treated, _SOONEST, cap))
+    is_hidden = np.isinf(treated) & np.isfinite(control)
+    supposed = np.where(is_hidden, np.maximum(cap, control * best_gain), np.minimum(treated, cap))
+    return p_of_ratio(Takeoffs(supposed, np.minimum(control, cap), math.inf, takeoffs.units))
+
+
 def log_ratios(takeoffs: Takeoffs, ratio: float) -> np.ndarray:
     """Returns each unit's mean log speed-up beyond `ratio`, as far as the cap lets it show."""
     assert takeoffs.units is not None

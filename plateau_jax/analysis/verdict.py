@@ -29,7 +29,7 @@ from plateau_jax.analysis.rules import (
     FEWEST_PAIRS,
     seeds_to_reach,
 )
-from plateau_jax.analysis.speedup import Takeoffs, p_of_ratio
+from plateau_jax.analysis.speedup import Takeoffs, p_of_ratio, p_with_hidden_harm
 
 _Time = Callable[[BranchResult], float]
 _NEVER = 1e300  # a cap so far off that one censored control outweighs all takeoffs
@@ -43,6 +43,7 @@ OUTCOMES = {
     Cause.TOO_MANY_COPIES: Outcome.INCONCLUSIVE,
     Cause.UNEVEN_RUNS: Outcome.INCONCLUSIVE,
     Cause.SHORT_RUNS: Outcome.INCONCLUSIVE,
+    Cause.HIDDEN_HARM: Outcome.INCONCLUSIVE,
     Cause.LATER: Outcome.FAIL,
     Cause.NOT_SOONER: Outcome.FAIL,
     Cause.NO_RETENTION_CHECK: Outcome.INCONCLUSIVE,
@@ -231,6 +232,10 @@ def decide(comparison: Comparison) -> Cause | None:
             return None
     if OUTCOMES[cause] == Outcome.PASS and counted.is_cut_short:
         return None  # a pass always waits for its retention check
+    if OUTCOMES[cause] == Outcome.PASS and counted.seeds:
+        takeoffs = counted.takeoffs(lambda branch: branch.time, lambda branch: branch.time)
+        if p_with_hidden_harm(takeoffs) > counted.level:
+            return Cause.HIDDEN_HARM
     return cause
 
 

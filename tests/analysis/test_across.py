@@ -72,6 +72,14 @@ def test_seeds_too_few_for_holms_level_are_no_fail():
     assert {v.outcome for v in verdicts} == {"inconclusive"} and "6 or more" in verdicts[0].reason
 
 
+def test_a_pass_does_not_rest_on_harm_that_the_cap_hides():
+    (verdict,) = run({"fix": [1000] * 6 + [None]}, [2000] * 6 + [3875], looks=None)
+    assert (verdict.reading, verdict.p_value, verdict.cause) == ("helps", 2 / 128, "hidden_harm")
+    assert verdict.outcome == "inconclusive" and "on seed 7" in verdict.reason
+    (verdict,) = run({"fix": [1000] * 11 + [None]}, [2000] * 11 + [3875], looks=None)
+    assert verdict.outcome == "pass"
+
+
 def half_and_half(rng):
     return [rng.choice([0.5, 2], 18)]
 

@@ -182,7 +182,10 @@ def test_p_reaches_the_bar_exactly_where_the_posts_timing_rule_held(treated, con
 
 @pytest.mark.parametrize("orders", [3, 8])
 @pytest.mark.parametrize(("every", "cap"), [(1, math.inf), (1000, 14_000)], ids=["exact", "coarse"])
-def test_useless_arms_pass_no_more_often_than_p_says(orders, every, cap):
+def test_useless_arms_pass_no_more_often_than_p_says(orders, every, cap, monkeypatch):
+    # No outcome depends on the intervals, which would take most of the time.
+    monkeypatch.setattr("plateau_jax.analysis.reading.least_speedup", lambda *_: None)
+    monkeypatch.setattr("plateau_jax.analysis.reading.paired_estimate", lambda *_: None)
     trials, arms = 1000, 7
     waits = np.random.default_rng(orders).lognormal(9.3, 0.3, (trials, 1 + arms, orders))
     takeoffs = np.where(waits > cap, None, np.ceil(waits / every) * every)
