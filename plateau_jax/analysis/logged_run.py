@@ -14,6 +14,10 @@ from plateau_jax.analysis.rules import PlateauRule
 _FEWEST_EVALUATIONS = 5
 _NEAR = 0.8  # with no stated goal, an accuracy that levels off here may be as good as it gets
 _SETBACK = 0.1  # of a loss, or of an accuracy or the way that it has left
+# Of `plateau.flatness`: the share by which a flat curve may be off its level.
+_ACCURACY_SLACK, _LOSS_SLACK = 0.5, 0.1
+_CREEP = 0.03  # of the way left, at each doubling of the steps: a stuck accuracy may gain as much
+_STILL_FALLING = 0.15  # of the whole fall of a loss, shed in the latter half of a run
 _QUESTIONS = 500  # the most that an evaluation is taken to score, beside a copy level
 
 
@@ -43,7 +47,10 @@ class LoggedRun:
 
     @functools.cached_property
     def outline(self) -> Outline:
-        return Outline.of(self.steps, self.values, slack_of(self.metric.is_accuracy, self.rule))
+        if not self.metric.is_accuracy:
+            return Outline.of(self.steps, self.values, self.rule.flatness * _LOSS_SLACK)
+        creep = _CREEP * max(0, (self.goal or 1) - self.values[-1])
+        return Outline.of(self.steps, self.values, self.rule.flatness * _ACCURACY_SLACK, creep)
 
     @functools.cached_property
     def loss(self) -> Outline | None:
@@ -52,7 +59,7 @@ class LoggedRun:
         is_logged = np.isfinite(loss)
         if is_logged.sum() < 3:
             return None
-        slack = slack_of(False, self.rule)
+        slack = self.rule.flatness * _LOSS_SLACK
         return Outline.of(self.curve.updates[is_logged], -loss[is_logged], slack)
 
     @property
@@ -213,7 +220,7 @@ class LoggedRun:
         if loss is None or loss.last_stall or not self.loss_has_fallen:
             return False
         lately = loss.now - loss.at(loss.steps[-1] / 2)
-        is_large = lately > self.rule.flatness * (loss.now - loss.values[0])
+        is_large = lately > _STILL_FALLING * (loss.now - loss.values[0])
         return is_large and loss.has_risen_since(1 / 2)
 
     def unsigned(self, value: float | None) -> float | None:
@@ -228,11 +235,6 @@ class LoggedRun:
 
     def flat(self, stall: Stall) -> str:
         return f"{self.metric.name} is flat at {self.show(stall.level)} since step {stall.first:,}"
-
-
-def slack_of(is_accuracy: bool, rule: PlateauRule) -> float:
-    """Returns the share by which a flat curve may be off its level. A loss moves far less."""
-    return rule.flatness / (2 if is_accuracy else 10)
 
 
 def _jitter_of(values: np.ndarray) -> float:

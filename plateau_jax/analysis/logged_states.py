@@ -123,7 +123,7 @@ def _bad_loss(run: LoggedRun, *, needs_a_fall: bool) -> Standing | None:
     if rise > _UNSTABLE * abs(first) and run.loss.is_clear(rise, 0):
         reason = f"its loss rose from {first:.4g} to {last:.4g}: training is unstable"
     elif needs_a_fall and run.steps[0] <= _FIRST_STEP and not run.loss_has_fallen:
-        reason = f"its loss never fell: it was {first:.4g} at the start, and is {last:.4g}"
+        reason = f"its loss never fell far: it was {first:.4g} at the start, and is {last:.4g}"
     else:
         return None
     return Standing(RunState.OTHER, reason)
@@ -157,7 +157,7 @@ def _on_the_move(run: LoggedRun) -> Standing | None:
         return Standing(
             RunState.IMPROVING, f"{run.now}: it is leaving the plateau that it had {was}"
         )
-    return _improving(run, 1 / 2)
+    return _improving(run)
 
 
 def _levelled_off(run: LoggedRun) -> Standing:
@@ -175,7 +175,7 @@ def _levelled_off(run: LoggedRun) -> Standing:
     if stall is None:
         is_at_its_best = not outline.is_clear(outline.values.max() - outline.now, outline.best)
         if is_at_its_best and (outline.has_risen_since(1 / 4) or outline.has_risen_since(0)):
-            return _improving(run, 1 / 4)
+            return _improving(run)
         return Standing(
             RunState.OTHER, f"{run.now}, and has no clear trend and no long flat stretch"
         )
@@ -184,7 +184,8 @@ def _levelled_off(run: LoggedRun) -> Standing:
     if problem:
         return Standing(problem.state, f"{run.flat(stall)}, and {problem.reason}")
     if np.ptp(run.values) == 0 and not run.loss_has_fallen:
-        return Standing(RunState.OTHER, f"{run.now}, and has never moved, as at a rate of zero")
+        reason = f"{run.now}, and has never moved. Only a loss that fell would show a plateau"
+        return Standing(RunState.OTHER, reason)
     if run.metric.is_accuracy and run.loss and run.loss_is_falling:
         reason = f"{run.flat(stall)}, but its loss is still falling, and is {-run.loss.now:.4g}"
         return Standing(RunState.IMPROVING, reason)
@@ -211,9 +212,9 @@ def _learned(run: LoggedRun) -> Standing:
     return Standing(RunState.LEARNED, f"{run.now}, {start}, with no plateau on the way")
 
 
-def _improving(run: LoggedRun, share: float) -> Standing:
+def _improving(run: LoggedRun) -> Standing:
     outline = run.outline
-    index = min(int(np.searchsorted(outline.steps, share * run.steps[-1])), len(outline.steps) - 3)
+    index = min(int(np.searchsorted(outline.steps, run.steps[-1] / 4)), len(outline.steps) - 3)
     then = f"{run.show(outline.values[index])} at step {outline.steps[index]:,}"
     return Standing(RunState.IMPROVING, f"{run.now}, from {then}, and has not been flat for long")
 

@@ -43,15 +43,17 @@ class Outline:
         values: Its value.
         jitter: The standard error of each value.
         slack: How far each value may be off a level, however smooth the curve is.
+        creep: The gain at each doubling of the steps that a stall over most of a run may have.
     """
 
     steps: np.ndarray
     values: np.ndarray
     jitter: np.ndarray
     slack: np.ndarray
+    creep: float
 
     @classmethod
-    def of(cls, steps: np.ndarray, values: np.ndarray, slack: float) -> "Outline":
+    def of(cls, steps: np.ndarray, values: np.ndarray, slack: float, creep: float = 0) -> "Outline":
         """Outlines three evaluations or more. `slack` is a share of each value."""
         starts = _block_starts(len(values))
         sizes = np.diff(starts, append=len(values))
@@ -61,7 +63,7 @@ class Outline:
         smooth = _running_median(means, 5 if len(means) >= 30 else 3)
         smooth[-1] = max(smooth[-2:])  # one bad evaluation at the end is a spike too
         middles = steps[starts + (sizes - 1) // 2]
-        return cls(middles, smooth, _measure_jitter(means, sizes), slack * np.abs(smooth))
+        return cls(middles, smooth, _measure_jitter(means, sizes), slack * np.abs(smooth), creep)
 
     @property
     def now(self) -> float:
@@ -107,7 +109,8 @@ class Outline:
             gain, error = self._trend(start)
             pace = (max(gain, 0) + error) / math.log2(last / first)
             level = float(np.median(self.values[start:]))
-            if abs(level - self.at(first / 2)) < _BEND * pace:
+            has_a_bend = abs(level - self.at(first / 2)) >= _BEND * pace
+            if not (has_a_bend or (2 * first <= last and pace <= self.creep)):
                 return None
         return self._stall(start, stop)
 

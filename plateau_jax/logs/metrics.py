@@ -78,7 +78,8 @@ def choose_metric(lengths: Mapping[str, int], asked: str | None) -> str:
             "in a model that just memorises. Log an evaluation on held-out rows, or to use them "
             f"anyway, pass {spell_argument('metric', training[0])}."
         )
-    return _the_one_of(list(filter(is_loss, curves)) or curves)
+    losses, held_out = list(filter(is_loss, curves)), list(filter(is_held_out, curves))
+    return _the_one_of(losses or held_out or curves)
 
 
 def _the_one_of(names: Sequence[str]) -> str:

@@ -226,7 +226,10 @@ def test_a_log_is_asked_about_only_where_it_leaves_a_choice(text, cause, tmp_pat
         pj.diagnose("log.csv")
 
 
-def test_a_goal_gives_an_unknown_name_its_direction():
+def test_a_goal_gives_an_unknown_name_its_direction(tmp_path):
+    download(tmp_path / "logs/Train.csv", 0.0)
+    download(tmp_path / "logs/Val.csv", LOSS)
+    assert pj.diagnose("logs", goal=0).diagnoses[0]["takeoff"] == 800
     for values, goal in ((100 * ACCURACY, 100), (-LOSS, 0), (LOSS, 0)):
         found = pj.diagnose(pd.DataFrame({"step": STEPS, "gap": values}), goal=goal)
         assert found.diagnoses[0]["takeoff"] == 800
