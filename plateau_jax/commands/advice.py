@@ -1,7 +1,8 @@
-"""Says what to do after a diagnosis. All that is said here of fixes is the post's experience."""
+"""Says what to do after a diagnosis, from what the post found and what we measured."""
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from plateau_jax.analysis.diagnosis import DiagnosisResult, NextStep, RunDiagnos
 from plateau_jax.analysis.halves import Half
 from plateau_jax.analysis.plateau import Plateau
 from plateau_jax.analysis.results import Result, RunState
-from plateau_jax.commands import flags, jobs
+from plateau_jax.commands import flags, jobs, presets
 from plateau_jax.commands.arms import read_arms, resolve_arms
 from plateau_jax.commands.start import Catalogue, Start
 from plateau_jax.errors import UsageError
@@ -31,6 +32,10 @@ _FEEDS = {
     },
     Half.UNCLEAR: {"muon": "acts on both halves"},
 }
+_FEEDS_AT_SMALL = {  # these failed in the post, and passed on our small graded language
+    "more_mentions": "asks more questions a document",
+    "dense_restatements": "makes more of them restatements",
+}
 _ON_ANY_TASK = {
     "rate:factor=3": "triples the learning rate",
     "weight_decay": "sets the weight decay",
@@ -41,16 +46,32 @@ _AIMS = {
     Half.COPY: "To feed the copy path",
     Half.UNCLEAR: "With no clear half",
 }
-_FAILED = (
-    "The post saw these fail: weight_noise, score_noise, attention_dropout, shrink_perturb, "
+_IN_THE_POST = (
+    "In the post, repeats, muon and length_ramp passed on MQAR, and muon helped on the graded "
+    "language. These failed: weight_noise, score_noise, attention_dropout, shrink_perturb, "
     "sharpen, short_rows, fixed_map, staged_length, half_rate and a higher AdamW rate on MQAR; "
     "more_mentions, dense_restatements and reuse_words on the graded language."
 )
 _EVIDENCE = (
-    "This advice rests on the post's two synthetic tasks alone, at three data orders a test. It "
-    "never saw a slow copy path, Muon's gain did not hold on nearby settings, and a read does not "
-    "show which half sets the clock. Only a branch test says whether a fix works here."
+    "All of that is from two synthetic tasks, at one checkpoint and three data orders a test. No "
+    "run had a slow copy path, Muon's gain did not hold on the post's nearby settings, and a read "
+    "does not show which half sets the clock. Only a branch test says whether a fix works here."
 )
+
+
+class Measured(NamedTuple):
+    """Which of the arms that advice may name took off sooner on one preset, and which did not."""
+
+    sooner: tuple[str, ...]
+    not_sooner: tuple[str, ...] = ()
+
+
+# By task and preset. A test holds this table to the evidence in `results/`.
+MEASURED = {
+    ("mqar", "small"): Measured(("muon",), ("repeats", "length_ramp")),
+    ("mqar", "paper"): Measured(("repeats",)),
+    ("graded", "small"): Measured(("more_mentions", "dense_restatements"), ("muon",)),
+}
 
 
 def with_advice(
@@ -72,9 +93,17 @@ def with_advice(
             advice += [sentence for sentence, _ in tests]
             steps += [step for _, step in tests]
         if tests and result.goal is None:
-            notes = [_FAILED, _EVIDENCE, *notes]
+            notes = [_IN_THE_POST, _describe_measured(), _EVIDENCE, *notes]
         steps += _more_training(run, experiment, result.diagnoses)
     return dataclasses.replace(result, advice=advice, commands=steps, notes=notes)
+
+
+def _describe_measured() -> str:
+    sentences = []
+    for (task, preset), (sooner, not_sooner) in MEASURED.items():
+        sentence = f"on {task} at {preset}, {' and '.join(sooner)} took off sooner"
+        sentences.append(sentence + f", and {' and '.join(not_sooner)} did not" * bool(not_sooner))
+    return f"We measured this: {'; '.join(sentences)}."
 
 
 def _remarks(result: DiagnosisResult) -> list[str]:
@@ -171,9 +200,14 @@ def _first_start(
 
 
 def _arms_that_feed(half: Half, experiment: Experiment) -> dict[str, str]:
-    """Returns those that fit the experiment, each with what it does."""
+    """Returns those that fit the experiment and did not fail on its preset, with what each does."""
+    candidates = dict(_ON_ANY_TASK if experiment.metric else _FEEDS[half])
+    measured = MEASURED.get((str(presets.task_flag(experiment)), str(experiment.preset)))
+    if measured and half != Half.COPY:  # every run that we measured had a slow match
+        candidates |= {arm: why for arm, why in _FEEDS_AT_SMALL.items() if arm in measured.sooner}
+        candidates = {arm: why for arm, why in candidates.items() if arm not in measured.not_sooner}
     arms = {}
-    for arm, why in (_ON_ANY_TASK if experiment.metric else _FEEDS[half]).items():
+    for arm, why in candidates.items():
         if arm == "muon" and experiment.stated_rate is None:
             arm = "muon:lr=1e-3"  # an optax transform hides the rate that Muon's default follows
         try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pathlib
 import shlex
 import shutil
 
@@ -13,9 +14,12 @@ from circuits import EXPERIMENT, circuit
 from helpers import STUCK, launch, tiny
 
 import plateau_jax as pj
+from plateau_jax.analysis.halves import Half
+from plateau_jax.commands import advice
 from plateau_jax.engine import checkpoints
 
 FEW = {"reads.questions": 32}
+RESULTS = pathlib.Path(__file__).parents[2] / "results"
 CHECK = ("accuracy", 0.05, 100)
 
 
@@ -73,18 +77,40 @@ def test_a_stuck_run_its_recommended_test_and_that_tests_diagnosis(run, monkeypa
     assert list(drawn) == frame.query("seed == 1").forced_lead.tolist()
 
     obey(diagnosis, monkeypatch)
-    (folder,) = tmp_path.glob("runs/repeats-muon-length_ramp-*")
+    (folder,) = tmp_path.glob("runs/muon-*")
     origin = pj.load(folder).result["branch_point"]
     branches = pj.diagnose(f"{folder}:order=2", settings=FEW).to_frame()
-    assert branches.arm.unique().tolist() == ["control", "repeats", "muon", "length_ramp"]
+    assert branches.arm.unique().tolist() == ["control", "muon"]
     at_origin = frame[(frame.seed == origin["seed"]) & (frame["update"] == origin["update"])]
     assert set(branches.forced_lead[::2]) == set(at_origin.forced_lead)
-    assert branches.forced_lead[1::2].nunique() == 4
+    assert branches.forced_lead[1::2].nunique() == 2
     rise = 1000 * branches.query("arm == 'muon'").forced_lead.diff().iloc[-1] / 50
     said = pj.diagnose(f"{folder}:order=2", settings=FEW).result["advice"]
     assert any(f"Under muon, the forced lead rose by {rise:z.2f}" in line for line in said)
     alone = pj.diagnose(f"{folder}:order=2", arm="muon", settings=FEW).to_frame()
     assert alone.forced_lead.tolist() == branches.query("arm == 'muon'").forced_lead.tolist()
+
+
+def test_advice_says_what_was_measured_and_leaves_out_what_failed_on_the_preset():
+    studies = {
+        ("mqar", "small"): {"muon": "optimizers", "repeats": "repeats", "length_ramp": "curricula"},
+        ("mqar", "paper"): {"repeats": "repeats"},
+        ("graded", "small"): {"muon": "graded_rescue", "more_mentions": "graded_rescue"}
+        | {"dense_restatements": "graded_repetition"},
+    }
+    for (task, preset), measured in advice.MEASURED.items():
+        for arm in (*measured.sooner, *measured.not_sooner):
+            path = RESULTS / preset / "evidence" / f"{studies[task, preset][arm]}.json"
+            evidence = json.loads(path.read_text())
+            # The study spells out Muon's default rate.
+            (label,) = (k for k, v in evidence["labels"].items() if v in (arm, f"{arm}:lr=0.00075"))
+            assert (evidence["verdicts"][label]["p_value"] <= 0.05) == (arm in measured.sooner)
+
+    def advised(task, preset):
+        return list(advice._arms_that_feed(Half.MATCH, pj.preset(task, preset)))
+
+    assert advised("graded", "small") == ["more_mentions", "dense_restatements"]
+    assert advised("mqar", "paper") == ["repeats", "muon", "length_ramp"]
 
 
 @pytest.mark.slow
