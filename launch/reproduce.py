@@ -14,6 +14,12 @@ STUDY = flags.DEFINE_multi_string(
     "A study, as in noise, or one claim, as in repeats.sooner. Repeatable, and run in that order. "
     "Default: all, which --dry_run lists.",
 )
+JOIN = flags.DEFINE_multi_string(
+    "join",
+    [],
+    "Another campaign's folder, as from another machine, whose evidence is copied in. Repeatable. "
+    "With no --study, nothing is run.",
+)
 RETENTION = flags.DEFINE_string("retention", None, "Updates of each test's retention check.")
 STOP = flags.DEFINE_string(
     "stop", None, "finished (the default), or decided, to end an arm once its outcome is known."
@@ -30,6 +36,7 @@ def main() -> None:
         STUDY.value,
         preset=_job.PRESET.value or "small",
         settings=_command.settings(_job.SET, shorthands),
+        join=JOIN.value,
         **_job.options(),
     )
     print(campaign)

@@ -1,16 +1,18 @@
-"""Writes the table of `docs/reproduction.md`, and the README's figure, from `results/`.
+"""Writes the tables of `docs/reproduction.md`, and the README's counts and figure, from `results/`.
 
 python -m scripts.write_reproduction
-python -m scripts.write_reproduction runs/reproduce-small-*    # takes that campaign in first
+
+To add a campaign's evidence first: python -m launch.reproduce --join=CAMPAIGN --out=results/small
 """
 
-import argparse
 import pathlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import plateau_jax as pj
-from plateau_jax.paper import NOT_RUN, OUTCOMES, Skipped
-from plateau_jax.paper.post import STUDIES, tally
+from plateau_jax.paper import NOT_RUN, OUTCOMES, Skipped, pieces
+from plateau_jax.paper.post import JOBS, STUDIES, decide, tally
 from plateau_jax.report.canvas import to_png
 from plateau_jax.report.text import Json
 from plateau_jax.store.run_folder import RunFolder
@@ -18,6 +20,7 @@ from plateau_jax.store.run_folder import RunFolder
 CHECKOUT = pathlib.Path(__file__).parents[1]
 RESULTS = CHECKOUT / "results"
 PAGE = CHECKOUT / "docs" / "reproduction.md"
+README = CHECKOUT / "README.md"
 _PRESETS = ("small", "paper")
 _FROM_HERE = "<!-- From here on, scripts/write_reproduction.py writes this page. -->"
 _FIGURE = "screen"
@@ -25,12 +28,11 @@ _FIGURE = "screen"
 
 def page() -> str:
     """Returns the page as it should be: its own introduction, then what the evidence says."""
-    runs = {preset: pj.load(RESULTS / preset) for preset in _PRESETS}
-    claims = {preset: run.claims for preset, run in runs.items()}
-    counts = [
-        [run.config["title"], _platform(run.config), *tally(claims[preset]).values()]
-        for preset, run in runs.items()
-    ]
+    claims = {preset: _claims(preset) for preset in _PRESETS}
+    counts = []
+    for preset in _PRESETS:
+        title = RunFolder(RESULTS / preset).require_config()["title"]
+        counts.append([title, _platforms(preset), *tally(claims[preset]).values()])
     blocks = [
         _FROM_HERE,
         "## Results",
@@ -38,6 +40,19 @@ def page() -> str:
     ]
     introduction = PAGE.read_text().partition(_FROM_HERE)[0]
     return introduction + "\n\n".join([*blocks, *_studies(claims)]) + "\n"
+
+
+def readme() -> str:
+    """Returns the README, with each preset's row of counts as the evidence has it."""
+    text = README.read_text()
+    for preset in _PRESETS:
+        counts = " | ".join(map(str, tally(_claims(preset)).values()))
+        text = re.sub(rf"(?m)^\| `{preset}` \|.*", f"| `{preset}` | {counts} |", text)
+    return text
+
+
+def _claims(preset: str) -> list[dict[str, Any]]:
+    return decide(pieces.stored(RunFolder(RESULTS / preset), JOBS), preset)
 
 
 def _studies(claims: Mapping[str, Sequence[Json]]) -> Iterator[str]:
@@ -62,8 +77,10 @@ def _finding(claim: Json) -> str:
     return NOT_RUN if is_plain else f"{NOT_RUN}: {claim['reason']}"
 
 
-def _platform(config: Json) -> str:
-    return f"{config['device']}, JAX {config['versions']['jax']}"
+def _platforms(preset: str) -> str:
+    digests = pieces.stored(RunFolder(RESULTS / preset), JOBS).values()
+    finished = [digest for digest in digests if "device" in digest.fields]
+    return "; ".join(sorted({f"{d['device']}, JAX {d['versions']['jax']}" for d in finished}))
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -71,28 +88,9 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def _take_in(campaign: RunFolder) -> None:
-    """Copies a campaign's evidence into `results/`. The claims are decided from it when read."""
-    config = campaign.require_config()
-    if config["job"]["kind"] != "reproduce":
-        raise SystemExit(f"{campaign.path} was not written by launch.reproduce.")
-    kept = RESULTS / config["job"]["preset"]
-    ours = {path.name for path in kept.glob("evidence/*")}
-    theirs = {path.name for path in campaign.path.glob("evidence/*")}
-    lost = sorted(ours - theirs)
-    if lost:
-        raise SystemExit(f"{campaign.path} lacks {', '.join(lost)}. To drop them, remove {kept}.")
-    for name in ("config.json", *(f"evidence/{name}" for name in theirs)):
-        RunFolder(kept).write(name, (campaign.path / name).read_bytes())
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.add_argument("campaigns", nargs="*", type=RunFolder)
-    for campaign in parser.parse_args().campaigns:
-        _take_in(campaign)
     PAGE.write_text(page())
+    README.write_text(readme())
     figure = pj.load(RESULTS / "small").plot(_FIGURE)
     PAGE.with_name(f"{_FIGURE}.png").write_bytes(to_png(figure))
 

@@ -84,7 +84,7 @@ def explain(cause: Cause, comparison: Comparison, remedies: Remedies, retention:
             return (
                 f"sooner than the control ({medians}), but it never took off on "
                 f"{', '.join(_name(branch, counted) for branch in stuck)}, where the control did, "
-                f"and a harm there the size of its best gain would undo that; {remedies.longer_runs}"
+                f"and harm there the size of its best gain would undo that; {remedies.longer_runs}"
             )
         case Cause.LATER:
             return f"later than the control on every {_unit(comparison)} ({medians})"

@@ -20,7 +20,7 @@ from plateau_jax.commands.train import choose_start, with_baseline
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.experiment import Experiment
-from plateau_jax.report.progress import say, watcher
+from plateau_jax.report.progress import Watcher, say, watcher
 from plateau_jax.report.summary import name_origin
 from plateau_jax.report.text import Preview
 from plateau_jax.store.formats import to_json
@@ -112,13 +112,14 @@ def branch_test(
         first_order=first_order,
         out=out,
     )
-    return _preview(spec, stopper) if dry_run else run_test(spec, stopper, tensorboard=tensorboard)
+    if dry_run:
+        return _preview(spec, stopper)
+    return run_test(spec, stopper, watcher(spec.folder, tensorboard))
 
 
-def run_test(spec: Spec, stopper: Stopper, *, tensorboard: bool = False) -> BranchTest:
-    """Runs a test, or what is left of it."""
+def run_test(spec: Spec, stopper: Stopper, watch: Watcher) -> BranchTest:
+    """Runs a test, or what is left of it. `watch` gets its records at each save."""
     folder = spec.folder
-    watch = watcher(folder, tensorboard)
     jobs.announce(jobs.title(spec.experiment))
     with folder.claim(spec.job):
         if folder.is_finished:

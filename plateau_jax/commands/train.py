@@ -97,16 +97,17 @@ def train(
         early_check=early_check,
         out=out,
     )
-    return _preview(spec) if dry_run else run_training(spec, stopper, tensorboard=tensorboard)
+    if dry_run:
+        return _preview(spec)
+    return run_training(spec, stopper, watcher(spec.folder, tensorboard))
 
 
 def run_training(
-    spec: Spec, stopper: Stopper, *, test_updates: int = 0, tensorboard: bool = False
+    spec: Spec, stopper: Stopper, watch: Watcher = lambda _: None, *, test_updates: int = 0
 ) -> TrainRun:
     """Trains to the length asked for. For a test's baseline, `test_updates` will follow."""
     folder = spec.folder
     length = spec.experiment.baseline.updates
-    watch = watcher(folder, tensorboard)
     if not test_updates:
         jobs.announce(jobs.title(spec.experiment))
     with folder.claim(spec.job):
@@ -144,7 +145,7 @@ def _run(spec: Spec, stopper: Stopper, reached: int, test_updates: int, watch: W
     job = dataclasses.replace(_job(spec, reached, test_updates), after_save=watch)
     _, log = runner.run(job, _first_state(spec, job.program, fresh), spec.folder, stopper)
     times = pilots.time_alone([Arm(CONTROL), *spec.arms]) if spec.arms else {}
-    result = _summarise(spec, log.curves, times, Timing(**log.timing))
+    result = summarise(spec, log.curves, times, Timing(**log.timing))
     if test_updates:
         result = dataclasses.replace(result, metrics=_checksum(log.curves))
     # Nobody waits for a cached baseline's report.
@@ -204,9 +205,10 @@ def _first_state(spec: Spec, program: Program, fresh: Any) -> State:
     return program.initial_state(*jax.tree.map(lambda a: np.concatenate([a] * copies), fresh))
 
 
-def _summarise(
+def summarise(
     spec: Spec, curves: Sequence[Curve], times: Mapping[str, float], timing: Timing
 ) -> TrainResult:
+    """Returns what these curves show. `times` has the seconds an update of each timed recipe."""
     experiment = spec.experiment
 
     def curves_of(arm: str) -> list[Curve]:

@@ -10,7 +10,7 @@ import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from plateau_jax.paper.evidence import Digest, Job, origin_of
+from plateau_jax.paper.evidence import Digest, Job, Test, origin_of
 from plateau_jax.report.text import Json
 
 AGREES = "agrees"
@@ -104,6 +104,8 @@ class Claim:
             fields = digests[job.name].fields
             if fields.get("problem"):
                 raise Undecided(fields["problem"], Skipped.NO_START)
+            if isinstance(job, Test) and fields.get("is_cut_short"):
+                raise Undecided(f"its test was cut short at update {fields['reached']:,}")
             if self.rule.full_length and fields.get("is_shortened"):
                 raise Undecided("its runs were shorter than the preset's")
         return [digests[job.name] for job in self.rule.jobs]

@@ -1,6 +1,6 @@
 """Sizes the jobs of the post's studies to a preset, runs them one by one, and estimates their cost.
 
-The campaign's folder has three parts. `evidence/` marks a job as done, and `starts/` has the
+The campaign's folder has three parts. `evidence/` has what each job has shown, and `starts/` the
 checkpoints that tests branch from. `work/` has each job's run folder, and is made again if needed.
 """
 
@@ -15,7 +15,8 @@ import numpy as np
 
 from plateau_jax import config, devices, keys
 from plateau_jax.analysis.across import fewest_seeds
-from plateau_jax.analysis.curves import join_curves
+from plateau_jax.analysis.curves import Record, join_curves, split_curves
+from plateau_jax.analysis.results import Timing
 from plateau_jax.commands import presets
 from plateau_jax.commands.branch_test import run_test
 from plateau_jax.commands.diagnose_run import diagnose_run
@@ -23,7 +24,7 @@ from plateau_jax.commands.runs import Run
 from plateau_jax.commands.seed_starts import TooFewSeeds
 from plateau_jax.commands.spec import Spec, specify_test, specify_training
 from plateau_jax.commands.start import Catalogue
-from plateau_jax.commands.train import run_training
+from plateau_jax.commands.train import run_training, summarise
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.runner import time_update
@@ -32,12 +33,13 @@ from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import Damaged, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import LengthRamp, SwapHalf
-from plateau_jax.paper import Claim, evidence
+from plateau_jax.paper import Claim, evidence, pieces
 from plateau_jax.paper.evidence import Job, Reads, Scale, Seeds, Start, Test, origin_of, scaled
 from plateau_jax.paper.post import JOBS
 from plateau_jax.report.progress import duration, say
 from plateau_jax.report.text import Table
-from plateau_jax.store.run_folder import RunFolder
+from plateau_jax.store.formats import to_json
+from plateau_jax.store.run_folder import RunFolder, differences, fingerprint
 
 ORDERS = 3
 _SEEDS_OF_A_FIX = range(1, 13)  # a fixed number, so that every arm has all of them, and one look
@@ -110,13 +112,22 @@ class Campaign:
         """Checks a job. A test with no `checkpoint` is checked against a baseline's."""
         arms = job.arms_at(self.scale(job))
         experiment = self.experiment(job)
-        out = self._work(job)
         if isinstance(job, Seeds):
-            return specify_training(experiment, arms, out=out)
-        if checkpoint and self._seeds_across(job):
-            out += "_across_seeds"
-            return specify_test(checkpoint, arms, experiment=experiment, across="seeds", out=out)
-        return specify_test(checkpoint, arms, experiment=experiment, orders=ORDERS, out=out)
+            specify = functools.partial(specify_training, experiment, arms)
+        else:
+            across = "seeds" if checkpoint and self._seeds_across(job) else "orders"
+            specify = functools.partial(
+                specify_test, checkpoint, arms, experiment=experiment, across=across
+            )
+        return self._placed(specify(out=self._work(job)))
+
+    def _placed(self, spec: Spec) -> Spec:
+        """Moves a job to a folder of its own, if other seeds or settings have the usual one."""
+        stored = spec.folder.config() if spec.folder.is_run else None
+        if stored is None or not differences(stored["job"], spec.job):
+            return spec
+        out = f"{spec.folder.path}-{fingerprint(spec.job)}"
+        return dataclasses.replace(spec, folder=RunFolder(out))
 
     def jobs_for(self, claims: Iterable[Claim]) -> list[Job]:
         """Returns the jobs that these claims need. A test across seeds trains its own starts."""
@@ -137,34 +148,75 @@ class Campaign:
         wanted = int(scaled(start.at, self.scale(start.baseline)))
         return self.experiment(start.baseline).next_checkpoint(wanted)
 
+    def remainder(self, job: Job) -> "Campaign | None":
+        """Returns the campaign that runs what the evidence lacks of a job, or None if nothing."""
+        digest = pieces.stored(self.folder, [job]).get(job.name)
+        if digest is None:
+            return self
+        experiment, fields = self.experiment(job), digest.fields
+        seeds = experiment.baseline.seeds
+        if "problem" in fields:
+            return None if fields.get("seeds") == list(seeds) else self
+        if isinstance(job, Test):
+            is_thorough = pieces.retention_of(fields) >= experiment.test.retention
+            return None if is_thorough and not fields.get("is_cut_short") else self
+        length = experiment.baseline.updates
+        lacking = [seed for seed in seeds if digest["finished"].get(seed, 0) < length]
+        return dataclasses.replace(self, seeds=lacking) if lacking else None
+
     def run(self, job: Job, stopper: Stopper) -> None:
         """Runs the job, or what is left of it, and keeps its evidence."""
         run: Run[Any] | None
         if isinstance(job, Seeds):
-            run = self._train(job, stopper)
-        elif isinstance(job, Reads):
-            run = diagnose_run(self._train(job.baseline, stopper), None, None, {}, self._work(job))
+            self._train(job, stopper)
+            return
+        if isinstance(job, Reads):
+            baseline = self._train(job.baseline, stopper)
+            out = self._work(job, str(baseline.path).rpartition(job.baseline.name)[2])
+            run = diagnose_run(baseline, None, None, {}, out)
         else:
             run = self._test(job, stopper)
         if run is None:
-            baseline = origin_of(job).name
-            problem = f"no seed of {baseline} was on the plateau"
-            advice = f"see work/{baseline}, and try other --seeds"
+            name = origin_of(job).name
+            problem = f"no seed of {name} was on the plateau; see work/, and try other --seeds"
             if self._seeds_across(job):
-                problem, advice = "too few seeds were on the plateau", "try more --seeds"
-            evidence.store(self.folder, job, {"problem": f"{problem}; {advice}"})
-            return
+                problem = "too few seeds were on the plateau; try more --seeds"
+            seeds = self.experiment(job).baseline.seeds
+            pieces.store(self.folder, job, {"problem": problem, "seeds": seeds})
+        else:
+            self._store(job, run)
+
+    def _store(self, job: Job, run: Run[Any]) -> None:
         records = join_curves(RunFolder(run.path).curves())
         fields = evidence.condense(job, run.config, records, run.result or {})
-        sizes = {"scale": self.scale(job), "is_shortened": self._is_shortened(job)}
-        evidence.store(self.folder, job, fields | sizes)
+        fields |= {"scale": self.scale(job), "is_shortened": self._is_shortened(job)}
+        if isinstance(job, Test):
+            fields["retention"] = self.experiment(job).test.retention
+        if isinstance(job, Reads):
+            fields["updates"] = self.experiment(job).baseline.updates
+        pieces.store(self.folder, job, fields, records)
+
+    def _store_unfinished(self, job: Seeds | Test, spec: Spec, records: Sequence[Record]) -> None:
+        """Keeps what a run has shown so far, so that it counts even if it never goes on."""
+        if spec.folder.is_finished or not records:
+            return
+        fields: dict[str, Any] = {}
+        if isinstance(job, Seeds):
+            curves = list(split_curves(records).values())
+            result = to_json(summarise(spec, curves, {}, Timing.total([])))
+            fields = evidence.condense(job, spec.folder.require_config(), records, result)
+        fields |= {"scale": self.scale(job), "is_shortened": True, "is_cut_short": True}
+        pieces.store(self.folder, job, fields, records)
 
     def estimate(self, left: Mapping[str, Sequence[Job]]) -> str:
         """Tabulates what each study's jobs cost, from a few timed updates of each task."""
         speed_of = functools.cache(lambda task: _measure_speed(self.bases[task]))
         costs = {}
         for study, jobs in left.items():
-            each = [self._cost(job, *speed_of(origin_of(job).task)) for job in jobs]
+            each = []
+            for job in jobs:
+                rest = self.remainder(job) or self
+                each.append(rest._cost(job, *speed_of(origin_of(job).task)))
             costs[study] = sum(each, np.zeros(4))
         costs["all"] = sum(costs.values(), np.zeros(4))
         rows = []
@@ -197,7 +249,9 @@ class Campaign:
         return base.baseline.updates < usual.baseline.updates
 
     def _train(self, seeds: Seeds, stopper: Stopper) -> Run[Any]:
-        run = run_training(self.spec(seeds), stopper)
+        spec = self.spec(seeds)
+        run = run_training(spec, stopper, functools.partial(self._store_unfinished, seeds, spec))
+        self._store(seeds, run)
         for start in _STARTS:
             if start.baseline is seeds and not self._kept(start).is_run:
                 self._keep(start, RunFolder(run.path))
@@ -205,10 +259,15 @@ class Campaign:
 
     def _test(self, test: Test, stopper: Stopper) -> Run[Any] | None:
         """Runs a test. Returns None if too few seeds have a checkpoint on the plateau."""
+
+        def run_from(checkpoint: Any) -> Run[Any]:
+            spec = self.spec(test, checkpoint)
+            return run_test(spec, stopper, functools.partial(self._store_unfinished, test, spec))
+
         if self._seeds_across(test):
             starts = self._train_starts(test, stopper)
             try:
-                return run_test(self.spec(test, starts), stopper)
+                return run_from(starts)
             except TooFewSeeds:
                 return None
         kept = self._kept(test.start)
@@ -218,7 +277,7 @@ class Campaign:
         if not kept.is_run:
             return None
         update = checkpoints.Store(kept.checkpoints).updates()[0]
-        return run_test(self.spec(test, Catalogue(kept.path).pick(update=update)), stopper)
+        return run_from(Catalogue(kept.path).pick(update=update))
 
     def _train_starts(self, test: Test, stopper: Stopper) -> Sequence[Any]:
         """Trains a test's seeds as far as its start, and returns a checkpoint of each."""
@@ -228,7 +287,8 @@ class Campaign:
         settings = {"baseline.seeds": self._seeds_across(test), "baseline.updates": length}
         out = self.folder.path / "work" / f"{start.name}_starts"
         spec = specify_training(self.experiment(start.baseline), settings=settings, out=out)
-        return Catalogue(run_training(spec, stopper).path, until=at, preferred=at).each_seed()
+        run = run_training(self._placed(spec), stopper)
+        return Catalogue(run.path, until=at, preferred=at).each_seed()
 
     def _lent(self, start: Start, update: int) -> list[int]:
         """Returns the later update that `swap_half` borrows, if this start lends one."""
@@ -258,8 +318,8 @@ class Campaign:
     def _kept(self, start: Start) -> RunFolder:
         return RunFolder(self.folder.path / "starts" / start.name)
 
-    def _work(self, job: Job) -> str:
-        return str(self.folder.path / "work" / job.name)
+    def _work(self, job: Job, suffix: str = "") -> str:
+        return str(self.folder.path / "work" / f"{job.name}{suffix}")
 
 
 def _discard_if_damaged(start: RunFolder) -> None:

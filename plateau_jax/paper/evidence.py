@@ -5,7 +5,6 @@ claim and figure can be worked out again.
 """
 
 import dataclasses
-import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -13,16 +12,11 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from plateau_jax.analysis import reading
 from plateau_jax.analysis.curves import CONTROL, Record, split_curves
-from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import BranchResult
-from plateau_jax.analysis.rules import Branching
-from plateau_jax.analysis.verdict import Comparison
 from plateau_jax.config import parse_value
 from plateau_jax.report.text import Json
 from plateau_jax.store.formats import from_json
-from plateau_jax.store.run_folder import FORMAT, RunFolder
 
 _CONFIG_FIELDS = ("title", "device", "versions", "git_commit")
 _RESULT_FIELDS = ("copy_level", "threshold", "updates", "timing")
@@ -202,7 +196,7 @@ def values_between(curve: Json, metric: str, first: float, last: float) -> np.nd
 
 
 def condense(job: Job, config: Json, records: Sequence[Record], result: Json) -> dict[str, Any]:
-    """Returns the fields of a digest, given the files of the job's finished run folder."""
+    """Returns the fields of a digest, given the files of the job's run folder."""
     curves = split_curves(records)
     labels = list(dict.fromkeys(label for label, _ in curves))
     arms = () if isinstance(job, Reads) else job.arms
@@ -263,36 +257,3 @@ def _columns(rows: Sequence[Json], names: Sequence[str]) -> dict[str, list[Any]]
 
 def _rounded(value: Any) -> Any:
     return float(f"{value:.4g}") if isinstance(value, float) and math.isfinite(value) else value
-
-
-def store(folder: RunFolder, job: Job, fields: Mapping[str, Any]) -> None:
-    """Writes a job's evidence into the campaign's folder, which marks the job as done."""
-    text = json.dumps({"format": FORMAT, **fields}, separators=(",", ":"), allow_nan=False)
-    folder.write(f"evidence/{job.name}.json", text + "\n")
-
-
-def stored(folder: RunFolder, jobs: Sequence[Job]) -> dict[str, Digest]:
-    """Returns the digests of those jobs that have finished, by name."""
-    digests = {}
-    for job in jobs:
-        fields = folder.read_json(f"evidence/{job.name}.json")
-        if fields:
-            digests[job.name] = _with_readings(Digest(fields))
-    return digests
-
-
-def _with_readings(digest: Digest) -> Digest:
-    """Works out the readings, from the takeoffs, for evidence that was stored without them."""
-    verdicts = dict(digest.fields.get("verdicts", {}))
-    for arm, verdict in verdicts.items():
-        if "reading" in verdict:
-            continue
-        treated, control = digest.endings(arm), digest.endings(CONTROL)
-        waits = [branch.waited for branch in (*treated, *control)]
-        has_no_takeoff = any(branch.takeoff is None for branch in (*treated, *control))
-        cap = max(waits) if has_no_takeoff else math.inf
-        comparison = Comparison(treated, control, Metric.accuracy(None), floor=None, cap=cap)
-        speedup = reading.measure_speedup(comparison, interval=math.gcd(*waits))
-        found = reading.read(comparison, speedup, verdict["p_value"], Branching.worthwhile)
-        verdicts[arm] = verdict | {"reading": found, "speedup": vars(speedup), "confidence": 0.9}
-    return Digest({**digest.fields, "verdicts": verdicts})

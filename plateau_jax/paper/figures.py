@@ -55,11 +55,11 @@ def _has_content(name: str, digests: Mapping[str, Digest]) -> bool:
 
 
 def _finished(jobs: Sequence[Job], digests: Mapping[str, Digest]) -> _Finished:
-    """Returns the digests of those jobs that ran to their end."""
+    """Returns the digests of those jobs that have branches to show."""
     return {
         job: digests[job.name]
         for job in jobs
-        if job.name in digests and "problem" not in digests[job.name].fields
+        if job.name in digests and digests[job.name].fields.get("branches")
     }
 
 

@@ -78,13 +78,16 @@ def tally(claims: Sequence[Json]) -> dict[str, int]:
     return {outcome: counts[outcome] for outcome in OUTCOMES}
 
 
-def summarise_campaign(config: Json, claims: Sequence[Json], figures: Collection[str]) -> Summary:
+def summarise_campaign(
+    config: Json, claims: Sequence[Json], figures: Collection[str], digests: Mapping[str, Digest]
+) -> Summary:
     """Returns a campaign's report, with a section for each study that was tried.
 
     Args:
         config: The campaign's `config.json`.
         claims: The lines of its `claims.json`.
         figures: The names of the figures that its evidence can show.
+        digests: That evidence, by job.
     """
     sections = []
     counts = []
@@ -103,6 +106,10 @@ def summarise_campaign(config: Json, claims: Sequence[Json], figures: Collection
         f"and {not_run} were not run."
     )
     notes = list(_NOTES)
+    for name, digest in digests.items():
+        repeated = ", ".join(map(str, digest.fields.get("repeated_seeds", ())))
+        if repeated:
+            notes.append(f"{name} ran seed {repeated} again. The longest finished run counts.")
     if config["job"]["preset"] == "small":
         notes.append(_SMALL)
     table = Table("Claims by study", ["study", *OUTCOMES], counts)

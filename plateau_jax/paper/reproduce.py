@@ -7,19 +7,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from plateau_jax import config
 from plateau_jax.commands.runs import Run, write_run
 from plateau_jax.engine.stopping import Stopper
-from plateau_jax.errors import blaming, unknown
-from plateau_jax.paper import evidence, figures, post
+from plateau_jax.errors import UsageError, blaming, spell_argument, unknown
+from plateau_jax.paper import evidence, figures, pieces, post
 from plateau_jax.paper.evidence import Job, Reads
 from plateau_jax.report.progress import say
 from plateau_jax.report.text import Preview, Summary
-from plateau_jax.store.provenance import as_flags, as_settings, provenance
-from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder
+from plateau_jax.store.provenance import as_flags, as_settings, provenance, shell_command
+from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder, differences
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from plateau_jax.paper.campaign import Campaign
 
 _SECONDS_TO_REPORT = 10
+# These say how much is run, and not what is trained, so they may differ within one campaign.
+_EXTENT = ("baseline.seeds", "baseline.updates", "test.retention", "test.stop")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,10 +83,11 @@ class Reproduction(Run[ReproductionResult]):
 
     @functools.cached_property
     def _digests(self) -> dict[str, evidence.Digest]:
-        return evidence.stored(self._folder, post.JOBS)
+        return pieces.stored(self._folder, post.JOBS)
 
     def _summary(self) -> Summary:
-        return post.summarise_campaign(self.config, self.claims, figures.available(self._digests))
+        shown = figures.available(self._digests)
+        return post.summarise_campaign(self.config, self.claims, shown, self._digests)
 
     def _figures(self) -> dict[str, Figure]:
         return {name: self.plot(name) for name in figures.available(self._digests)}
@@ -94,6 +98,7 @@ def reproduce(
     *,
     preset: str = "small",
     settings: Mapping[str, Any] | None = None,
+    join: Sequence[PathLike] = (),
     out: PathLike | None = None,
     time_limit: float | str | None = None,
     dry_run: bool = False,
@@ -105,7 +110,9 @@ def reproduce(
         preset: `small`, or `paper` for the post's size.
         settings: Changes by dotted path, as in `{"baseline.seeds": [1], "test.retention": 0}`.
             The result names them as departures from the post.
-        out: The campaign's folder, which gathers any studies. Default: one under `runs/`.
+        join: Other campaigns' folders, as from other machines, whose evidence is copied in. With
+            no `studies`, nothing is run.
+        out: The campaign's folder, which gathers any studies and seeds. Default: one under `runs/`.
         time_limit: When to save and stop: seconds, or text such as `"9m"`.
         dry_run: Whether only to time a few updates, and keep nothing.
 
@@ -120,31 +127,37 @@ def reproduce(
     from plateau_jax.paper.campaign import Campaign, sized
 
     stopper = Stopper(time_limit)
-    chosen = post.choose([studies] if isinstance(studies, str) else list(studies), preset)
+    names = [studies] if isinstance(studies, str) else list(studies)
+    chosen = post.choose(names, preset) if names or not join else {}
     bases = sized(preset, settings or {})
     every_setting = config.flatten(bases["mqar"]) | config.flatten(bases["graded"])
     changes = {path: every_setting[path] for path in sorted(settings or {})}
     # The studies are left out, so that one folder can gather them piece by piece.
     job = {"kind": "reproduce", "preset": preset} | changes
     folder = RunFolder(default_folder(f"reproduce-{preset}", job) if out is None else out)
+    if folder.is_run:  # it keeps the extent that it began with as its name
+        stored = folder.require_config()["job"]
+        job = _without_extent(job) | {path: stored[path] for path in _EXTENT if path in stored}
     folder.check(job)
+    others = [_open_alike(path, job) for path in join]
     campaign = Campaign(bases, changes.get("baseline.seeds"), folder)
-    described = _describe(folder, job, changes, list(chosen)) | jobs.platform()
+    described = _describe(job, {shlex.join(as_settings(changes)): list(chosen)}, [folder, *others])
     jobs.announce(f"the post, {described['title']}")
     needed = {study: campaign.jobs_for(claims) for study, claims in chosen.items()}
     if dry_run:
-        return Preview(f"{campaign.estimate(_left(folder, needed))}\nFolder: {folder.path}")
+        return Preview(f"{campaign.estimate(_left(campaign, needed))}\nFolder: {folder.path}")
 
     # Settings that a late job would refuse are refused before the first runs.
-    for each in _in_order(_left(folder, needed)):
+    for each in _in_order(_left(campaign, needed)):
         if not isinstance(each, Reads):
             with blaming(f"The job {each.name}"):
                 campaign.spec(each)
     with folder.claim(job):
-        left = _in_order(_left(folder, needed))
-        if left or not folder.is_finished:
-            folder.begin(described)
-        _run_all(campaign, left, preset, stopper)
+        if others or _in_order(_left(campaign, needed)) or not folder.is_finished:
+            folder.begin(described | jobs.platform())
+        for other in others:
+            pieces.take_in(folder, other, post.JOBS)
+        _run_all(campaign, _in_order(_left(campaign, needed)), preset, stopper)
         before = folder.read_json("claims.json")
         _decide(folder, preset)  # a rule that was corrected applies to the evidence there is
         claims = folder.read_json("claims.json")
@@ -154,28 +167,68 @@ def reproduce(
     return Reproduction(folder.path)
 
 
+def _without_extent(job: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: value for path, value in job.items() if path not in _EXTENT}
+
+
+def _open_alike(path: PathLike, job: Mapping[str, Any]) -> RunFolder:
+    """Opens a campaign to join, and refuses one that trained something else."""
+    other = RunFolder(path)
+    changes = differences(_without_extent(other.require_config()["job"]), _without_extent(job))
+    if changes:
+        raise UsageError(
+            f"{path} cannot be joined, since {changes}. Pass campaigns of one "
+            f"{spell_argument('preset')}, with the settings that they ran under."
+        )
+    return other
+
+
 def _describe(
-    folder: RunFolder, job: Mapping[str, Any], changes: Mapping[str, Any], chosen: Sequence[str]
+    job: Mapping[str, Any], asked: Mapping[str, Sequence[str]], folders: Sequence[RunFolder]
 ) -> dict[str, Any]:
-    """Returns `config.json`. Its command repeats every study that the folder has gathered."""
-    earlier = folder.require_config().get("studies", []) if folder.is_run else []
-    studies = list(dict.fromkeys([*earlier, *chosen]))
-    named = None if post.STUDIES.keys() <= set(studies) else ",".join(studies)
-    departures = as_settings(changes)
-    words = [*as_flags({"preset": job["preset"], "study": named}), *departures]
+    """Returns `config.json`. Its commands repeat all that the campaign has gathered.
+
+    Args:
+        job: What the campaign trains.
+        asked: The studies of this call, under the flags for its settings.
+        folders: The campaign's own folder, and those that join it.
+    """
+    gathered: dict[str, list[str]] = {}
+    for earlier in [*(_gathered(folder) for folder in folders if folder.is_run), asked]:
+        for flags, studies in earlier.items():
+            if studies:
+                gathered[flags] = list(dict.fromkeys([*gathered.get(flags, ()), *studies]))
+    commands = []
+    for flags, studies in gathered.items():
+        named = None if post.STUDIES.keys() <= set(studies) else ",".join(studies)
+        words = [*as_flags({"preset": job["preset"], "study": named}), *shlex.split(flags)]
+        commands.append(shell_command("reproduce", words))
+    departures = dict.fromkeys(flag for flags in gathered for flag in shlex.split(flags))
     title = f"preset {job['preset']}"
     if departures:
         title += f", with {', '.join(flag.removeprefix('--set=') for flag in departures)}"
-    return provenance("reproduce", words) | {"title": title, "studies": studies, "job": job}
+    described = {"command": "\n".join(commands), "title": title, "gathered": gathered, "job": job}
+    return provenance("reproduce", None) | described
 
 
-def _left(folder: RunFolder, needed: Mapping[str, Sequence[Job]]) -> dict[str, list[Job]]:
+def _gathered(folder: RunFolder) -> Mapping[str, Sequence[str]]:
+    """Returns the studies that a campaign has been asked for, under the flags of each call."""
+    stored = folder.require_config()
+    changes = {}
+    for path, value in stored["job"].items():
+        if path not in ("kind", "preset"):
+            changes[path] = tuple(value) if isinstance(value, list) else value
+    first = {shlex.join(as_settings(changes)): stored.get("studies", ())}
+    return dict(stored.get("gathered", first))
+
+
+def _left(campaign: Campaign, needed: Mapping[str, Sequence[Job]]) -> dict[str, list[Job]]:
     """Returns the unfinished jobs, each under the first study that needs it."""
-    taken = set(evidence.stored(folder, post.JOBS))
+    taken: set[Job] = set()
     left = {}
     for study, jobs in needed.items():
-        left[study] = [job for job in jobs if job.name not in taken]
-        taken |= {job.name for job in jobs}
+        left[study] = [job for job in jobs if job not in taken and campaign.remainder(job)]
+        taken.update(jobs)
     return left
 
 
@@ -198,13 +251,16 @@ def _run_all(campaign: Campaign, jobs: Sequence[Job], preset: str, stopper: Stop
         if number > 1 and stopper.should_stop(longest_start + _SECONDS_TO_REPORT):
             stopper.stop(f"before the job {job.name}, in {campaign.folder.path}")
         say(f"Job {number} of {len(jobs)}: {job.name}.")
-        campaign.run(job, stopper)
-        timing = _decide(campaign.folder, preset)[job.name].fields.get("timing", {})
+        try:
+            (campaign.remainder(job) or campaign).run(job, stopper)
+        finally:  # a run that was stopped counts too
+            digests = _decide(campaign.folder, preset)
+        timing = digests[job.name].fields.get("timing", {})
         longest_start = max(longest_start, timing.get("compile_seconds", 0))
 
 
 def _decide(folder: RunFolder, preset: str) -> Mapping[str, evidence.Digest]:
     """Writes `claims.json` from the evidence so far, and returns that evidence."""
-    digests = evidence.stored(folder, post.JOBS)
+    digests = pieces.stored(folder, post.JOBS)
     folder.write_json("claims.json", {"claims": post.decide(digests, preset)})
     return digests

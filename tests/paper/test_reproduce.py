@@ -27,7 +27,7 @@ def first(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(pj.Stopped, match="at update 470"):
         stop_at(patch, 470)
         reproduce("repeats.sooner", out)
-    assert "0 agree" in str(pj.load(out))
+    assert pj.load(out)._digests["mqar_seeds"].list_takeoffs() == ">450; >450"
     with pytest.MonkeyPatch.context() as patch, pytest.raises(pj.Stopped, match="before the job"):
         stop_at(patch, 500)
         reproduce("repeats.sooner", out)
@@ -56,6 +56,37 @@ def test_a_finished_campaign_is_printed_again_and_a_changed_one_is_refused(first
     with pytest.raises(pj.UsageError, match=r"test\.cap is 120 there and 7 here"):
         pj.reproduce("repeats.gain", settings=SETTINGS | {"test.cap": 7}, out=first.path)
     assert contents(first.path) == before and "compiling" not in capsys.readouterr().err
+
+
+def test_campaigns_join_and_extend_and_no_run_is_lost(first, tmp_path, monkeypatch):
+    def reproduce_seeds(seeds, out):
+        settings = SETTINGS | {"baseline.seeds": seeds}
+        return pj.reproduce("lottery.spread", settings=settings, out=out)
+
+    def takeoffs(folder):
+        return pj.load(folder)._digests["mqar_seeds"].list_takeoffs()
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(pj.Stopped):
+        stop_at(patch, 270)
+        reproduce_seeds([3, 4], tmp_path / "lost")
+    out = shutil.copytree(first.path, tmp_path / "all")
+    flags = [f"--join={tmp_path / 'lost'}", f"--out={out}", *as_settings(SETTINGS)]
+    launch(monkeypatch, "reproduce", flags)
+    pj.reproduce(settings=SETTINGS, join=[tmp_path / "lost"], out=out)  # which adds nothing
+    assert takeoffs(out) == ">500; >500; >250; >250"
+    assert len(list(out.glob("evidence/mqar_seeds.*"))) == 2
+
+    # Started again, its early saves do not displace the longer run, and its later ones do.
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(pj.Stopped):
+        stop_at(patch, 120)
+        reproduce_seeds([1, 2, 3, 4], out)
+    assert takeoffs(out) == ">500; >500; >250; >250" and "ran seed 3, 4 again" in str(pj.load(out))
+    extended = reproduce_seeds([1, 2, 3, 4], out)
+    assert takeoffs(out) == ">500; >500; >500; >500" and "ran seed" not in str(extended)
+    assert len(extended.config["command"].splitlines()) == 3
+
+    with pytest.raises(pj.UsageError, match="cannot be joined, since preset is 'small' there"):
+        pj.reproduce(preset="paper", join=[out], out=tmp_path / "paper")
 
 
 @pytest.mark.slow

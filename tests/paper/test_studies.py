@@ -6,13 +6,11 @@ import shutil
 
 import pytest
 from endings import judge, side
-from helpers import contents
 
 import plateau_jax as pj
-from plateau_jax.paper import evidence, figures, post
+from plateau_jax.paper import figures, pieces, post
 from plateau_jax.paper.evidence import Digest
 from plateau_jax.paper.mqar_fixes import FIRST_TEST
-from plateau_jax.paper.post import tally
 from plateau_jax.store.run_folder import RunFolder
 from scripts import write_reproduction
 
@@ -75,8 +73,8 @@ def test_evidence_that_was_stored_without_readings_gets_those_of_a_verdict(tmp_p
     treated, control = [875, 1000, 750], [1750, 3125, 2125]
     branches = [dataclasses.asdict(b) for b in side("repeats", treated) + side("control", control)]
     old = {"branches": branches, "verdicts": {"repeats": {"p_value": 0.05}}}
-    evidence.store(RunFolder(tmp_path), FIRST_TEST, old)
-    verdict = evidence.stored(RunFolder(tmp_path), [FIRST_TEST])["repeats"]["verdicts"]["repeats"]
+    pieces.store(RunFolder(tmp_path), FIRST_TEST, old)
+    verdict = pieces.stored(RunFolder(tmp_path), [FIRST_TEST])["repeats"]["verdicts"]["repeats"]
     assert verdict["reading"] == "helps"
     assert (verdict["speedup"]["low"], verdict["speedup"]["high"]) == pytest.approx((1.625, 5))
 
@@ -116,17 +114,6 @@ def test_what_a_shortened_run_did_not_do_decides_nothing(name):
     assert decided(name, fields | {"is_shortened": True}) == "undecided"
 
 
-def test_taking_in_a_campaign_drops_no_evidence(tmp_path, monkeypatch):
-    results = shutil.copytree(write_reproduction.RESULTS, tmp_path / "results")
-    monkeypatch.setattr(write_reproduction, "RESULTS", results)
-    before, part = contents(results), shutil.copytree(results / "small", tmp_path / "part")
-    (part / "evidence/noise.json").unlink()
-    with pytest.raises(SystemExit, match=r"lacks noise\.json"):
-        write_reproduction._take_in(RunFolder(part))
-    write_reproduction._take_in(RunFolder(results / "small"))
-    assert contents(results) == before
-
-
 def test_a_figure_with_no_seed_to_show_is_left_out():
     fields = pj.load(write_reproduction.RESULTS / "small")._digests["mqar_reads"].fields
     stuck = [seed for seed in fields["branches"] if not seed["takeoff"]]
@@ -148,17 +135,5 @@ def test_claims_that_an_older_release_stored_show_the_same(preset, tmp_path):
 
 def test_the_page_and_the_readme_say_what_the_committed_evidence_does():
     assert write_reproduction.PAGE.read_text() == write_reproduction.page()
-    readme = " ".join((write_reproduction.CHECKOUT / "README.md").read_text().split())
-    for preset in ("small", "paper"):
-        counts = tally(pj.load(write_reproduction.RESULTS / preset).claims).values()
-        assert f"| `{preset}` | {' | '.join(map(str, counts))} |" in readme
-
-
-def test_the_small_campaign_is_whole_and_every_figure_of_the_post_is_drawn():
-    run = pj.load(write_reproduction.RESULTS / "small")
-    assert not [c for c in run.claims if (c["reason"] or "").endswith("has not been run")]
-    names = {name for study in post.STUDIES.values() for name in study.figures}
-    assert names == set(figures.available(run._digests)) and len(names) == 8
-    for name in names:
-        panels = run.plot(name).axes
-        assert all(axes.lines for axes in panels) and panels[-1].get_xlabel()
+    assert write_reproduction.README.read_text() == write_reproduction.readme()
+    assert "\n| `small` | " in write_reproduction.readme()

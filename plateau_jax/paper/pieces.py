@@ -1,0 +1,157 @@
+"""A campaign's `evidence/` folder: a file for each run of a job, and their sum.
+
+A job has several pieces if it was extended by seeds, run on several machines, or started again
+after a machine was lost. A piece gives way only to a later state of the very same run.
+"""
+
+import hashlib
+import json
+import math
+import pathlib
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from plateau_jax.analysis import reading
+from plateau_jax.analysis.curves import CONTROL, Record
+from plateau_jax.analysis.metric import Metric
+from plateau_jax.analysis.rules import Branching
+from plateau_jax.analysis.verdict import Comparison
+from plateau_jax.paper.evidence import Digest, Job, Test
+from plateau_jax.report.text import Json
+from plateau_jax.store.run_folder import FORMAT, RunFolder, fingerprint
+
+
+def store(
+    folder: RunFolder, job: Job, fields: Mapping[str, Any], records: Sequence[Record] = ()
+) -> None:
+    """Adds a piece, in place of those that hold an earlier state of the run with these records."""
+    outgrown = []
+    for path, piece in _pieces(folder, job).items():
+        if "problem" in piece or piece.get("trace") == _trace(records, piece.get("reached", 0)):
+            outgrown.append(path)
+    reached = max((record["update"] for record in records), default=0)
+    piece = {"format": FORMAT, **fields, "reached": reached, "trace": _trace(records, reached)}
+    text = json.dumps(piece, separators=(",", ":"), allow_nan=False) + "\n"
+    written = _write(folder, job, text.encode(), outgrown)
+    for path in outgrown:
+        if path != written:
+            path.unlink()
+
+
+def take_in(folder: RunFolder, other: RunFolder, jobs: Sequence[Job]) -> None:
+    """Copies the pieces of another campaign that this one lacks."""
+    for job in jobs:
+        ours = list(_pieces(folder, job).values())
+        for path, piece in _pieces(other, job).items():
+            if piece not in ours:
+                _write(folder, job, path.read_bytes(), outgrown=())
+
+
+def stored(folder: RunFolder, jobs: Sequence[Job]) -> dict[str, Digest]:
+    """Returns the digest of each job that has been started, by name."""
+    digests = {}
+    for job in jobs:
+        pieces = list(_pieces(folder, job).values())
+        pieces = [piece for piece in pieces if "problem" not in piece] or pieces[:1]
+        if pieces and (isinstance(job, Test) or "problem" in pieces[0]):
+            digests[job.name] = _with_readings(Digest(max(pieces, key=_thoroughness)))
+        elif pieces:
+            digests[job.name] = _join_seeds(pieces)
+    return digests
+
+
+def _pieces(folder: RunFolder, job: Job) -> dict[pathlib.Path, Json]:
+    paths = sorted(folder.path.glob(f"evidence/{job.name}.*json"), key=lambda path: path.stem)
+    return {path: folder.read_json(f"evidence/{path.name}") for path in paths}
+
+
+def _write(
+    folder: RunFolder, job: Job, content: bytes, outgrown: Sequence[pathlib.Path]
+) -> pathlib.Path:
+    path = outgrown[0] if outgrown else folder.path / "evidence" / f"{job.name}.json"
+    if path.exists() and not outgrown:
+        path = path.with_stem(f"{job.name}.{hashlib.sha256(content).hexdigest()[:10]}")
+    folder.write(f"evidence/{path.name}", content)
+    return path
+
+
+def _trace(records: Sequence[Record], until: int) -> str:
+    """Returns a hash that only the same run gives, however far it has gone on since."""
+    return fingerprint({"records": [record for record in records if record["update"] <= until]})
+
+
+def _thoroughness(test: Json) -> tuple[bool, float, int]:
+    """Ranks runs of one test without a look at their verdicts. Of equals, the first counts."""
+    if test.get("is_cut_short"):
+        return False, 0, test["reached"]
+    return True, retention_of(test), 0
+
+
+def retention_of(test: Json) -> float:
+    """Returns the length of a test's retention check. Early evidence only says if it had none."""
+    return float(test.get("retention", 0 if "retention=0" in test.get("title", "") else math.inf))
+
+
+def _join_seeds(pieces: Sequence[Json]) -> Digest:
+    """Counts each seed once: by its longest finished run, or with none, by its longest."""
+    runs: dict[int, list[Json]] = {}
+    for piece in pieces:
+        for seed in {branch["seed"] for branch in piece["branches"]}:
+            runs.setdefault(seed, []).append(piece)
+
+    branches, counted, finished = [], [], {}
+    for seed in sorted(runs):
+        ranks = [(not run.get("is_cut_short"), _length(run, seed)) for run in runs[seed]]
+        piece = runs[seed][ranks.index(max(ranks))]
+        branches += [branch for branch in piece["branches"] if branch["seed"] == seed]
+        counted.append(piece)
+        if not piece.get("is_cut_short"):
+            finished[seed] = piece.get("updates", _length(piece, seed))
+    arms = list(counted[0]["labels"])
+    branches.sort(key=lambda branch: arms.index(branch["arm"]))
+    joined = {
+        "branches": branches,
+        "finished": finished,
+        "repeated_seeds": [seed for seed in sorted(runs) if len(runs[seed]) > 1],
+        "is_shortened": any(piece.get("is_shortened") for piece in counted),
+        "recipes": {arm: _join_recipe(arm, branches, counted) for arm in counted[0]["recipes"]},
+    }
+    return Digest({**counted[0], **joined})
+
+
+def _length(piece: Json, seed: int) -> int:
+    return int(max(branch["waited"] for branch in piece["branches"] if branch["seed"] == seed))
+
+
+def _join_recipe(arm: str, branches: Sequence[Json], pieces: Sequence[Json]) -> Json:
+    """Returns the figures of a recipe that claims use. `pieces` has that of each seed in turn."""
+    recipes = [piece["recipes"].get(arm) for piece in pieces]
+    if not all(recipes):  # a run that was cut short has not been timed
+        return {}
+    seeds = [branch for branch in branches if branch["arm"] == arm]
+    seconds = 0.0
+    for seed, recipe in zip(seeds, recipes, strict=True):
+        seconds += recipe["seconds_per_update"] * (seed["learned_at"] or seed["waited"])
+    learned = sum(bool(seed["learned_at"]) for seed in seeds)
+    return {
+        "seconds_per_learned": seconds / learned if learned else None,
+        "movement": statistics.mean(recipe["movement"] or math.nan for recipe in recipes),
+    }
+
+
+def _with_readings(digest: Digest) -> Digest:
+    """Works out the readings, from the takeoffs, for evidence that was stored without them."""
+    verdicts = dict(digest.fields.get("verdicts", {}))
+    for arm, verdict in verdicts.items():
+        if "reading" in verdict:
+            continue
+        treated, control = digest.endings(arm), digest.endings(CONTROL)
+        waits = [branch.waited for branch in (*treated, *control)]
+        has_no_takeoff = any(branch.takeoff is None for branch in (*treated, *control))
+        cap = max(waits) if has_no_takeoff else math.inf
+        comparison = Comparison(treated, control, Metric.accuracy(None), floor=None, cap=cap)
+        speedup = reading.measure_speedup(comparison, interval=math.gcd(*waits))
+        found = reading.read(comparison, speedup, verdict["p_value"], Branching.worthwhile)
+        verdicts[arm] = verdict | {"reading": found, "speedup": vars(speedup), "confidence": 0.9}
+    return Digest({**digest.fields, "verdicts": verdicts})
