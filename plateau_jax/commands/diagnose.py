@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from plateau_jax.commands.runs import Diagnosis, Run
+from plateau_jax.commands.runs import Diagnosis, LoopTest, Run
 from plateau_jax.errors import UsageError, spell_argument, spell_command
 from plateau_jax.store.run_folder import PathLike, RunFolder
 
@@ -79,6 +79,8 @@ def diagnose(
         "copy_level": copy_level,
         "hold": hold,
     }
+    if isinstance(run, LoopTest):
+        run = run.path
     if are_logs(run):
         if experiment is not None:
             smoke = [spell_argument(*pair) for pair in (("arms", "placebo"), ("cap", 1))]
@@ -100,11 +102,11 @@ def diagnose(
 
 
 def are_logs(given: Any) -> bool:
-    """Says whether this is anything but a run of ours, or a name within one."""
+    """Says whether this is anything but a run of our engine or commands, or a name in one."""
     if not isinstance(given, str | os.PathLike):
         return isinstance(given, list | tuple) or hasattr(given, "columns")
     path = pathlib.Path(given).expanduser()
     if not path.exists():
         return path.suffix[1:].isalpha()  # a missing file
     run = path.parent.parent if path.parent.name == "checkpoints" else path
-    return not RunFolder(run).is_run
+    return not RunFolder(run).is_run or RunFolder(run).kind == "branch_loop"

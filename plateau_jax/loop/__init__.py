@@ -6,5 +6,7 @@
 | `branch` | `Branch`, which the user's loop iterates over and reports to. |
 | `protocol` | Which branch runs next, by which rules, and the `Source` for `conclude`. |
 | `mistakes` | What a branch's evaluations show to be wrong with the loop. |
-| `edits` | A hash of the user's code, which says whether kept branches must be checked. |
+| `runner` | Calls the user's function for one branch, and keeps its curve. |
+| `kept` | Whether an earlier call's branches still count. |
+| `edits` | The hash of the user's code, which `kept` goes by. |
 """

@@ -21,8 +21,6 @@ class Branch:
 
     Attributes:
         arm: The name of its arm, or `"control"`. Use `is_on` to apply a fix.
-        order: The number of its data order.
-        data_seed: The seed for its data. All arms share it on one order. It is under 2**31.
         update: How many updates it has trained for.
         most_updates: The most that it can train for, so a schedule must last that long.
     """
@@ -30,19 +28,29 @@ class Branch:
     def __init__(self, name: BranchId, plan: Plan, take: Callable[[Record], Leg | None]) -> None:
         """`take` is given each evaluation, and returns what the branch does next."""
         self.arm = name.arm
-        self.order = name.order
-        # Hashed, since a small number may be the seed whose rows the checkpoint has already seen.
-        digest = hashlib.sha256(f"order {name.order}".encode()).digest()
-        self.data_seed = int.from_bytes(digest[:4]) // 2
         self.update = 0
         self.most_updates = plan.most_updates
         self._name = name
         self._plan = plan
         self._take = take
         self._leg: Leg | None = Leg(TREATMENT, 0, plan.most_updates)
+        self._knows_its_order = False
         self._knows_its_seed = name.seed is None
         self._has_begun = False
         self._has_asked = False  # whether its fix is on, since the last evaluation
+
+    @property
+    def order(self) -> int:
+        """The number of its data order."""
+        self._knows_its_order = True
+        return self._name.order
+
+    @property
+    def data_seed(self) -> int:
+        """The seed for its data, under 2**31. All arms share it on one order."""
+        # Hashed, since a small number may be the seed whose rows the checkpoint has already seen.
+        digest = hashlib.sha256(f"order {self.order}".encode()).digest()
+        return int.from_bytes(digest[:4]) // 2
 
     @property
     def seed(self) -> int | None:
@@ -92,7 +100,7 @@ class Branch:
                 "when branch.wants_evaluation is true, with all the values together."
             )
         self._require_that_it_asked()
-        where: Record = {"arm": self.arm, "order": self.order}
+        where: Record = {"arm": self.arm, "order": self._name.order}
         if self._name.seed is not None:
             where["seed"] = self._name.seed
         where |= {"update": self.update, "phase": self._leg.phase}
@@ -100,9 +108,14 @@ class Branch:
         self._has_asked = False
 
     def _require_that_it_asked(self) -> None:
-        """Refuses a loop that ignores its seed, or its fix's end. No curve would show either."""
+        """Refuses a loop that ignores a seed, or its fix's end. Its curves need not show that."""
         if not self._knows_its_seed:
             raise UsageError(f"{self} never read branch.seed. Load that seed's stuck checkpoint.")
+        if self.update and self._name.seed is None and not self._knows_its_order:
+            raise UsageError(
+                f"The orders do not differ: {self} trained, and never read branch.data_seed. Draw "
+                "the data with it, after loading the checkpoint, which may restore a random state."
+            )
         if self.update and self.arm != CONTROL and self._plan.retention and not self._has_asked:
             raise UsageError(
                 f"{self} did not ask branch.is_on({self.arm!r}) since its last evaluation, so its "

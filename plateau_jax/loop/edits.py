@@ -1,14 +1,14 @@
 """Hashes a user's function with the code and the settings that it refers to.
 
 The hash is only a reason to look: if it changes, kept branches are run again and compared. So it
-may change for nothing. It leaves out tensors and other libraries' objects.
+may change for nothing. It leaves out tensors, and files that the function reads.
 """
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import hashlib
-import inspect
 import pathlib
 import sys
 import types
@@ -47,17 +47,16 @@ def _parts(item: Any) -> list[Any]:
         return [item.func, item.args, item.keywords]
     if isinstance(item, types.MethodType):
         return [item.__func__, item.__self__]
-    if isinstance(item, types.FunctionType):
-        if is_library(item.__code__.co_filename):  # such as the wrapper of a decorator
-            return [getattr(item, "__wrapped__", None)]
+    if isinstance(item, types.FunctionType) and not is_library(item.__code__.co_filename):
         return list(_function_parts(item))
     if isinstance(item, types.ModuleType):
         return [_text(getattr(item, "__file__", None))]
     if isinstance(item, type):
-        return list(filter(inspect.isfunction, vars(item).values())) if _is_users(item) else []
-    if isinstance(item, argparse.Namespace | types.SimpleNamespace) or _is_users(type(item)):
+        return list(vars(item).values()) if _is_users(item) else []
+    is_namespace = isinstance(item, argparse.Namespace | types.SimpleNamespace)
+    if is_namespace or dataclasses.is_dataclass(type(item)) or _is_users(type(item)):
         return [type(item), getattr(item, "__dict__", None)]
-    return []
+    return [getattr(item, "__wrapped__", None)] if callable(item) else []  # under a decorator
 
 
 def _function_parts(function: types.FunctionType) -> Iterator[Any]:

@@ -108,6 +108,9 @@ class Protocol:
 
     def source(self, notes: Sequence[str] = ()) -> Source:
         """Returns the finished test, for `conclude`."""
+        if not self.curves:
+            seed, why = next(iter(self.passed_over.items()))
+            raise UsageError(f"No seed was stuck. For seed {seed}, {why}. Use earlier checkpoints.")
         seeds = [name.seed for name, _ in self._ordered() if name.arm == CONTROL]
         passed = [f"Seed {seed} was passed over: {why}." for seed, why in self.passed_over.items()]
         taken = [seed for seed in seeds if seed is not None]

@@ -109,6 +109,8 @@ def test_its_folder_is_that_of_any_test(whole, tmp_path):
     assert len(whole.plot().axes) == 2
     (judged,) = pj.judge(whole, out=tmp_path / "judged").verdicts
     assert (judged.reason, judged.speedup) == (whole.verdicts[0].reason, whole.verdicts[0].speedup)
+    diagnoses = pj.diagnose(whole, out=tmp_path / "diagnosis").details.diagnoses
+    assert [each.state for each in diagnoses] == ["took_off"] * 6
     assert "PASS" in pj.pool([whole], out=tmp_path / "pool").details.inputs[0].remark
 
 
@@ -181,7 +183,7 @@ def test_after_a_harmless_edit_it_goes_on_and_says_so(crashed, whole):
 
 def test_branches_of_another_dose_are_never_mixed_in(crashed):
     before = contents(crashed)
-    with pytest.raises(pj.UsageError, match=r"another loop.* fast no longer gives"):
+    with pytest.raises(pj.UsageError, match=r"another loop.* other values for fast"):
         branch_loop(loop(speeds={"fast": 2}), crashed)
     assert contents(crashed) == before
     accepted = branch_loop(loop(speeds={"fast": 2}), crashed, accept_edit=True)
@@ -189,27 +191,46 @@ def test_branches_of_another_dose_are_never_mixed_in(crashed):
 
 
 def test_a_finished_test_is_returned_only_for_the_same_loop_and_checkpoint(tmp_path):
-    def from_file(branch):
-        return float(checkpoint.read_text())
+    def run(branch):  # no hash of its code shows what is in these files
+        start, speed = (float((tmp_path / name).read_text()) for name in ("checkpoint", "dose"))
+        loop(start=lambda _: start, speeds={"fast": speed})(branch)
 
-    def for_a_while(branch):  # the same as before, until update 30
+    def for_a_while(branch):  # the same, until update 30
         is_on = branch.is_on
         branch.is_on = lambda arm: is_on(arm) and branch.update < 30
-        loop(start=from_file)(branch)
+        run(branch)
 
-    checkpoint = tmp_path / "checkpoint"
-    checkpoint.write_text("0.3")
-    first = branch_loop(loop(start=from_file), tmp_path / "out")
-    assert branch_loop(loop(start=from_file), tmp_path / "out").result == first.result
-    assert called() == [("control", 1, 0)]
-    with pytest.raises(pj.UsageError, match="another loop"):
-        branch_loop(for_a_while, tmp_path / "out")
-    with pytest.raises(pj.UsageError, match="different job: cap is 400 there and 500 here"):
-        branch_loop(loop(start=from_file), tmp_path / "out", cap=500)
-    checkpoint.write_text("0.9")
-    with pytest.raises(pj.UsageError, match="another checkpoint"):
-        branch_loop(loop(start=from_file), tmp_path / "out")
+    def call(run, checkpoint=0.3, dose=3, **changes):
+        (tmp_path / "checkpoint").write_text(str(checkpoint))
+        (tmp_path / "dose").write_text(str(dose))
+        return branch_loop(run, tmp_path / "out", **changes)
+
+    first = call(run)
+    assert call(run).result == first.result
+    assert called() == [("control", 1, 0), ("control", 1, 10), ("fast", 1, 10)]
+    for changes, message in [
+        ({"run": for_a_while}, "another loop"),
+        ({"dose": 2}, "another loop"),
+        ({"checkpoint": 0.9}, "another checkpoint"),
+        ({"cap": 500}, "different job: cap is 400 there and 500 here"),
+    ]:
+        with pytest.raises(pj.UsageError, match=message):
+            call(**{"run": run} | changes)
     assert pj.load(tmp_path / "out").result == first.result
+
+
+def test_a_loop_that_never_repeats_goes_on_and_gets_its_result_back(tmp_path):
+    def run(branch):
+        loop(data_seed=unseeded.random())(branch)
+
+    unseeded = random.Random(0)
+    toy_loop.crashes.append(("fast", 2, 25))
+    with pytest.raises(ZeroDivisionError):
+        branch_loop(run, tmp_path)
+    toy_loop.crashes.clear()
+    first = branch_loop(run, tmp_path)
+    assert len(called()) == 3
+    assert branch_loop(run, tmp_path).result == first.result
 
 
 def of_its_seed(branch):

@@ -60,7 +60,7 @@ def test_equal_accuracies_on_a_plateau_are_no_mistake(tmp_path):
         for update in branch:
             if branch.wants_evaluation:
                 branch.report(accuracy=1.0 if update > 20 and branch.arm == "fast" else 0.1)
-            branch.is_on("fast")
+            branch.is_on("fast"), branch.data_seed
 
     test = branch_loop(run, tmp_path)
     assert [branch.takeoff for branch in test.branches] == [None] * 3 + [30] * 3
@@ -104,14 +104,20 @@ def test_a_rounded_loss_that_repeats_has_not_stood_still():
 def never_trains(branch):
     for _ in branch:
         if branch.wants_evaluation:
-            branch.report(**evaluate(0, 0.3, with_loss=True))
+            branch.report(**evaluate(0, branch.order, with_loss=True))
+
+
+def never_reads_its_seed(branch):
+    for update in branch:
+        if branch.wants_evaluation:
+            branch.report(**evaluate(update, np.sin(update), with_loss=True))
 
 
 def never_turns_off(branch):
     speed = 3 if branch.is_on("fast") else 1
     for update in branch:
         if branch.wants_evaluation:
-            branch.report(**evaluate(speed * update, np.sin(speed * update), with_loss=True))
+            branch.report(**evaluate(speed * update, np.sin(branch.order * update), with_loss=True))
 
 
 def never_reports(branch):
@@ -132,6 +138,7 @@ def reporting(**values):
     [
         (never_trains, "Nothing was trained: after 10 updates"),
         (never_turns_off, r"did not ask branch\.is_on\('fast'\)"),
+        (never_reads_its_seed, r"orders do not differ.*never read branch\.data_seed"),
         (never_reports, "wanted an evaluation at update 0"),
         (lambda branch: branch.report(accuracy=0.1), "returned at update 0 .* 450 updates"),
         (reporting(accuracy=0.1), "wants no evaluation at update 1"),
