@@ -17,6 +17,7 @@ FROM_LOSS = ("regression", "grokking")
 SCRIPTS = {
     "own_checkpoint": (["125"], "\nmuon: "),
     "pytorch_loop": (["0.1"], "\ntriple_rate: "),
+    "pytorch_trainer": (["0.02"], "\ntriple_rate: "),
 }
 
 
@@ -44,7 +45,7 @@ def test_an_experiment_goes_through_every_command(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_runs(name, tmp_path, optimised):
     if name.startswith("pytorch"):
-        pytest.importorskip("torch")
+        pytest.importorskip("transformers" if name.endswith("trainer") else "torch")
     words, expected = SCRIPTS[name]
     command = [sys.executable, EXAMPLES / f"{name}.py", *words]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
