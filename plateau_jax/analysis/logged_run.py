@@ -13,6 +13,7 @@ from plateau_jax.analysis.rules import PlateauRule
 
 _FEWEST_EVALUATIONS = 5
 _NEAR = 0.8  # with no stated goal, an accuracy that levels off here may be as good as it gets
+_FAR = 3  # a loss that is so many times its goal is not near it
 _SETBACK = 0.1  # of a loss, or of an accuracy or the way that it has left
 # Of `plateau.flatness`: the share by which a flat curve may be off its level.
 _ACCURACY_SLACK, _LOSS_SLACK = 0.5, 0.1
@@ -54,11 +55,11 @@ class LoggedRun:
 
     @functools.cached_property
     def loss(self) -> Outline | None:
-        """The outline of the loss beside the metric, if one was logged."""
+        """The outline of the loss, if one was logged. An error is its own."""
         loss = self.curve["loss"]
         is_logged = np.isfinite(loss)
         if is_logged.sum() < 3:
-            return None
+            return self.outline if self.metric.sign < 0 else None
         slack = self.rule.flatness * _LOSS_SLACK
         return Outline.of(self.curve.updates[is_logged], -loss[is_logged], slack)
 
@@ -89,6 +90,8 @@ class LoggedRun:
         start = 0 if self.metric.is_accuracy else self.values[0]
         if self.goal - value <= max(2 * self.outline.jitter[-1], self.outline.slack[-1]):
             return 1.0
+        if value < _FAR * self.goal < 0:  # a first fall can be of any size
+            return 0.0
         return (value - start) / (self.goal - start) if self.goal > start else 0.0
 
     def is_near_goal(self, level: float) -> bool:
@@ -125,6 +128,9 @@ class LoggedRun:
         if self.is_too_short:
             return []
         stalls = self.outline.earlier_stalls()
+        if not self.metric.is_accuracy and self.metric.threshold is None:
+            # The drop that follows shows that a loss was stuck, however far it had fallen.
+            return [stall for stall in stalls if self.progress(stall.level) != 1]
         return [stall for stall in stalls if not self.is_near_goal(stall.level)]
 
     @functools.cached_property
@@ -212,6 +218,16 @@ class LoggedRun:
         fall = self.loss.now - self.loss.values[0]
         is_large = fall >= self.rule.least_fall * abs(self.loss.values[0])
         return is_large and fall > 3 * self.loss.jitter[0]
+
+    @property
+    def loss_has_slowed(self) -> bool:
+        """Whether the loss is flat, or has lately moved by a mere share of its fall."""
+        loss = self.loss
+        assert loss
+        since = min(0.9 * loss.steps[-1], *loss.steps[-self.rule.window :])
+        lately = loss.values[loss.steps >= since]
+        fall = loss.now - loss.values[0]
+        return bool(loss.last_stall or np.ptp(lately) <= self.rule.flatness * fall)
 
     @property
     def loss_is_falling(self) -> bool:

@@ -99,12 +99,8 @@ def _at_the_copy_level(run: LoggedRun) -> Standing | None:
     problem = _bad_loss(run, needs_a_fall=not is_at_the_level)
     if problem:
         return problem
-    if run.loss and run.loss_has_fallen:
-        fall = run.loss.now - run.loss.values[0]
-        recent = np.linspace(0.9, 1, run.rule.window) * run.loss.steps[-1]
-        recent[0] = min(recent[0], run.loss.steps[-min(run.rule.window, len(run.loss.steps))])
-        moves = np.ptp([run.loss.at(step) for step in recent])
-        if run.loss.last_stall or moves <= run.rule.flatness * fall:
+    if run.loss_has_fallen:
+        if run.loss_has_slowed:
             return Standing(RunState.ON_PLATEAU, f"its loss has fallen and gone flat, and {beside}")
         return Standing(RunState.BEFORE_PLATEAU, f"its loss has not gone flat, and {beside}")
     if is_at_the_level:
@@ -209,7 +205,11 @@ def _has_come_far(run: LoggedRun, level: float) -> bool:
 
 def _learned(run: LoggedRun) -> Standing:
     start = f"from {run.show(run.values[0])} at step {run.steps[0]:,}"
-    return Standing(RunState.LEARNED, f"{run.now}, {start}, with no plateau on the way")
+    reason = f"{run.now}, {start}, with no plateau on the way"
+    is_by_share = run.metric.sign < 0 and run.metric.threshold is None
+    if is_by_share and run.progress(run.outline.now) < 1:
+        reason += ". If that is not near enough to the goal, pass a lower value as --threshold"
+    return Standing(RunState.LEARNED, reason)
 
 
 def _improving(run: LoggedRun) -> Standing:
@@ -224,5 +224,5 @@ def _memorising(run: LoggedRun) -> Standing:
     return Standing(
         RunState.MEMORISING,
         f"it is memorising its rows: the training loss has fallen to {training:.2f}, while the "
-        f"evaluation loss is {evaluation:.2f} and {run.now}",
+        f"evaluation loss is {evaluation:.2f} and {run.now}. If it should grok, this is its wait",
     )

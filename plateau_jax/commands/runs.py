@@ -394,6 +394,8 @@ class Diagnosis(Run[DiagnosisResult]):
         """
         runs = self.details.diagnoses
         frame = self._frame(**_levels(self.details) | {"metric": shown_metric(self.details)})
+        if len({run.threshold for run in runs} - {None}) > 1:  # each logged run has its own levels
+            frame = dataclasses.replace(frame, copy_level=None, threshold=None)
         if self.details.read or frame.metric.is_stated:
             return figures.draw_curves(frame, self._curves, runs)
         frame = dataclasses.replace(frame, is_test=runs[0].order is not None)

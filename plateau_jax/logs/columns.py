@@ -105,10 +105,21 @@ def first_filled(cells: pd.Series) -> pd.Index:
     return cells.index[np.flatnonzero(is_filled)[:100]]
 
 
+def with_decimal_points(cells: pd.Series) -> pd.Series:
+    """Rewrites a metric's text. A comma is a decimal comma, unless the column shows thousands."""
+    has_comma = cells.str.contains(",", regex=False).astype(bool)
+    if not has_comma.any():
+        return cells
+    are_grouped = cells[has_comma].str.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?").all()
+    if are_grouped and cells.str.contains(r"\.\d|^-?\d{2,3}$").any():
+        return cells.str.replace(",", "")
+    if cells.str.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+,\d+").any():
+        cells = cells.str.replace(".", "", regex=False)
+    return cells.str.replace(",", ".")
+
+
 def measures(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
     """Parses a metric's cells. Empty cells are dropped, but a logged NaN or infinity is kept.
-
-    A metric has no thousands, so a comma in one is a decimal comma.
 
     Returns:
         The values, and whether each had a percent sign.
@@ -117,7 +128,8 @@ def measures(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
         values = cells.dropna().astype(float)
         return values, pd.Series(False, values.index)
     cells = cells.astype(object)
-    dotted = cells.map(lambda cell: cell.replace(",", ".") if isinstance(cell, str) else cell)
+    is_text = cells.map(lambda cell: isinstance(cell, str)).astype(bool)
+    dotted = cells.mask(is_text, with_decimal_points(cells[is_text]))
     numbers = pd.to_numeric(dotted, errors="coerce").astype(float).dropna()
     # Only the cells that are not plain numbers take the slow path.
     rest = _drop_missing(text(cells.drop(numbers.index)))

@@ -144,11 +144,17 @@ def _find_header(path: pathlib.Path, is_header: IsHeader) -> _Header:
             for separator in _SEPARATORS:
                 names = next(csv.reader([line], delimiter=separator), [])
                 candidates.append(_Header(number, separator, names))
+    headers = [header for header in candidates if is_header(header.names)]
+    headers = headers or [header for header in candidates if _names_a_metric(header.names)]
     # If no line looks like a header, the widest lets the caller say which column is missing.
-    headers = [header for header in candidates if is_header(header.names)] or candidates
+    headers = headers or candidates
     if not any(any(header.names) for header in headers):
         raise UsageError("it is empty.")
     return max(headers, key=lambda header: sum(map(bool, header.names)))
+
+
+def _names_a_metric(names: Sequence[str]) -> bool:
+    return all(map(columns.is_name, filter(None, names))) and any(map(metrics.is_known, names))
 
 
 def _delimited_chunks(
@@ -231,6 +237,8 @@ def _read_json_lines(path: pathlib.Path, is_text: IsText) -> Table:
                     was_cut = True
 
     cells = _join_chunks(_entry_chunks(entries()), is_text)
+    if cells.index.empty:
+        raise UsageError("it is empty.")
     return Table(cells, was_cut)
 
 
@@ -338,7 +346,7 @@ def _compact(cells: pd.Series, is_text: bool) -> np.ndarray | pd.Categorical:
     codes, distinct = pd.factorize(cells.astype(str).where(cells.notna(), ""))
     texts = pd.Series(distinct, dtype=object)
     if not is_text:
-        texts = texts.str.replace(",", ".").replace(["nan", "NaN"], "inf")
+        texts = columns.with_decimal_points(texts).replace(["nan", "NaN"], "inf")
     numbers = pd.to_numeric(texts, errors="coerce")
     is_number = numbers.notna() & (texts.str.isdecimal() if is_text else True)
     if not (is_number | (texts == "")).all():

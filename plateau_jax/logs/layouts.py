@@ -76,9 +76,10 @@ def split_runs(table: pd.DataFrame, file: Place, step: str | None) -> tuple[str,
     if step is None and not has_curves and columns.find(names, columns.TAKEOFF):
         return f"a table of takeoff times{named_by}", _split_takeoffs(table, labels)
     if step is None and step_column is None and _has_a_row_a_step(table, labels):
-        numbered = table.assign(step=range(len(table)))
+        filled = table[(table.astype(object).apply(columns.text) != "").any(axis=1)]
+        numbered = filled.assign(step=range(len(filled)))
         return f"steps by counting rows from 0{named_by}", _split_long(numbered, file, "step", {})
-    if step_column is None and not any(map(columns.is_name, names[:1])):
+    if step_column is None and names and not columns.is_name(names[0]):
         raise UsageError(
             "its first line is no header. Make a CSV table of it, with a header such as "
             "step,val_acc,val_loss and a row for each evaluation; or step,metric,value and a row "
@@ -98,14 +99,15 @@ def split_runs(table: pd.DataFrame, file: Place, step: str | None) -> tuple[str,
 
 def _has_a_row_a_step(table: pd.DataFrame, labels: dict[str, str]) -> bool:
     """Says whether a table is one run's history, in which no column counts, as Keras returns it."""
-    if labels or not any(map(metrics.is_known, table.columns)):
+    others = [name for name in table.columns if not metrics.is_known(name)]
+    if labels or len(others) == len(table.columns):
         return False
-    for name in table.columns:
-        cells = table[name]
-        if cells.dtype.kind not in "iuf":  # it may name runs or splits
-            return False
-        is_a_count = (cells % 1 == 0).all() and cells.nunique() > 1
-        if is_a_count and not metrics.is_known(name):
+    for name in others:
+        cells = columns.text(table[name])
+        cells = cells[cells != ""]
+        may_count = cells.str.fullmatch(r"\d[\d ]*|[1-9]\d*([.,]000)+").all()
+        may_name_runs = table[name].dtype.kind not in "iuf" and cells.duplicated().any()
+        if cells.nunique() > 1 and (may_count or may_name_runs):
             return False
     return True
 

@@ -64,6 +64,10 @@ def choose_metric(lengths: Mapping[str, int], asked: str | None) -> str:
             raise unknown("metric", asked, lengths)
         return chosen
     curves = [name for name in curves_among(lengths) if not is_learning_rate(name)]
+    if not curves:
+        raise UsageError(
+            "The log has steps and no metric. Add a column such as val_acc or val_loss."
+        )
     usable = [name for name in curves if not is_training(name)]
     kinds: list[Callable[[str], bool]] = [is_accuracy, is_loss, is_known]
     for is_of_kind in kinds:
@@ -87,7 +91,7 @@ def _the_one_of(names: Sequence[str]) -> str:
     if chosen is None:
         raise UsageError(
             f"Which metric decides takeoff? Pass {spell_argument('metric')}. "
-            f"Choices: {', '.join(names[:20]) or 'none'}."
+            f"Choices: {', '.join(names[:20])}."
         )
     return chosen
 

@@ -206,9 +206,20 @@ def test_a_second_attempt_in_one_file_is_a_run_of_its_own():
     assert [d["state"] for d in pj.diagnose(both).diagnoses] == ["took_off", "on_plateau"]
 
 
-def test_a_history_with_no_steps_is_counted_by_its_rows():
-    history = pd.DataFrame({"loss": LOSS, "val_loss": LOSS, "time": 0.25})
-    assert pj.diagnose(history).diagnoses[0]["takeoff"] == 8
+def test_a_history_with_no_steps_is_counted_by_its_rows(tmp_path):
+    history = pd.DataFrame({"loss": LOSS, "val_loss": LOSS, "time": 0.25, "note": "first try"})
+    saved = history.to_csv(index=False, sep=";", decimal=",").replace("\n", "\n;;;\n \n", 3)
+    (tmp_path / "log.csv").write_text(saved)
+    assert [pj.diagnose(log).diagnoses[0]["takeoff"] for log in (history, "log.csv")] == [8, 8]
+
+
+@pytest.mark.parametrize(
+    ("form", "marks"), [("{:,.1f}", ",."), ("{:,.0f}", ",."), ("{:,.1f}", ".,")]
+)
+def test_a_large_metric_may_have_thousands(form, marks, tmp_path):
+    cells = [form.format(1000 * loss).translate(str.maketrans(",.", marks)) for loss in LOSS]
+    save(tmp_path / "log.csv", pd.DataFrame({"step": STEPS, "val_ppl": cells}))
+    assert pj.diagnose("log.csv").diagnoses[0]["level"] == pytest.approx(2250, rel=0.01)
 
 
 @pytest.mark.parametrize(
