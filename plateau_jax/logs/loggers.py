@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 import pathlib
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,8 +14,6 @@ from plateau_jax.logs import columns, metrics, paths
 from plateau_jax.logs.files import Table
 from plateau_jax.logs.layouts import Run
 
-# The folder that Lightning or a `SummaryWriter` makes anew each time that a script starts.
-_LAUNCH = re.compile(r"version_\d+|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")
 _SAME = 1e-4  # an event file holds float32, and a `Trainer` may round to four decimals
 _FEWEST_AGREEING = 3  # values, for two files to hold one run
 _MOST_COMPARED = 1000  # values of a metric
@@ -149,7 +146,7 @@ def _join_launches(files: Sequence[LogFile]) -> list[LogFile]:
     launches: dict[tuple[str, ...], dict[tuple[str, ...], pd.Series]] = {}
     for file in files:
         parts = file.place.parts
-        script = tuple(part for part in parts if not _LAUNCH.fullmatch(part))
+        script = tuple(part for part in parts if not paths.is_launch(part))
         if file.steps is not None and script != parts:
             own = launches.setdefault(script, {})
             own[parts] = pd.concat([own.get(parts), file.steps])
@@ -158,8 +155,8 @@ def _join_launches(files: Sequence[LogFile]) -> list[LogFile]:
     for own in launches.values():
         starts = [steps.min() for steps in own.values()]
         for (earlier, before), (later, steps) in itertools.pairwise(own.items()):
-            gap = np.diff(np.unique(before)).max(initial=1)
-            is_resumed = before.min() + gap < steps.min() <= before.max() + 2 * gap
+            gap = max(np.diff(np.unique(each)).max(initial=1) for each in (before, steps))
+            is_resumed = max(before.min(), 1.5 * gap) < steps.min() <= before.max() + 2 * gap
             # Several launches from one step are branches.
             if is_resumed and starts.count(steps.min()) == 1:
                 goes_on[later] = goes_on.get(earlier, earlier)

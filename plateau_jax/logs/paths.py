@@ -16,6 +16,7 @@ _FILLERS = {"log", "logs", "metrics", "history", "results"}  # as in val_log.csv
 _TENSORBOARD_DOWNLOAD = re.compile(r"run-(?P<run>.+?)-tag-(?P<tag>.+)")
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 _VERSION = re.compile(r"version_\d+")
+_DATED = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")
 _WORD = re.compile(r"(?:[^\W_]|\.(?=\d)|(?<=\de)-)+")  # a dose such as 1e-3 is one word
 _MARKED_ORDER = re.compile(
     r"(?:^|[\W_]+)(?:seed|order|rep|replicate|trial|run|version)[-_= ]?(\d{1,9})(?![^\W_]|\.\d)",
@@ -57,6 +58,11 @@ def _is_short_for(name: str, full_name: str) -> bool:
 
 def is_event_file(path: pathlib.Path) -> bool:
     return "tfevents" in path.name
+
+
+def is_launch(folder: str) -> bool:
+    """Says whether Lightning or a `SummaryWriter` makes such a folder anew at each start."""
+    return bool(_VERSION.fullmatch(folder) or _DATED.fullmatch(folder))
 
 
 def find_owner(path: pathlib.Path, event_folders: Collection[pathlib.Path]) -> pathlib.Path | None:
@@ -144,6 +150,9 @@ def name_runs(places: Sequence[Place]) -> list[str]:
     """Names each file's run by the parts of its path that tell it from the others."""
     distinct = {place.parts for place in places}
     shared = set.intersection(*map(set, distinct)) if distinct else set()
+    undated = {tuple(p for p in parts if not _DATED.fullmatch(p)) for parts in distinct}
+    if len(undated) == len(distinct):  # no date is needed to tell the runs apart
+        shared |= {part for parts in distinct for part in parts if _DATED.fullmatch(part)}
     names = []
     for place in places:
         own_parts = [part for part in place.parts if part not in shared] or place.parts[-1:]

@@ -265,6 +265,8 @@ def test_listed_seeds_get_one_look_and_each_has_its_own_threshold(tmp_path):
     stuck = [2.3 + 0.01 * seed for seed in seeds]
     assert [start.stuck for start in test.details.starts] == pytest.approx(stuck)
     assert (test.verdicts[0].outcome, test.verdicts[0].p_family) == ("pass", 1 / 32)
+    with pytest.raises(pj.UsageError, match=r"across seeds\. Each seed has its own threshold"):
+        pj.judge(test, threshold=1.0)
 
 
 @pytest.mark.parametrize(

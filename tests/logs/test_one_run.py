@@ -2,6 +2,7 @@
 
 import json
 
+import logged
 import numpy as np
 import pandas as pd
 import pytest
@@ -199,6 +200,24 @@ def test_runs_beside_each_other_stay_apart_and_are_judged_alone(tmp_path):
     levels = [d["level"] for d in diagnosis.diagnoses]
     assert levels == pytest.approx([0.002, 0.04, 0.12, 0.1], rel=0.02)
     assert "three treated and three control" in " ".join(str(diagnosis).split())
+
+
+def test_a_launch_that_only_evaluates_less_often_is_another_run(tmp_path):
+    save(tmp_path / "logs/version_0/metrics.csv", LOG)
+    save(tmp_path / "logs/version_1/metrics.csv", LOG[1:].assign(step=5 * STEPS[1:]))
+    assert [d["takeoff"] for d in pj.diagnose("logs").diagnoses] == [800, 4000]
+
+
+@pytest.mark.parametrize("has_json", [True, False])
+def test_a_trainers_branches_count_once_each(has_json, tmp_path):
+    table = logged.curves().rename(columns={"accuracy": "eval/accuracy"})
+    for (arm, order), rows in table.groupby(["arm", "order"]):
+        rows = rows[["step", "eval/accuracy"]]
+        events(tmp_path / f"logs/{arm}-{order}/runs/Jan01_10-0{order}-0{len(arm)}_host", rows)
+        if has_json:
+            trainer_state(tmp_path / f"logs/{arm}-{order}/checkpoint-9/trainer_state.json", rows)
+    takeoffs = [branch.takeoff for branch in pj.judge("logs", copy_level=0.1).branches]
+    assert takeoffs == [*logged.TAKEOFFS["control"], *logged.TAKEOFFS["fix"]]
 
 
 def test_a_second_attempt_in_one_file_is_a_run_of_its_own():
