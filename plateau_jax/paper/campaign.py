@@ -159,6 +159,7 @@ class Campaign:
             return None if fields.get("seeds") == list(seeds) else self
         if isinstance(job, Test):
             is_thorough = pieces.retention_of(fields) >= experiment.test.retention
+            is_thorough &= bool(digest.seeds) or not self._seeds_across(job)
             return None if is_thorough and not fields.get("is_cut_short") else self
         length = experiment.baseline.updates
         lacking = [seed for seed in seeds if digest["finished"].get(seed, 0) < length]

@@ -81,11 +81,11 @@ def _trace(records: Sequence[Record], until: int) -> str:
     return fingerprint({"records": [record for record in records if record["update"] <= until]})
 
 
-def _thoroughness(test: Json) -> tuple[bool, float, int]:
-    """Ranks runs of one test without a look at their verdicts. Of equals, the first counts."""
+def _thoroughness(test: Json) -> tuple[bool, int, float]:
+    """Ranks runs of one test by their seeds and their retention, and never by their verdicts."""
     if test.get("is_cut_short"):
         return False, 0, test["reached"]
-    return True, retention_of(test), 0
+    return True, len(test.get("starts", ())), retention_of(test)
 
 
 def retention_of(test: Json) -> float:
