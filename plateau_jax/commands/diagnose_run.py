@@ -71,7 +71,10 @@ def diagnose_run(
     source, named, own_experiment = _open(run)
     stored = source.require_config()
     if source.kind not in ("train", "branch_test"):
-        raise UsageError(f"{source.path} trained nothing. Pass a train run, a branch test or logs.")
+        raise UsageError(
+            f"{source.path} has no checkpoints. Pass a train run, a branch test or logs, such as "
+            "its metrics.jsonl."
+        )
     experiment = _find_experiment(source, given, own_experiment)
     curves = source.curves()
     plateau = source.parse(Plateau, stored["plateau"])
@@ -187,8 +190,10 @@ def _seeds(run: RunFolder, curves: Mapping[int, Curve], plateau: Plateau) -> lis
 def _branches(
     run: RunFolder, curves: Mapping[int, Curve], plateau: Plateau, test: Result
 ) -> list[_Subject]:
+    if test.starts:
+        return _branches_of_seeds(curves, plateau, test)
     origin = test.branch_point
-    assert origin  # every test that we ran has one
+    assert origin  # every other test that we ran has one
     first = checkpoints.Store(run.branch_point)
     last = checkpoints.Store(run.final_weights)
     subjects = []
@@ -203,6 +208,24 @@ def _branches(
             weights[0] = _Place(first, first.updates()[0], None)
             weights[diagnosis.update] = _Place(last, last.updates()[0], index)
         subjects.append(_Subject(diagnosis, curve, weights))
+    return subjects
+
+
+def _branches_of_seeds(
+    curves: Mapping[int, Curve], plateau: Plateau, test: Result
+) -> list[_Subject]:
+    """Classifies each branch of a test across seeds by its own seed's threshold, with no reads."""
+    starts = {start.seed: start for start in test.starts or ()}
+    subjects = []
+    for index, curve in curves.items():
+        branch = test.branches[index]
+        start = starts[branch.seed or 0]
+        began = start.point.state if start.point else RunState.UNKNOWN
+        context = Context(Metric.of(test).stuck_at(start.stuck), branch.takeoff, began=began)
+        diagnosis = diagnose_curve(
+            curve, plateau, context, arm=curve.arm, seed=start.seed, order=curve.number
+        )
+        subjects.append(_Subject(diagnosis, curve, {}))
     return subjects
 
 
@@ -268,6 +291,8 @@ def _obstacle(
         return "the reads need a model that gets its attention weights from pj.tap(scores)"
     if any(subject.weights for subject in subjects):
         return None
+    if (run.read_json("result.json") or {}).get("starts"):
+        return "the reads are for a test from one checkpoint, and this one is across seeds"
     if any(subject.curve.diverged for subject in subjects):
         return "the reads need a checkpoint with finite weights, and there is none"
     return "the reads need a checkpoint, and the folder has none that early"

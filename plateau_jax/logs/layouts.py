@@ -5,6 +5,7 @@ A chart has a column for each run and metric. A table of takeoff times has a row
 """
 
 import dataclasses
+import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -20,6 +21,7 @@ from plateau_jax.logs.paths import Place, split_name
 CONTROL_NAMES = {CONTROL, "controls", "ctrl", "baseline"}
 _LABELS = {"arm": columns.ARM, "order": columns.ORDER, "run": columns.RUN, "id": columns.RUN_ID}
 _MIN, _MAX = "__MIN", "__MAX"  # Weights & Biases adds these beside each column
+_FIGURE = re.compile(r"\d|^-?(inf|nan)", re.IGNORECASE)
 _GROUP = re.compile(r"[\w./]+: ")  # how the name of a group of runs begins, as in "lr: 0.01"
 _FEWEST_BUCKETS = 100  # rows of a chart that was long enough to be averaged over steps
 
@@ -75,10 +77,12 @@ def split_runs(table: pd.DataFrame, file: Place, step: str | None) -> tuple[str,
     has_curves = step_column and any(map(metrics.is_known, names))
     if step is None and not has_curves and columns.find(names, columns.TAKEOFF):
         return f"a table of takeoff times{named_by}", _split_takeoffs(table, labels)
-    if step is None and step_column is None and _has_a_row_a_step(table, labels):
-        filled = table[(table.astype(object).apply(columns.text) != "").any(axis=1)]
-        numbered = filled.assign(step=range(len(filled)))
-        return f"steps by counting rows from 0{named_by}", _split_long(numbered, file, "step", {})
+    if step is None and step_column is None and not labels and any(map(metrics.is_known, names)):
+        cells = table.astype(object).apply(columns.text)
+        rows = table[cells.map(lambda cell: bool(_FIGURE.search(cell))).any(axis=1)]
+        if _has_a_row_a_step(rows):
+            numbered = rows.assign(step=range(len(rows)))
+            return "steps by counting rows from 0", _split_long(numbered, file, "step", {})
     if step_column is None and names and not columns.is_name(names[0]):
         raise UsageError(
             "its first line is no header. Make a CSV table of it, with a header such as "
@@ -97,12 +101,9 @@ def split_runs(table: pd.DataFrame, file: Place, step: str | None) -> tuple[str,
     return f"steps from {step_column!r}{named_by}", _split_long(table, file, step_column, labels)
 
 
-def _has_a_row_a_step(table: pd.DataFrame, labels: dict[str, str]) -> bool:
+def _has_a_row_a_step(table: pd.DataFrame) -> bool:
     """Says whether a table is one run's history, in which no column counts, as Keras returns it."""
-    others = [name for name in table.columns if not metrics.is_known(name)]
-    if labels or len(others) == len(table.columns):
-        return False
-    for name in others:
+    for name in itertools.filterfalse(metrics.is_known, table.columns):
         cells = columns.text(table[name])
         cells = cells[cells != ""]
         may_count = cells.str.fullmatch(r"\d[\d ]*|[1-9]\d*([.,]000)+").all()

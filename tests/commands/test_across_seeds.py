@@ -87,6 +87,13 @@ def test_each_branch_leaves_its_own_seeds_checkpoint(test, starts):
         test.params(ARM, seed=6)
 
 
+def test_its_branches_are_diagnosed_by_their_curves(test, tmp_path):
+    found = pj.diagnose(test, out=tmp_path / "diagnosis").diagnoses
+    expected = [(branch.arm, branch.seed, branch.takeoff) for branch in test.branches]
+    assert [(each["arm"], each["seed"], each["takeoff"]) for each in found] == expected
+    assert "across seeds" in found[0]["slow_half_reason"]
+
+
 def test_bad_input_is_refused_with_its_fix(run, starts, tmp_path, monkeypatch):
     def refused(message, checkpoint, arms=ARM, **options):
         with pytest.raises(pj.UsageError, match=message):

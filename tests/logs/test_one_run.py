@@ -227,7 +227,7 @@ def test_a_second_attempt_in_one_file_is_a_run_of_its_own():
 
 def test_a_history_with_no_steps_is_counted_by_its_rows(tmp_path):
     history = pd.DataFrame({"loss": LOSS, "val_loss": LOSS, "time": 0.25, "note": "first try"})
-    saved = history.to_csv(index=False, sep=";", decimal=",").replace("\n", "\n;;;\n \n", 3)
+    saved = history.to_csv(index=False, sep=";", decimal=",").replace("\n", "\n;;;\n \n-;-;s;\n", 3)
     (tmp_path / "log.csv").write_text(saved)
     assert [pj.diagnose(log).diagnoses[0]["takeoff"] for log in (history, "log.csv")] == [8, 8]
 
