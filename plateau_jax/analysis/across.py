@@ -53,6 +53,11 @@ def fewest_seeds(arms: int, looks: int = 1) -> int:
     return seeds_to_reach(ALPHA / arms / looks)
 
 
+def useful_looks(arms: int, looks: Sequence[int] = LOOKS) -> list[int]:
+    """Returns the numbers of seeds to look at. A look at which no arm could pass is skipped."""
+    return [seeds for seeds in looks if seeds >= fewest_seeds(arms, len(looks))]
+
+
 def least_certain(states: Sequence[RunState]) -> RunState:
     """Returns the state that stands for several starts: one off the plateau, or else unknown."""
     off_plateau = [state for state in states if state in OFF_PLATEAU]
@@ -113,9 +118,8 @@ def holm(p_values: Mapping[str, float], level: float) -> dict[str, tuple[float, 
 
 
 def _useful_looks(source: Source) -> list[int]:
-    """Returns the numbers of seeds to look at. A look at which no arm could pass is skipped."""
+    """Returns the numbers of seeds at which this test looks."""
     looks = source.setup.looks
     if not looks:
         return [len(source.setup.starts or ())]
-    fewest = fewest_seeds(len(source.setup.arms), len(looks))
-    return [seeds for seeds in looks if seeds >= fewest]
+    return useful_looks(len(source.setup.arms), looks)

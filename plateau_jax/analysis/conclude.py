@@ -10,6 +10,7 @@ from plateau_jax.analysis.results import (
     BranchResult,
     Cause,
     CheckResult,
+    Method,
     Outcome,
     Reading,
     Result,
@@ -17,8 +18,8 @@ from plateau_jax.analysis.results import (
     Side,
     Verdict,
 )
-from plateau_jax.analysis.rules import Leg, Rules
-from plateau_jax.analysis.source import Source, compare, evaluation_gap, measure
+from plateau_jax.analysis.rules import FEWEST_PAIRS, Leg, Rules
+from plateau_jax.analysis.source import Source, compare, evaluation_gap, measure, unstuck_starts
 from plateau_jax.analysis.takeoff import usual_interval
 from plateau_jax.analysis.verdict import (
     OUTCOMES,
@@ -123,6 +124,8 @@ def _judge(
     if not info.is_rerun:
         limits = _small_gains(arm, at_the_end.control, source, rules)
         notes += reasons.small_gain_notes(gain, limits, is_sooner=p_value <= comparison.level)
+    if is_a_test:
+        notes += _notes_on_the_test(arm, whole, source, rules)
     confirm = None
     is_local_pass = OUTCOMES[cause] == Outcome.PASS and not look
     if is_local_pass and info.command:
@@ -154,6 +157,18 @@ def _judge(
         next_test=info.across_command if is_local_pass or cannot_tell else None,
         no_test=comparison.no_test,
     )
+
+
+def _notes_on_the_test(arm: str, counted: Comparison, source: Source, rules: Rules) -> list[str]:
+    """Returns what a reader would not guess about how the takeoffs were compared."""
+    notes = []
+    if counted.seeds and source.start == RunState.UNKNOWN:
+        notes += reasons.unstuck_notes(unstuck_starts(source.controls_of(arm), source, rules))
+    if counted.method == Method.RANK_SUM and len(counted.pairs) >= FEWEST_PAIRS:
+        notes.append(reasons.UNPAIRED)
+    if source.table and rules.every is None:
+        notes += reasons.grid_notes(evaluation_gap(arm, source, rules))
+    return notes
 
 
 def _small_gains(arm: str, control: Side, source: Source, rules: Rules) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """The sentences that a test's result stores. Nothing is decided here, or by reading them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from plateau_jax.analysis.results import (
@@ -28,6 +28,10 @@ UNPROVEN = (
 UNLIKE_CONTROLS = (
     "The controls of one order ended differently in different jobs, whose programs round "
     "differently. Each arm is judged against those of its own job."
+)
+UNPAIRED = (
+    "Some branches have no partner of their data order, so p is the rank sum's, and not the paired "
+    "test's."
 )
 DOUBTS = "Where a log leaves a takeoff in doubt, p counts that against the treatment."
 
@@ -215,6 +219,21 @@ def small_gain_notes(gain: Gain, limits: Mapping[str, float], *, is_sooner: bool
         elif is_sooner and (low is None or low <= limit):
             notes.append(f"The gain may be within {name}, {limit:,.0f} updates.")
     return notes
+
+
+def unstuck_notes(seeds: Collection[int | None]) -> list[str]:
+    """Returns the note on the seeds whose controls show that they were not stuck, if any."""
+    note = (
+        f"By its control, seed {', '.join(map(str, seeds))} may not have been stuck. It counts, "
+        "since seeds are not chosen by how their branches did."
+    )
+    return [note] if seeds else []
+
+
+def grid_notes(gap: float) -> list[str]:
+    """Returns the note on the evaluation interval that a table of takeoffs suggests."""
+    note = f"The interval supposes an evaluation every {gap:,.0f} updates, as the takeoffs suggest."
+    return [note] if gap > 1 else []
 
 
 def family_notes(setup: Setup) -> list[str]:

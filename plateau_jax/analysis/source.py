@@ -165,12 +165,22 @@ def _last_chance(endings: Side, rules: Rules) -> float:
 
 def _unstuck(controls: Sequence[BranchId], source: Source, rules: Rules) -> str | None:
     """Says how the controls show that their start, or most of their starts, was not stuck."""
-    found = []
+    problems = list(unstuck_starts(controls, source, rules).values())
+    starts = {branch.seed for branch in controls}
+    return problems[0] if 2 * len(problems) > len(starts) else None
+
+
+def unstuck_starts(
+    controls: Sequence[BranchId], source: Source, rules: Rules
+) -> dict[int | None, str]:
+    """Returns, by seed, how its controls show that a start was not stuck."""
+    problems = {}
     for seed in dict.fromkeys(branch.seed for branch in controls):
         own = [branch for branch in controls if branch.seed == seed]
-        found.append(unstuck_controls(source.curves_of(own), source.rules_of(own[0], rules)))
-    problems = [problem for problem in found if problem]
-    return problems[0] if 2 * len(problems) > len(found) else None
+        problem = unstuck_controls(source.curves_of(own), source.rules_of(own[0], rules))
+        if problem:
+            problems[seed] = problem
+    return problems
 
 
 def measure(

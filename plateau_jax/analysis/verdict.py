@@ -1,10 +1,12 @@
 """Decides the outcome of one arm against its controls, from how their branches ended."""
 
+import collections
 import dataclasses
 import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 
 import numpy as np
 
@@ -172,16 +174,29 @@ class Comparison:
         low = [b for b in self.treated if b.takeoff is not None and self.ended_low(b)]
         stuck = [branch for branch in self.treated if branch.takeoff is None]
         # As large a share of them may stay stuck as of the controls.
-        stuck_controls = sum(branch.soonest == math.inf for branch in self.control)
-        excused = stuck_controls * len(self.treated) // len(self.control)
-        return low + stuck[excused:]
+        stuck_controls = self._count(
+            [b for b in self.control if b.soonest == math.inf], self.control
+        )
+        allowed = (
+            stuck_controls * self._count(self.treated) / self._count(self.control, self.control)
+        )
+        while stuck and self._count(stuck[:1]) <= allowed:
+            allowed -= self._count([stuck.pop(0)])
+        return low + stuck
+
+    def _count(self, branches: Side, side: Side | None = None) -> Fraction:
+        """Counts treated branches, or those of `side`. Across seeds, a seed's orders share a 1."""
+        if not self.seeds:
+            return Fraction(len(branches))
+        orders = collections.Counter(branch.seed for branch in side or self.treated)
+        return sum((Fraction(1, orders[branch.seed]) for branch in branches), Fraction())
 
     @property
     def is_retained(self) -> bool | None:
         """Whether the skill stayed with the levers off. None with nothing to check."""
         if self.floor is None:
             return None
-        if len(self.misses) > len(self.treated) // BRANCHES_PER_MISS:
+        if self._count(self.misses) > self._count(self.treated) // BRANCHES_PER_MISS:
             return False
         if count_stuck(self.treated) == len(self.treated) or self.stood_still:
             return None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.across import LOOKS
+from plateau_jax.analysis.across import useful_looks
 from plateau_jax.analysis.conclude import conclude
 from plateau_jax.analysis.curves import join_curves
 from plateau_jax.analysis.results import BranchPoint, RunState
@@ -169,7 +169,9 @@ def _planned_seeds(spec: Spec) -> Sequence[int]:
     """Returns a stand-in for each start of the test's first program."""
     if not spec.is_across_seeds:
         return [1]
-    count = LOOKS[0] if spec.looks else len(spec.starts or spec.experiment.baseline.seeds)
+    count = len(spec.starts or spec.experiment.baseline.seeds)
+    if spec.looks:
+        count = min(useful_looks(len(spec.arms)))
     return range(1, count + 1)
 
 
@@ -188,5 +190,7 @@ def _preview(spec: Spec, stopper: Stopper) -> Preview:
     trained = f"seeds {seeds} to update {baseline.branch_at:,}, trained first unless cached"
     more = [f"Checkpoint: {', '.join(map(str, spec.starts)) or trained}"]
     if spec.looks:
-        more.append(f"The time is for one look. There may be {len(spec.looks)}.")
+        more.append(
+            f"The time is for the first look. The test may go on to {spec.looks[-1]} seeds."
+        )
     return jobs.preview(spec, job, state, *more)

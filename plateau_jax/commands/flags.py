@@ -96,6 +96,7 @@ def command_across_seeds(
             f"the same test of {arm.label} across seeds, with a checkpoint from each of six or "
             "more fresh runs of your loop: repeat --checkpoint, and add --across=seeds"
         )
+    experiment = experiment.override({"test.stop": "finished"})  # its looks need whole branches
     if start:
         experiment = experiment.override({"baseline.branch_at": start.update})
     flags = across_seeds(experiment, (), [arm], seeds)

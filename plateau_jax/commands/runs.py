@@ -239,6 +239,9 @@ class BranchTest(Judgement):
         """
         from plateau_jax.commands import experiments, weights
 
+        if order is None and seed is None:
+            which = "seed" if self.details.starts else "order"
+            raise UsageError(f"Say which branch of {arm}, as in params({arm!r}, {which}=1).")
         by_seed = order is None and bool(self.details.starts)
         branches = {f"{b.arm} {b.seed if by_seed else b.order}": b for b in self.branches}
         name = f"{arm} {seed if by_seed else order}"
@@ -284,13 +287,49 @@ class Pooled(Run[PoolResult]):
         Returns:
             A Matplotlib figure.
         """
-        numbers = range(1, len(self.details.tests) + 1)
-        if test not in numbers:
-            raise unknown("test", str(test), map(str, numbers))
-        result = self.details.tests[test - 1]
+        result = self._test(test)
         curves = [curve for curve in self._curves if curve.records[0]["test"] == test]
         frame = figures.Frame(str(result.title), True, result.takeoff_kind, **_levels(result))
         return figures.draw_curves(frame, curves, result.branches)
+
+    def plot_intervals(self, test: int = 1) -> Figure:
+        """Draws what `Judgement.plot_intervals` does, for one test.
+
+        Args:
+            test: Its number, counted from 1.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        return effects.draw_intervals(str(self._test(test).title), self._test(test))
+
+    def plot_doses(self, test: int = 1) -> Figure:
+        """Draws what `Judgement.plot_doses` does, for one test.
+
+        Args:
+            test: Its number, counted from 1.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        return effects.draw_doses(str(self._test(test).title), self._test(test))
+
+    def plot_pairs(self, test: int = 1) -> Figure:
+        """Draws what `Judgement.plot_pairs` does, for one test.
+
+        Args:
+            test: Its number, counted from 1.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        return effects.draw_pairs(str(self._test(test).title), self._test(test))
+
+    def _test(self, number: int) -> Result:
+        numbers = range(1, len(self.details.tests) + 1)
+        if number not in numbers:
+            raise unknown("test", str(number), map(str, numbers))
+        return self.details.tests[number - 1]
 
     def _summary(self) -> Summary:
         return summary.summarise_pool(f"Report on {self.config['title']}", self.details)

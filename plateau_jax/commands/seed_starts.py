@@ -1,5 +1,6 @@
 """The checkpoints of a test across seeds: one for each stuck seed, and no two alike."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,7 +100,12 @@ def require_distinct(starts: Sequence[Start]) -> None:
     first_with: dict[Any, int] = {}
     for number, start in enumerate(starts, 1):
         weights = checkpoints.checksum(start.arrays["params"])
-        marks = {weights: "the same weights", start.seed: f"the same seed, {start.seed}"}
+        marks: dict[Any, str] = {
+            weights: "the same weights",
+            start.seed: f"the same seed, {start.seed}",
+        }
+        if start.seed is None and _is_named_by_step(start):
+            marks[start.run.resolve().parent] = "the same run, at two of its steps"
         for mark, words in marks.items():
             first = first_with.setdefault(mark, number)
             if mark is not None and first != number:
@@ -107,6 +113,12 @@ def require_distinct(starts: Sequence[Start]) -> None:
                     f"Checkpoints {first} and {number} have {words}: {starts[first - 1]} and "
                     f"{start}. Each start must come from a seed of its own. Leave one out."
                 )
+
+
+def _is_named_by_step(start: Start) -> bool:
+    """Says whether its folder is named as the steps of one run are, as in `ckpt_500`."""
+    number = re.fullmatch(r"\D*(\d+)", start.run.name)
+    return bool(number and int(number[1]) == start.update)
 
 
 def require_enough(

@@ -6,7 +6,7 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from plateau_jax.analysis.across import LOOKS
+from plateau_jax.analysis.across import LOOKS, useful_looks
 from plateau_jax.analysis.curves import CONTROL, Record
 from plateau_jax.analysis.rules import MOST_BRANCHES, MOST_ORDERS, EarlyCheck
 from plateau_jax.commands import experiments, flags, identity, presets, validation
@@ -182,7 +182,9 @@ def specify_test(
     experiment = _choose_experiment(given, typed_arms, task, preset).override(settings)
     validation.check_experiment(experiment)
     has_looks = not (numbers or named or "baseline.seeds" in settings)
-    seeds = len(starts or named) or (LOOKS[0] if has_looks else len(experiment.baseline.seeds))
+    seeds = len(starts or named or experiment.baseline.seeds)
+    if has_looks:
+        seeds = min(useful_looks(len(typed_arms)))
     _require_room(experiment, (len(typed_arms) + 1) * (len(numbers) if numbers else seeds))
     if from_elsewhere:
         starts, experiment = open_foreign_starts(named, experiment)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from plateau_jax.analysis.results import BranchResult, Reading, Result, Speedup
+from plateau_jax.analysis.results import BranchResult, Reading, Result, Speedup, Status
 from plateau_jax.errors import UsageError, printable, spell_argument
 from plateau_jax.report import canvas
 from plateau_jax.report.canvas import COLOURS, GREY
@@ -95,10 +95,14 @@ def draw_doses(title: str, result: Result) -> Figure:
         for control in _branches(result, result.control):
             style = "-" if control.takeoff is not None else ":"
             label = "control" if control.takeoff is not None else "control, with no takeoff by then"
-            panel.axhline(control.waited, color=GREY, linestyle=style, linewidth=0.8, label=label)
+            panel.axhline(
+                _height(control, result), color=GREY, linestyle=style, linewidth=0.8, label=label
+            )
         for arm, dose in doses.items():
             for branch in _branches(result, arm):
-                canvas.mark(panel, dose, branch.waited, branch.status, COLOURS[0], onward="^")
+                canvas.mark(
+                    panel, dose, _height(branch, result), branch.status, COLOURS[0], onward="^"
+                )
         values = sorted(doses.values())
         if values[0] > 0:
             panel.set_xscale("log")
@@ -124,9 +128,10 @@ def draw_pairs(title: str, result: Result) -> Figure:
             control = controls[branch.seed, branch.order]
             place = places[branch.seed or 0]
             left, right = place - 0.15, place + 0.15  # so that a tie shows both
-            panel.plot([left, right], [control.waited, branch.waited], color=GREY, linewidth=0.8)
-            canvas.mark(panel, left, control.waited, control.status, GREY, onward="^")
-            canvas.mark(panel, right, branch.waited, branch.status, COLOURS[0], onward="^")
+            heights = _height(control, result), _height(branch, result)
+            panel.plot([left, right], heights, color=GREY, linewidth=0.8)
+            canvas.mark(panel, left, heights[0], control.status, GREY, onward="^")
+            canvas.mark(panel, right, heights[1], branch.status, COLOURS[0], onward="^")
         panel.plot([], [], "s", color=GREY, label=result.control)
         panel.plot([], [], "s", color=COLOURS[0], label="treated")
         panel.set_title(printable(verdict.arm), loc="left", fontsize=9, parse_math=False)
@@ -155,6 +160,12 @@ def _sweeps(result: Result) -> dict[str, Mapping[str, float]]:
             rest = f"{verdict.arm[: dose.start()]}x{verdict.arm[dose.end() :]}"
             sweeps[rest][verdict.arm] = float(dose[0])
     return {name: doses for name, doses in sweeps.items() if len(doses) > 1}
+
+
+def _height(branch: BranchResult, result: Result) -> int:
+    """Returns its wait. One that diverged never takes off, so it goes at the top."""
+    is_diverged = branch.status == Status.DIVERGED
+    return max(each.waited for each in result.branches) if is_diverged else branch.waited
 
 
 def _branches(result: Result, arm: str) -> Sequence[BranchResult]:

@@ -2,7 +2,7 @@
 
 import math
 
-from plateau_jax.analysis.results import Outcome, Reading, Speedup, Verdict
+from plateau_jax.analysis.results import Cause, Outcome, Reading, Speedup, Verdict
 
 
 def state_verdict(verdict: Verdict) -> str:
@@ -12,7 +12,8 @@ def state_verdict(verdict: Verdict) -> str:
     if verdict.p_family != verdict.p_value:
         outcome += f", p_family {sign} {verdict.p_family:.3g}"
     sentences = [f"{outcome}.", f"{verdict.reason[0].upper()}{verdict.reason[1:]}.", *verdict.notes]
-    if verdict.reading and verdict.speedup:
+    # The takeoffs of an arm that diverged would read as a recommendation.
+    if verdict.reading and verdict.speedup and verdict.cause != Cause.ARM_DIVERGED:
         reading = describe_reading(verdict.reading, verdict.speedup, verdict.confidence)
         over_seeds = f", over {verdict.seeds} seeds" if verdict.seeds else ""
         sentences.insert(0, f"{reading}{over_seeds}.")

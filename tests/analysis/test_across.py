@@ -3,6 +3,8 @@
 `pytest -n0 -s -m slow tests/analysis/test_across.py` prints the rates of `docs/statistics.md`.
 """
 
+import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -78,6 +80,16 @@ def test_a_pass_does_not_rest_on_harm_that_the_cap_hides():
     assert verdict.outcome == "inconclusive" and "on seed 7" in verdict.reason
     (verdict,) = run({"fix": [1000] * 11 + [None]}, [2000] * 11 + [3875], looks=None)
     assert verdict.outcome == "pass"
+
+
+def test_more_orders_of_one_seed_do_not_outvote_the_seeds_that_lost_the_skill():
+    source, rules = table_test({"fix": [(500, 0.9)] * 2 + [500] * 5}, [2000] * 7, CAP, EVERY, True)
+    table = dict(source.table)
+    for branch, order in itertools.product([b for b in source.table if b.seed == 3], range(11, 17)):
+        table[branch._replace(order=order)] = dataclasses.replace(table[branch], order=order)
+    for each in (source, dataclasses.replace(source, table=table)):
+        (verdict,) = conclude(each, rules).verdicts
+        assert (verdict.cause, verdict.p_value, verdict.seeds) == ("not_retained", 1 / 128, 7)
 
 
 def half_and_half(rng):

@@ -79,6 +79,16 @@ def test_an_arm_that_is_a_quarter_sooner_on_every_order_is_seen_by_the_paired_te
     assert verdict_on([takeoff * 3 // 4 for takeoff in control], control).p_value == 1 / 256
 
 
+def test_a_branch_with_no_partner_brings_back_the_rank_sum_and_says_so():
+    verdict = verdict_on([500] * 6, [2000] * 7)
+    assert verdict.test == "rank_sum" and "no partner" in state_verdict(verdict)
+
+
+def test_an_arm_that_diverged_is_not_led_by_its_speed():
+    verdict = verdict_on(["diverged", *[500] * 7], [2000] * 8)
+    assert verdict.reading == "unclear" and state_verdict(verdict).startswith("fix: FAIL")
+
+
 TAKEOFF = st.one_of(st.integers(1, CAP // 500).map(lambda n: 500 * n), st.just(math.inf))
 
 

@@ -4,12 +4,14 @@ import dataclasses
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pandas as pd
 import pytest
 from helpers import STUCK, flat, launch, metrics, stop_at, tiny
 
 import plateau_jax as pj
-from plateau_jax.commands import across_seeds
+from plateau_jax.commands import across_seeds, flags
+from plateau_jax.commands.spec import specify_test
 
 ARM = "rate:factor=3"
 SEEDS = [1, 2, 3, 4, 5]
@@ -83,6 +85,7 @@ def test_each_branch_leaves_its_own_seeds_checkpoint(test, starts):
         assert np.array_equal(flat(kept), flat(start.params()))
     assert {"curves.png", "pairs.png"} <= {path.name for path in test.path.glob("figures/*")}
     assert "--across=seeds" in test.config["command"] and "seed=5" in test.config["command"]
+    assert len(pj.diagnose(test, out=test.path.with_name("diagnosis")).diagnoses) == 10
     with pytest.raises(pj.UsageError, match="arm and seed"):
         test.params(ARM, seed=6)
 
@@ -92,6 +95,13 @@ def test_its_branches_are_diagnosed_by_their_curves(test, tmp_path):
     expected = [(branch.arm, branch.seed, branch.takeoff) for branch in test.branches]
     assert [(each["arm"], each["seed"], each["takeoff"]) for each in found] == expected
     assert "across seeds" in found[0]["slow_half_reason"]
+
+
+def test_the_suggested_test_across_seeds_is_one_that_runs(starts):
+    spec = specify_test(starts[1], "muon", settings={"test.stop": "decided"})
+    command = flags.command_across_seeds(spec.experiment, spec.start, spec.arms[0], seeds=())
+    assert "--across=seeds" in command and "branch_at=350" in command
+    assert not any(flag in command for flag in ("--stop", "--seeds", "--checkpoint"))
 
 
 def test_bad_input_is_refused_with_its_fix(run, starts, tmp_path, monkeypatch):
@@ -117,6 +127,12 @@ def test_bad_input_is_refused_with_its_fix(run, starts, tmp_path, monkeypatch):
     refused("Checkpoint 5: .* does not fit the model", [*own[:4], narrow], experiment=experiment)
     refused("1 and 5 have the same weights", [*own[:4], own[0]], experiment=experiment)
     refused("pass one kind", [*own[:4], starts[4]], experiment=experiment)
+
+    with ocp.CheckpointManager(tmp_path / "one_run") as manager:
+        for step, start in enumerate(starts, 1):
+            manager.save(10 * step, args=ocp.args.StandardSave(start.params()))
+    steps = [f"{tmp_path / 'one_run'}:update={10 * step}" for step in SEEDS]
+    refused("1 and 2 have the same run, at two of its steps", steps, experiment=experiment)
 
     twice = [f"--checkpoint={run.path}"] * 2
     with pytest.raises(SystemExit, match="2"):
