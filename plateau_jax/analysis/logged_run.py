@@ -11,6 +11,8 @@ from plateau_jax.analysis.metric import SHARE_RETAINED, LoggedMetric
 from plateau_jax.analysis.outline import Outline, Stall
 from plateau_jax.analysis.rules import PlateauRule
 
+TRAIN_ACCURACY = "train_accuracy"  # a column of a logged curve
+
 _FEWEST_EVALUATIONS = 5
 _NEAR = 0.8  # with no stated goal, an accuracy that levels off here may be as good as it gets
 _FAR = 3  # a loss that is so many times its goal is not near it
@@ -19,6 +21,8 @@ _SETBACK = 0.1  # of a loss, or of an accuracy or the way that it has left
 _ACCURACY_SLACK, _LOSS_SLACK = 0.5, 0.1
 _CREEP = 0.03  # of the way left, at each doubling of the steps: a stuck accuracy may gain as much
 _STILL_FALLING = 0.15  # of the whole fall of a loss, shed in the latter half of a run
+_GUESSING = 0.5  # a cross-entropy that is above this may still be a guess between two
+_MEMORISED = 0.5  # the gap between the accuracies on training's rows and on held-out ones
 _QUESTIONS = 500  # the most that an evaluation is taken to score, beside a copy level
 
 
@@ -59,7 +63,7 @@ class LoggedRun:
         loss = self.curve["loss"]
         is_logged = np.isfinite(loss)
         if is_logged.sum() < 3:
-            return self.outline if self.metric.sign < 0 else None
+            return self.outline if self.metric.sign < 0 and not self.is_too_short else None
         slack = self.rule.flatness * _LOSS_SLACK
         return Outline.of(self.curve.updates[is_logged], -loss[is_logged], slack)
 
@@ -101,6 +105,11 @@ class LoggedRun:
         if not self.metric.is_accuracy:
             return self.progress(level) >= SHARE_RETAINED
         return self.progress(level) >= (self.rule.solved if self.is_goal_stated else _NEAR)
+
+    def may_still_guess(self, level: float) -> bool:
+        """Says whether a loss is too large to call near a goal of 0, however far it has fallen."""
+        is_by_share = self.metric.sign < 0 and self.metric.threshold is None and self.goal == 0
+        return is_by_share and -level > _GUESSING and self.progress(level) < 1
 
     def threshold_from(self, level: float | None) -> float | None:
         """Returns the value that a run which was stuck at this level must pass."""
@@ -203,7 +212,19 @@ class LoggedRun:
 
     @property
     def overfits(self) -> bool:
-        """Whether the training loss ends far under the best evaluation loss."""
+        """Whether the training loss ends far under the best evaluation loss.
+
+        Or else, whether training's accuracy ends far above the best held-out one.
+        """
+        return self.has_a_loss_gap or self._has_an_accuracy_gap
+
+    @property
+    def _has_an_accuracy_gap(self) -> bool:
+        training = np.median(self.curve[TRAIN_ACCURACY][-self.rule.window :])
+        return bool(training - self.outline.values.max() > _MEMORISED)
+
+    @property
+    def has_a_loss_gap(self) -> bool:
         training = self.curve[TRAIN_LOSS][-self.rule.window :]
         if self.loss is None or not np.isfinite(training).all():
             return False

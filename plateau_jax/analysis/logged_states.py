@@ -8,7 +8,7 @@ import numpy as np
 
 from plateau_jax.analysis.curves import TRAIN_LOSS, Curve
 from plateau_jax.analysis.diagnosis import RunDiagnosis
-from plateau_jax.analysis.logged_run import LoggedRun
+from plateau_jax.analysis.logged_run import TRAIN_ACCURACY, LoggedRun
 from plateau_jax.analysis.metric import LoggedMetric
 from plateau_jax.analysis.results import RunState
 from plateau_jax.analysis.rules import PlateauRule
@@ -26,6 +26,11 @@ def diagnose_log(
     """Returns what a logged curve says. The slow half is left unclear."""
     run = LoggedRun(curve, metric, rule, hold, copy_level)
     state, reason = _classify(run)
+    if state == RunState.ON_PLATEAU and _may_be_dead(run):
+        reason += (
+            f". The log shows no fall of the loss since it began at step {run.steps[0]:,}, so a "
+            "run that never learned looks the same: check that the untrained loss is higher"
+        )
     stuck = run.stall if state == RunState.ON_PLATEAU else run.left_plateau
     level = stuck.level if stuck else run.stated_level
     is_on_a_second_level = state == RunState.SECOND_LEVEL
@@ -48,6 +53,13 @@ def diagnose_log(
         accuracy=curve.final(metric.column),
         standard_error=run.error if metric.is_accuracy and not curve.diverged else None,
     )
+
+
+def _may_be_dead(run: LoggedRun) -> bool:
+    """Says whether a log begins too late to tell a plateau from a run that never learned."""
+    if run.loss is None or run.steps[0] <= _FIRST_STEP:
+        return False
+    return not (run.loss_has_fallen or run.has_come_up_to(run.outline.now))
 
 
 def _classify(run: LoggedRun) -> Standing:
@@ -144,7 +156,7 @@ def _on_the_move(run: LoggedRun) -> Standing | None:
     is_solved = run.progress(run.outline.now) >= run.rule.solved
     if run.metric.threshold is not None:
         is_solved = run.is_near_goal(run.outline.now)
-    if is_solved:
+    if is_solved and not run.may_still_guess(run.outline.now):
         return _learned(run)
     if not run.is_rising:
         return None
@@ -160,9 +172,9 @@ def _levelled_off(run: LoggedRun) -> Standing:
     """Classifies a run that is not clearly moving."""
     outline, stall = run.outline, run.stall
     level = stall.level if stall else outline.now
-    if run.is_near_goal(level):
+    if run.is_near_goal(level) and not run.may_still_guess(level):
         return _learned(run)
-    if run.overfits and _has_come_far(run, level):
+    if run.has_a_loss_gap and _has_come_far(run, level):
         gap = f"though its training loss is {run.curve[TRAIN_LOSS][-1]:.3g}: it overfits"
         reason = f"it learned with no plateau, and levelled off at {run.show(level)}, {gap}"
         return Standing(RunState.LEARNED, reason)
@@ -187,6 +199,10 @@ def _levelled_off(run: LoggedRun) -> Standing:
         return Standing(RunState.IMPROVING, reason)
     if run.stated_level is not None:
         return Standing(RunState.SECOND_LEVEL, f"{run.flat(stall)}, above the copy level")
+    if run.is_near_goal(level):
+        doubt = "That is most of the way to 0, and it may be stuck or converged"
+        ask = "pass as --goal the value above 0 that a model which has learned the task reaches"
+        return Standing(RunState.OTHER, f"{run.flat(stall)}. {doubt}: {ask}")
     if run.is_goal_stated or (run.metric.is_accuracy and level < _WELL_SHORT):
         target = "goal" if run.metric.threshold is None else "threshold"
         aim = run.metric.known_goal if run.metric.threshold is None else run.metric.threshold
@@ -220,9 +236,11 @@ def _improving(run: LoggedRun) -> Standing:
 
 
 def _memorising(run: LoggedRun) -> Standing:
-    training, evaluation = run.curve[TRAIN_LOSS][-1], run.curve["loss"][-1]
-    return Standing(
-        RunState.MEMORISING,
-        f"it is memorising its rows: the training loss has fallen to {training:.2f}, while the "
-        f"evaluation loss is {evaluation:.2f} and {run.now}. If it should grok, this is its wait",
-    )
+    gap = f"training's accuracy is {run.curve[TRAIN_ACCURACY][-1]:.3f}, while"
+    if run.has_a_loss_gap:
+        gap = (
+            f"the training loss has fallen to {run.curve[TRAIN_LOSS][-1]:.2f}, while the "
+            f"evaluation loss is {run.curve['loss'][-1]:.2f} and"
+        )
+    reason = f"it is memorising its rows: {gap} {run.now}. If it should grok, this is its wait"
+    return Standing(RunState.MEMORISING, reason)

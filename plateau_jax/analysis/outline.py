@@ -22,6 +22,8 @@ _FEWEST_AT_THE_END = 4  # points of a stall that has not been seen to end
 _FEWEST_BEFORE_A_RISE = 3
 _ALL_ALONG = 1 / 16  # of the steps: a stall that began by then needs no bend before it
 _BEND = 6.0  # how many times as fast a curve rose just before a stall
+_LEAST_BEND = 2.0  # the same, before a stall that clearly creeps
+_RISE_OVER_SPREAD = 3.0  # how many times its own spread a curve rises after a stall
 _SHARE_OF_THE_RISE = 0.025  # that a stall may be off its level, beside the rise that ended it
 
 
@@ -109,8 +111,10 @@ class Outline:
             gain, error = self._trend(start)
             pace = (max(gain, 0) + error) / math.log2(last / first)
             level = float(np.median(self.values[start:]))
-            has_a_bend = abs(level - self.at(first / 2)) >= _BEND * pace
-            if not (has_a_bend or (2 * first <= last and pace <= self.creep)):
+            before = abs(level - self.at(first / 2))
+            creeps = 2 * first <= last and pace <= self.creep
+            goes_on_as_before = gain > 2 * error and before < _LEAST_BEND * pace
+            if before < _BEND * pace and (goes_on_as_before or not creeps):
                 return None
         return self._stall(start, stop)
 
@@ -142,6 +146,8 @@ class Outline:
         later = self.values[stop:]
         rise = later.max(initial=-math.inf) - stall.level
         if not self.is_clear(rise, stop - 1) or rise < 6 * self.slack[stop - 1]:
+            return False
+        if rise < _RISE_OVER_SPREAD * stall.spread:  # noise hid a steady rise
             return False
         midway = self.steps[stop + int(np.argmax(later > stall.level + rise / 2))]
         length, climb = stall.last - stall.first, midway - stall.last

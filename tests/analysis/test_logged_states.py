@@ -73,6 +73,22 @@ CASES = {
         "leaving the plateau",
     ),
     "dead": ({"accuracy": [0.02] * 25, "loss": stairs(3.94, 1, 3.91, 24)}, "other", "never fell"),
+    "dead or stuck, in a log that begins late": (
+        {"accuracy": stairs(0.1, 25), "loss": stairs(2.3, 25), "first": 100},
+        "on_plateau",
+        "never learned looks the same",
+    ),
+    "stuck, in a log that begins late": (
+        {"accuracy": stairs(0.1, 25), "loss": stairs(4, 1, 2.3, 24), "first": 100},
+        "on_plateau",
+        "goal of 1$",
+    ),
+    "a loss with two evaluations": ({"loss": [4, 3]}, "other", "too short"),
+    "a guess between two of many tokens": (
+        {"loss": stairs(10.8, 1, 0.69, 20), "goal": 0},
+        "other",
+        "flat at 0.6.*--goal the value above 0",
+    ),
     "frozen": ({"accuracy": [0.02] * 25}, "other", "never moved"),
     "at chance, then copying": (
         {"accuracy": stairs(0.001, 20, 0.02, 2, 0.04, 18, noise=3e-4)},
@@ -133,6 +149,17 @@ def test_takeoff_is_midway_from_the_runs_own_plateau(logged, takeoff, threshold)
     found = diagnose(**logged)
     assert (found.state, found.takeoff, found.second_level_from) == ("took_off", takeoff, None)
     assert found.threshold == pytest.approx(threshold, abs=0.005)
+
+
+def test_noise_on_a_steady_curve_seldom_makes_a_plateau():
+    took_off = stuck = 0
+    for seed in range(60):
+        noise = np.random.default_rng(seed).standard_normal(60)
+        time = np.arange(60)
+        took_off += diagnose(loss=np.exp(0.25 * noise - time / 12)).state == "took_off"
+        rising = 0.05 + 0.03 * np.log1p(time) + 0.007 * noise
+        stuck += diagnose(accuracy=rising).state == "on_plateau"
+    assert took_off <= 15 and stuck <= 10  # of 60 curves that are made to look flat
 
 
 def test_an_early_plateau_and_a_late_takeoff_are_seen_in_a_long_log():
