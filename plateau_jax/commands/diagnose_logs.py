@@ -10,6 +10,7 @@ import numpy as np
 from plateau_jax import config
 from plateau_jax.analysis.curves import TRAIN_LOSS, TRAINING
 from plateau_jax.analysis.diagnosis import DiagnosisResult, with_logged_reads
+from plateau_jax.analysis.logged_run import TRAIN_ACCURACY
 from plateau_jax.analysis.logged_states import diagnose_log
 from plateau_jax.analysis.results import RunState
 from plateau_jax.analysis.rules import DiagnosisRules, Evaluation
@@ -58,7 +59,7 @@ def diagnose_logs(
         diagnoses.append(with_logged_reads(diagnosis, curve, rules.reads))
 
     stuck = [c for c, d in zip(curves, diagnoses, strict=True) if d.state == RunState.ON_PLATEAU]
-    has_both_losses = all(np.isfinite(curve[TRAIN_LOSS]).any() for curve in stuck)
+    has_training = all(np.isfinite([c[TRAIN_LOSS], c[TRAIN_ACCURACY]]).any() for c in stuck)
     result = DiagnosisResult(
         metric=metric.name,
         goal=None if metric.is_plain_accuracy else metric.goal,
@@ -70,7 +71,7 @@ def diagnose_logs(
         threshold=_median([each.threshold for each in diagnoses]),
         diagnoses=diagnoses,
         advice=[_NEXT] if stuck else [],
-        notes=[] if has_both_losses else [_MAY_MEMORISE],
+        notes=[] if has_training else [_MAY_MEMORISE],
     )
     folder, described = folder_for_logs(
         "diagnose", sources, typed, out, settings, arm=arm, **config.flatten(rules)

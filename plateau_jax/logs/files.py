@@ -32,6 +32,7 @@ _MOST_LINES_ABOVE_THE_HEADER = 50
 _CELLS_PER_CHUNK = 200_000
 _ENTRIES_PER_CHUNK = 10_000
 _TAIL_BYTES = 2**16
+_EMPTY = "it is empty. If its run was lost, run it again, or delete it."
 _NO_TABLE = (
     "it holds no table. A JSON log is an object a line, a list of objects, an object with a list "
     "for each metric, a trainer_state.json, or TensorBoard's download."
@@ -149,7 +150,7 @@ def _find_header(path: pathlib.Path, is_header: IsHeader) -> _Header:
     # If no line looks like a header, the widest lets the caller say which column is missing.
     headers = headers or candidates
     if not any(any(header.names) for header in headers):
-        raise UsageError("it is empty.")
+        raise UsageError(_EMPTY)
     return max(headers, key=lambda header: sum(map(bool, header.names)))
 
 
@@ -238,7 +239,7 @@ def _read_json_lines(path: pathlib.Path, is_text: IsText) -> Table:
 
     cells = _join_chunks(_entry_chunks(entries()), is_text)
     if cells.index.empty:
-        raise UsageError("it is empty.")
+        raise UsageError(_EMPTY)
     return Table(cells, was_cut)
 
 

@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from plateau_jax.analysis.metric import LoggedMetric, Metric, falls_by_name
+from plateau_jax.analysis.metric import SHARE_RETAINED, LoggedMetric, Metric, falls_by_name
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs import metrics
 from plateau_jax.logs.reader import Branch, LogOptions
 
 HIGHEST_FRACTION = 1.001  # rounding may lift an accuracy just above 1
 _CLEAR_RISE = 0.2  # of an accuracy
+_LOW_ACCURACY = 0.5  # for a goal or a threshold
 _FIRST_EVALUATIONS = 3  # of a control, which show the stuck level
 _STUCK_SPREAD = 0.05  # of an accuracy, or of another metric's stuck level
 _LEAST_DROP = 0.03  # of the stuck level: the post's loss drops by 0.05 of it
@@ -46,6 +47,21 @@ def describe_metric(name: str, curves: Sequence[np.ndarray], options: LogOptions
             f"{name}, which is {goal:g}."
         )
     return metric
+
+
+def require_aim_for(name: str, loss: str | None, options: LogOptions) -> None:
+    """Refuses a goal or a threshold that may be meant for the loss beside a chosen accuracy."""
+    is_settled = options.metric or options.copy_level is not None or options.percent is not None
+    if is_settled or not loss or not metrics.is_accuracy(name):
+        return
+    for option in ("goal", "threshold"):
+        value = getattr(options, option)
+        if value is not None and (value / 100 if value > 1 else value) < _LOW_ACCURACY:
+            raise UsageError(
+                f"{spell_argument(option, value)} is low for the accuracy {name}, so it may be "
+                f"meant for the loss. Pass {spell_argument('metric', loss)} or "
+                f"{spell_argument('metric', name)}."
+            )
 
 
 def _is_accuracy(name: str, curves: Sequence[np.ndarray], options: LogOptions) -> bool:
@@ -194,5 +210,8 @@ def _settled_level(curve: np.ndarray, start: float) -> float:
     held = pd.Series(curve).rolling(3, center=True).median().dropna().to_numpy()
     if not len(held) or held.max() <= start:
         return start
+    # What it lost afterwards is no part of the goal, or retention would be measured against it.
+    is_near_its_best = held >= start + SHARE_RETAINED * (held.max() - start)
+    held = held[: np.flatnonzero(is_near_its_best)[-1] + 1]
     after = held[held > (start + held.max()) / 2]
     return float(np.median(after[len(after) // 2 :]))

@@ -92,7 +92,8 @@ def split_runs(table: pd.DataFrame, file: Place, step: str | None) -> tuple[str,
     if step_column is None:
         raise UsageError(
             f"it has no column {step or 'of steps'}. Name one with {spell_argument('step')}. "
-            f"Its columns: {', '.join(names[:20]) or 'none'}."
+            f"Its columns: {', '.join(names[:20]) or 'none'}. If it is no log, name only the "
+            "files that are."
         )
     others = [name for name in names if name != step_column]
     if not labels and _are_run_names(others):
@@ -143,6 +144,7 @@ def _split_long(table: pd.DataFrame, file: Place, step: str, labels: dict[str, s
         calls = columns.counts(table[columns.CALLS]).sort_values(kind="stable")
         if calls.is_unique:
             steps = steps.reindex(calls.index).ffill().dropna().sort_index().astype("int64")
+    steps = _across_epochs(table, steps)
     if len(steps) < len(table):
         _require_no_divergence(table.drop(steps.index))
         table = table.loc[steps.index]
@@ -172,6 +174,19 @@ def _split_long(table: pd.DataFrame, file: Place, step: str, labels: dict[str, s
                 cells[file.name_metric([*prefix, suffix])] = part[column]
         runs.append(Run(run_labels, run_steps, cells, in_retention))
     return runs
+
+
+def _across_epochs(table: pd.DataFrame, steps: pd.Series) -> pd.Series:
+    """Counts the steps from the start of the run, if the log counts them anew in each epoch."""
+    column = columns.find(table.columns, ["epoch"])
+    if column is None or steps.is_monotonic_increasing:
+        return steps
+    epochs = pd.to_numeric(table[column].astype(object), errors="coerce").reindex(steps.index)
+    goes_back = steps.diff()[epochs.diff() > 0] < 0
+    if goes_back.empty or not (goes_back.all() and (epochs % 1 == 0).all()):
+        return steps
+    length = steps.max() + (steps[steps > 0].min() if steps.min() == 0 else 0)
+    return steps + length * (epochs - epochs.min()).astype("int64")
 
 
 def _read_phases(cells: pd.Series) -> tuple[pd.Series | None, bool]:

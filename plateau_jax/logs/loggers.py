@@ -66,25 +66,27 @@ def mend_events(tables: Mapping[pathlib.Path, Table]) -> dict[pathlib.Path, Tabl
 
 def join_files(files: Sequence[LogFile]) -> list[LogFile]:
     """Gives one place to the files of one run: those of a second logger, and of a resumed job."""
-    return _join_launches(_join_loggers(files))
+    files = _join_loggers(files, ".jsonl")
+    return _join_launches(_join_loggers(files, "tfevents"))
 
 
-def _join_loggers(files: Sequence[LogFile]) -> list[LogFile]:
-    """Lets an event file that repeats a table add only the steps that the table has not reached."""
-    tables = [file for file in files if file.steps is not None and not file.is_events]
-    events = [file for file in files if file.steps is not None and file.is_events]
-    if not (tables and events):
+def _join_loggers(files: Sequence[LogFile], kind: str) -> list[LogFile]:
+    """Lets a file of this kind that repeats a table add only the steps that come after it."""
+    single = [file for file in files if file.steps is not None]
+    others = [file for file in single if kind in pathlib.Path(file.label).name]
+    tables = [f for f in single if not (f.is_events or kind in pathlib.Path(f.label).name)]
+    if not (tables and others):
         return list(files)
-    values = {file.label: _values(file) for file in tables + events}
+    values = {file.label: _values(file) for file in tables + others}
     repeats = {}
-    for file in events:
+    for file in others:
         agreements = {t.label: _agreement(values[t.label], values[file.label]) for t in tables}
         twins = [table for table in tables if _is_twin(table, file, agreements[table.label])]
         if twins:
             twin = max(twins, key=lambda t: (_shared_depth(t.place, file.place), t.last_step))
             runs = _beyond(file, twin) if agreements[twin.label].all() else []
             repeats[file.label] = LogFile(file.label, twin.place, "two loggers count once", runs)
-    # The rows that an event file adds come after the table's.
+    # The rows that a second logger adds come after the table's.
     return [file for file in files if file.label not in repeats] + list(repeats.values())
 
 
@@ -107,20 +109,22 @@ def _values(file: LogFile) -> _Values:
     return known or found
 
 
-def _agreement(table: _Values, events: _Values) -> np.ndarray:
+def _agreement(table: _Values, other: _Values) -> np.ndarray:
     """Marks, in the order of their steps, which of the values that both files have are the same."""
     parts = [pd.Series([], dtype=bool)]
-    for name in table.keys() & events.keys():
-        one, other = table[name].align(events[name], join="inner")
-        parts.append(pd.Series(np.isclose(one, other, rtol=1e-6, atol=_SAME), one.index))
+    for name in table.keys() & other.keys():
+        ours, theirs = table[name].align(other[name], join="inner")
+        parts.append(pd.Series(np.isclose(ours, theirs, rtol=1e-6, atol=_SAME), ours.index))
     return pd.concat(parts).sort_index().to_numpy(bool)
 
 
-def _is_twin(table: LogFile, events: LogFile, agrees: np.ndarray) -> bool:
+def _is_twin(table: LogFile, other: LogFile, agrees: np.ndarray) -> bool:
     if len(agrees) < _FEWEST_AGREEING:
         return False
+    if not other.is_events:
+        return bool(agrees.all()) and table.place.parts[:-1] == other.place.parts[:-1]
     # A `Trainer` keeps the event file of an attempt that it later rolled back.
-    is_inside = _shared_depth(table.place, events.place) >= len(table.place.parts) - 1
+    is_inside = _shared_depth(table.place, other.place) >= len(table.place.parts) - 1
     is_trainers = is_inside and table.place.parts[-1] == "trainer_state"
     return bool(agrees[:_FEWEST_AGREEING].all() if is_trainers else agrees.all())
 
@@ -131,11 +135,11 @@ def _shared_depth(one: paths.Place, other: paths.Place) -> int:
     return int(np.argmin([*(ours == theirs for ours, theirs in pairs), False]))
 
 
-def _beyond(events: LogFile, table: LogFile) -> list[Run]:
-    """Returns the rows of an event file after a table's last, under the table's names."""
-    assert events.steps is not None
-    rows = events.steps.index[events.steps > table.last_step]
-    later = events.runs[0].only(rows)
+def _beyond(other: LogFile, table: LogFile) -> list[Run]:
+    """Returns the rows of a second logger after a table's last, under the table's names."""
+    assert other.steps is not None
+    rows = other.steps.index[other.steps > table.last_step]
+    later = other.runs[0].only(rows)
     spellings = {_key(name): name for name in reversed(table.runs[0].metrics)}
     renamed = {spellings.get(_key(name), name): cells for name, cells in later.metrics.items()}
     return [dataclasses.replace(later, metrics=renamed)] if len(rows) else []
@@ -146,9 +150,8 @@ def _join_launches(files: Sequence[LogFile]) -> list[LogFile]:
     launches: dict[tuple[str, ...], dict[tuple[str, ...], pd.Series]] = {}
     for file in files:
         parts = file.place.parts
-        script = tuple(part for part in parts if not paths.is_launch(part))
-        if file.steps is not None and script != parts:
-            own = launches.setdefault(script, {})
+        if file.steps is not None:
+            own = launches.setdefault(paths.without_launch(parts), {})
             own[parts] = pd.concat([own.get(parts), file.steps])
 
     goes_on: dict[tuple[str, ...], tuple[str, ...]] = {}

@@ -106,6 +106,14 @@ def _plainest(names: Sequence[str]) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
+def choose_training_accuracy(names: Collection[str], metric: str) -> str | None:
+    """Returns what a held-out accuracy is called on training's rows, if that was logged."""
+    if not (is_accuracy(metric) and is_held_out(metric)):
+        return None
+    twins = (name for name in names if words_in(name) - TRAINING == words_in(metric) - HELD_OUT)
+    return next(twins, None)
+
+
 def choose_losses(names: Collection[str]) -> dict[str, str]:
     """Returns the columns to read as `loss` and `train_loss`, leaving out an ambiguous one."""
     losses = list(filter(is_loss, names))

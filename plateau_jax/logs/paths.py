@@ -17,6 +17,12 @@ _TENSORBOARD_DOWNLOAD = re.compile(r"run-(?P<run>.+?)-tag-(?P<tag>.+)")
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 _VERSION = re.compile(r"version_\d+")
 _DATED = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")
+_LAUNCH = re.compile(
+    r"(?:^|[\W_])(?:(?:part|job|resumed?|restart|continued)[\W_]?\d*(?![a-z])"
+    r"|(?<!seed.)(?<!\d\.)\d{5,}(?<!00)(?!\d)"  # a round number is a step or a dose, and no id
+    r"|\d{2,4}-\d\d-\d\d)",
+    re.IGNORECASE,
+)
 _WORD = re.compile(r"(?:[^\W_]|\.(?=\d)|(?<=\de)-)+")  # a dose such as 1e-3 is one word
 _MARKED_ORDER = re.compile(
     r"(?:^|[\W_]+)(?:seed|order|rep|replicate|trial|run|version)[-_= ]?(\d{1,9})(?![^\W_]|\.\d)",
@@ -60,9 +66,10 @@ def is_event_file(path: pathlib.Path) -> bool:
     return "tfevents" in path.name
 
 
-def is_launch(folder: str) -> bool:
-    """Says whether Lightning or a `SummaryWriter` makes such a folder anew at each start."""
-    return bool(_VERSION.fullmatch(folder) or _DATED.fullmatch(folder))
+def without_launch(parts: Sequence[str]) -> tuple[str, ...]:
+    """Drops from a path what is new at each start of a script: a version, a date or a job's id."""
+    kept = (part for part in parts if not (_VERSION.fullmatch(part) or _DATED.fullmatch(part)))
+    return tuple(filter(None, (_LAUNCH.sub("", part) for part in kept)))
 
 
 def find_owner(path: pathlib.Path, event_folders: Collection[pathlib.Path]) -> pathlib.Path | None:

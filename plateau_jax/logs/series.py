@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from plateau_jax.analysis.curves import MARKS, STOOD_STILL, TRAIN_TOKENS, find_logged_standstill
+from plateau_jax.analysis.logged_run import TRAIN_ACCURACY
 from plateau_jax.analysis.metric import LoggedMetric
 from plateau_jax.errors import UsageError, blaming, spell_argument
 from plateau_jax.logs import columns, goals, metrics
@@ -49,6 +50,11 @@ def read_curves(logs: Logs, options: LogOptions, *, are_one_test: bool = True) -
     name = metrics.choose_metric(lengths, options.metric)
     others = metrics.choose_losses(metrics.curves_among(lengths))
     others |= {each: each for each in _OPTIONAL_METRICS if columns.find(lengths, [each])}
+    if logs.own_run is None:
+        goals.require_aim_for(name, others.get("loss"), options)
+    training = metrics.choose_training_accuracy(metrics.curves_among(lengths), name)
+    if training and not are_one_test:
+        others[TRAIN_ACCURACY] = training
     metric, is_percent, rows = _read_values(logs, name, options)
 
     tables = {}
@@ -61,6 +67,9 @@ def read_curves(logs: Logs, options: LogOptions, *, are_one_test: bool = True) -
     curves: dict[Branch, pd.DataFrame] = {}
     for group in [tables] if are_one_test else [{b: table} for b, table in tables.items()]:
         curves |= _complete(group, logs, metric, others, list(lengths))
+    for curve in curves.values():
+        if TRAIN_ACCURACY in curve and curve[TRAIN_ACCURACY].max() > HIGHEST_FRACTION:
+            curve[TRAIN_ACCURACY] /= 100
     if all(len(curve) == 1 for curve in curves.values()):
         raise UsageError(
             "Each run has one row, so these are no curves. Export a chart, not the table of runs."
@@ -355,7 +364,8 @@ def _value_divergences(logs: Logs, metric: LoggedMetric, tables: Tables) -> dict
     """Finds where each branch's metric turns NaN, or its rows go on with no metric or loss."""
     ends = _nan_divergences({branch: _read_metric(logs, branch, metric.name) for branch in tables})
     for branch, table in tables.items():
-        if not _has_improved(table, metric):
+        # A loss may turn NaN at any time. A solved accuracy that ends was only stopped.
+        if metric.sign < 0 or not _has_improved(table, metric):
             steps = table.step.to_numpy()
             empty = _empty_steps(logs.branches[branch], after=steps[-1])
             ends[branch] = min(ends[branch], _goes_missing(steps, empty))

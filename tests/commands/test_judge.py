@@ -16,6 +16,7 @@ from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.results import ArmInfo, Setup
 from plateau_jax.analysis.rules import Rules
 from plateau_jax.analysis.source import Source
+from plateau_jax.commands.runs import Run
 
 CLEAN = logged.curves()
 
@@ -57,6 +58,16 @@ def test_a_pass_needs_a_retention_check_that_holds():
     assert outcome(CLEAN.assign(accuracy=CLEAN.accuracy.mask(is_lost, 0.1)), retention=1000)[0] == (
         "fail"
     )
+
+
+@pytest.mark.parametrize("later", [1.0, np.nan])
+def test_a_loss_that_dropped_and_did_not_stay_there_is_no_pass(later, monkeypatch):
+    monkeypatch.setattr(Run, "_publish", lambda _: None)  # drawing takes longest
+    table = logged.curves({"control": [None] * 3, "fix": [1000, 1250, 1500]})
+    table["val_loss"] = 2.5 * (1 - table.pop("accuracy"))
+    assert pj.judge(table, retention=1000).verdicts[0].outcome == "pass"
+    table.loc[(table.arm == "fix") & (table.step > 3000), "val_loss"] = later
+    assert pj.judge(table, retention=1000).verdicts[0].outcome != "pass"
 
 
 def test_takeoffs_count_from_the_branch_point_and_a_spike_is_none():
@@ -144,7 +155,7 @@ def test_logs_that_make_no_test_are_refused_and_nothing_is_written(table, cause,
 
 
 def test_diagnose_reads_the_same_logs(tmp_path):
-    logged.keras(logged.curves({"run": [3000, None]}), tmp_path)
+    logged.tensorboard_csv(logged.curves({"run": [3000, None]}), tmp_path)
     diagnosis = pj.diagnose(tmp_path, copy_level=0.1)
     found = [(d["state"], d["takeoff"], d["slow_half"]) for d in diagnosis.diagnoses]
     assert found == [("took_off", 3000, "unclear"), ("on_plateau", None, "unclear")]

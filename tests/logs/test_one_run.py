@@ -155,6 +155,21 @@ def printed_tensors(folder):
     save(folder / "log.csv", LOG.assign(val_acc=LOG.val_acc.map("tensor({}, device='cpu')".format)))
 
 
+def a_table_and_json_lines(folder):
+    save(folder / "metrics.csv", LOG[:10])
+    LOG.to_json(folder / "history.jsonl", orient="records", lines=True)
+
+
+def a_file_for_each_job(folder):
+    save(folder / "log-48211.csv", LOG[:7])
+    save(folder / "log-48390.csv", LOG[5:10])
+    save(folder / "log_resumed.csv", LOG[10:])
+
+
+def steps_that_begin_anew_in_each_epoch(folder):
+    save(folder / "log.csv", LOG.assign(epoch=1 + STEPS // 300, step=STEPS % 300))
+
+
 @pytest.mark.parametrize(
     "write",
     [
@@ -165,7 +180,8 @@ def printed_tensors(folder):
         *(a_download_of_a_loss, a_download_of_a_small_loss),
         *(a_history_of_weights_and_biases, a_chart_against_calls, a_long_chart_in_buckets),
         *(one_last_test_and_a_top_five, a_summary_line, printed_tensors),
-        *(json_beside_settings, a_list_for_each_metric),
+        *(json_beside_settings, a_list_for_each_metric, a_table_and_json_lines),
+        *(a_file_for_each_job, steps_that_begin_anew_in_each_epoch),
     ],
 )
 def test_whatever_one_run_wrote_gives_one_diagnosis(write, tmp_path):
@@ -206,6 +222,12 @@ def test_a_launch_that_only_evaluates_less_often_is_another_run(tmp_path):
     save(tmp_path / "logs/version_0/metrics.csv", LOG)
     save(tmp_path / "logs/version_1/metrics.csv", LOG[1:].assign(step=5 * STEPS[1:]))
     assert [d["takeoff"] for d in pj.diagnose("logs").diagnoses] == [800, 4000]
+
+
+def test_runs_that_are_named_for_their_checkpoints_stay_apart(tmp_path):
+    save(tmp_path / "logs/from_10000.csv", LOG.assign(step=10_000 + 10 * STEPS))
+    save(tmp_path / "logs/from_20000.csv", LOG.assign(step=20_000 + 10 * STEPS))
+    assert [d["takeoff"] for d in pj.diagnose("logs").diagnoses] == [18_000, 28_000]
 
 
 @pytest.mark.parametrize("has_json", [True, False])
@@ -254,6 +276,27 @@ def test_a_log_is_asked_about_only_where_it_leaves_a_choice(text, cause, tmp_pat
     (tmp_path / "log.csv").write_text(text)
     with pytest.raises(pj.UsageError, match=cause):
         pj.diagnose("log.csv")
+
+
+@pytest.mark.parametrize("aim", [{"goal": 0}, {"goal": 0.1}, {"threshold": 1.2}])
+def test_a_goal_that_may_be_meant_for_the_loss_is_asked_about(aim):
+    both = LOG.assign(val_loss=LOSS)
+    with pytest.raises(pj.UsageError, match="metric='val_loss' or metric='val_acc'"):
+        pj.diagnose(both, **aim)
+    assert pj.diagnose(both, metric="val_loss", **aim).diagnoses[0]["takeoff"] == 800
+
+
+def test_a_loss_that_fell_and_then_is_empty_has_diverged():
+    log = pd.DataFrame({"step": STEPS, "val_loss": [4] + [2.3] * 9 + [np.nan] * 4})
+    assert pj.diagnose(log, goal=0).diagnoses[0]["status"] == "diverged"
+
+
+@pytest.mark.parametrize("unit", [1, 100])
+def test_two_accuracies_show_memorising(unit):
+    for training, memorises in ((0.99, True), (0.12, False)):
+        log = LOG[:8].assign(val_acc=unit * ACCURACY[:8], train_acc=unit * training)
+        (found,) = pj.diagnose(log).diagnoses
+        assert (found["memorising"], found["state"] == "on_plateau") == (memorises, not memorises)
 
 
 def test_a_goal_gives_an_unknown_name_its_direction(tmp_path):
