@@ -14,7 +14,7 @@ from plateau_jax.config import parse_value
 from plateau_jax.errors import Stopped, Terms, UsageError, unknown, using_terms
 
 STARTED = time.monotonic()  # --time_limit covers the imports too
-_BAD_INPUT, _STOPPED_EARLY, _INTERRUPTED = 2, 75, 130
+_BAD_INPUT, _STOPPED_EARLY, _INTERRUPTED, _PIPE_CLOSED = 2, 75, 130, 141
 _DISK_FIX = (
     "Check that path, and its disk's free space. The same command goes on from the last save."
 )
@@ -75,6 +75,8 @@ def run(main: Callable[..., None], *, takes_arguments: bool = False) -> None:
             main(*_parse(sys.argv, takes_arguments))
     except UsageError as error:
         _exit(f"Error: {error}", _BAD_INPUT)
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os._exit(_PIPE_CLOSED)
     except OSError as error:
         _exit(f"Error: {error}. {_DISK_FIX}", _BAD_INPUT)
     except MemoryError as error:
