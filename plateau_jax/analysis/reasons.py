@@ -47,6 +47,7 @@ class Remedies(NamedTuple):
     evener_runs: str = "keep the learning rate above 0 for longer"
     retention: str = "set --retention above 0"
     longer_retention: str = "lengthen --retention"
+    other_floor: str = "choose another --retention_floor"
     other_rows: str = "let orders differ in their rows, with a batch_size under the data set's"
 
 
@@ -122,7 +123,7 @@ def _explain_retention(
         case Cause.FLOOR_OUT_OF_REACH:
             return (
                 f", but {_name_misses(comparison)}, as most controls did; the floor is out of "
-                f"reach, so {remedies.longer_retention} or choose another --retention_floor"
+                f"reach, so {remedies.longer_retention} or {remedies.other_floor}"
             )
     lost = "the skill did not stay: " if comparison.lost_the_skill else ""
     return f", but {lost}{_name_misses(comparison)}"

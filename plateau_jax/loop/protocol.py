@@ -19,6 +19,7 @@ _REMEDIES = Remedies(
     longer_runs="raise `cap`",
     retention="set `retention` above 0",
     longer_retention="lengthen `retention`",
+    other_floor="choose another `retention_floor`",
 )
 
 

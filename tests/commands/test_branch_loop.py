@@ -140,6 +140,11 @@ def test_a_skill_that_needs_its_fix_fails_retention(tmp_path):
     assert branch_loop(run, tmp_path).verdicts[0].cause == "not_retained"
 
 
+def test_a_remedy_names_an_argument_and_no_flag(tmp_path):
+    (verdict,) = branch_loop(loop(), tmp_path, hold=1, retention=1).verdicts
+    assert verdict.reason.endswith("lengthen `retention` or choose another `retention_floor`")
+
+
 def test_a_kill_loses_only_the_branch_that_was_running(whole, tmp_path):
     (tmp_path / "loop.py").write_text(EXAMPLE)
     paths = [pathlib.Path(toy_loop.__file__).parent, pathlib.Path(pj.__file__).parents[1]]
