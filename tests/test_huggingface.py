@@ -52,13 +52,13 @@ def test_each_step_gets_its_rate_and_rows_and_the_baseline_is_left_alone(baselin
             if model.training:
                 own_rows.append(inputs["input_ids"].tolist())
 
-        own_rates = rates[branch.arm, branch.order] = []
-        own_rows = rows[branch.arm, branch.order] = []
+        own_rates, own_rows = [], []
         keeps_one = {"save_steps": 2, "save_total_limit": 1, "load_best_model_at_end": True}
         trainer = make_trainer(baseline, eval_strategy="steps", eval_steps=2, **keeps_one)
         trainer.model.register_forward_pre_hook(note_rows, with_kwargs=True)
         trainer.create_optimizer().register_step_pre_hook(note_rate)
         resume(branch, trainer, baseline, {"high": 3})
+        rates[branch.arm, branch.order], rows[branch.arm, branch.order] = own_rates, own_rows
 
     before, rates, rows = files(), {}, {}
     test = pj.branch_loop(run, ["high"], out=tmp_path, **LIMITS)

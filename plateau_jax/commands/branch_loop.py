@@ -9,6 +9,7 @@ from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.rules import Branching, Evaluation
 from plateau_jax.commands.runs import LoopTest, write_run
 from plateau_jax.errors import UsageError
+from plateau_jax.loop import reruns
 from plateau_jax.loop.branch import Branch
 from plateau_jax.loop.kept import EDITED, History, check_kept
 from plateau_jax.loop.mistakes import Mistake
@@ -47,7 +48,8 @@ def branch_loop(
 
     Args:
         run: Your function, which is called with a `Branch` for each arm and order. It loads the
-            stuck checkpoint, and trains for as long as the branch lasts.
+            stuck checkpoint, and trains for as long as the branch lasts. After the first order it
+            is called again briefly for each arm, to check it.
         arms: The names of your fixes. The control is added.
         every: The updates between two evaluations.
         cap: The most updates of treatment.
@@ -119,19 +121,26 @@ def _finish(runner: Runner, accept_edit: bool) -> None:
     history = check_kept(runner, earlier, accept_edit=accept_edit)
     config = provenance("branch_loop", None)
     config |= {"title": "your loop", "takeoff_kind": None, "job": protocol.plan.as_job()}
-    folder.write_json("config.json", config | {"history": to_json(history)})
+
+    def record(history: History) -> History:
+        folder.write_json("config.json", config | {"history": to_json(history)})
+        return history
+
+    record(history)
     if folder.is_finished:
         return
     if protocol.curves:
         say(f"Going on in {folder.path}, with {len(protocol.curves)} finished branches.")
     try:
         for name in protocol.waiting():
+            if reruns.is_due(runner, name) and not reruns.check(runner):
+                history = record(dataclasses.replace(history, repeats=False))
             runner.train(name)
     except Mistake:
         if earlier is None or earlier.had_mistake:  # no kept branch is from a sound loop
-            history = dataclasses.replace(history, had_mistake=True)
-            folder.write_json("config.json", config | {"history": to_json(history)})
+            record(dataclasses.replace(history, had_mistake=True))
         raise
-    source = protocol.source([EDITED] if history.was_edited else [])
+    notes = [EDITED] if history.was_edited else []
+    source = protocol.source(notes if history.repeats else [*notes, reruns.DOES_NOT_REPEAT])
     result = conclude(source, protocol.rules())
     write_run(LoopTest(folder.path), result, list(source.curves.values()))

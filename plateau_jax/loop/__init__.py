@@ -7,6 +7,7 @@
 | `protocol` | Which branch runs next, by which rules, and the `Source` for `conclude`. |
 | `mistakes` | What a branch's evaluations show to be wrong with the loop. |
 | `runner` | Calls the user's function for one branch, and keeps its curve. |
+| `reruns` | Whether the loop repeats itself, and turns its fixes off. |
 | `kept` | Whether an earlier call's branches still count. |
 | `edits` | The hash of the user's code, which `kept` goes by. |
 """

@@ -25,19 +25,26 @@ class Branch:
         most_updates: The most that it can train for, so a schedule must last that long.
     """
 
-    def __init__(self, name: BranchId, plan: Plan, take: Callable[[Record], Leg | None]) -> None:
-        """`take` is given each evaluation, and returns what the branch does next."""
+    def __init__(
+        self, name: BranchId, plan: Plan, take: Callable[[Record], Leg | None], *, is_brief: bool
+    ) -> None:
+        """`take` is given each evaluation, and returns what the branch does next.
+
+        With `is_brief`, the fix goes off after one update. That shows whether it can go off.
+        """
         self.arm = name.arm
         self.update = 0
         self.most_updates = plan.most_updates
         self._name = name
         self._plan = plan
         self._take = take
+        self._is_brief = is_brief
         self._leg: Leg | None = Leg(TREATMENT, 0, plan.most_updates)
         self._knows_its_order = False
         self._knows_its_seed = name.seed is None
         self._has_begun = False
         self._has_asked = False  # whether its fix is on, since the last evaluation
+        self._acts_once = False
 
     @property
     def order(self) -> int:
@@ -68,19 +75,26 @@ class Branch:
         """Whether it has had its last evaluation. The loop then ends after this turn."""
         return self._leg is None
 
-    def is_on(self, arm: str) -> bool:
+    def is_on(self, arm: str, *, once: bool = False) -> bool:
         """Says whether the next update gets an arm's fix. Ask in each turn, after any `report`.
 
         Args:
             arm: The name of an arm.
+            once: Whether the fix acts once and is never undone, as a reset of some weights does.
 
         Returns:
-            True in a branch of that arm, until its retention check.
+            True in a branch of that arm until its retention check, or with `once`, at update 0.
         """
         if arm != self.arm or arm == CONTROL:
             return False
+        if once:
+            self._acts_once = True
+            # A brief branch goes without it, and so differs from the arm, as a sound one must.
+            return self.update == 0 and not self._is_brief
         if self._has_begun and not self.wants_evaluation:
             self._has_asked = True
+        if self._is_brief:
+            return self.update == 0
         return self._leg is not None and self._leg.phase == TREATMENT
 
     def report(self, **values: Any) -> None:
@@ -116,12 +130,12 @@ class Branch:
                 f"The orders do not differ: {self} trained, and never read branch.data_seed. Draw "
                 "the data with it, after loading the checkpoint, which may restore a random state."
             )
-        if self.update and self.arm != CONTROL and self._plan.retention and not self._has_asked:
+        must_ask = self.arm != CONTROL and self._plan.retention and not self._acts_once
+        if self.update and must_ask and not self._has_asked:
             raise UsageError(
                 f"{self} did not ask branch.is_on({self.arm!r}) since its last evaluation, so its "
                 "fix could not go off for the retention check. Ask by that name in each turn, "
-                "after any report. For a fix that acts once, write: "
-                f"if branch.is_on({self.arm!r}) and update == 0."
+                "after any report. For a fix that acts once, pass is_on once=True."
             )
 
     def __iter__(self) -> Self:

@@ -5,9 +5,8 @@ run again, as far as it takes to tell.
 """
 
 import dataclasses
-from collections.abc import Sequence
 
-from plateau_jax.analysis.curves import BranchId, join_curves
+from plateau_jax.analysis.curves import BranchId
 from plateau_jax.errors import UsageError
 from plateau_jax.loop import edits, mistakes
 from plateau_jax.loop.runner import Runner
@@ -27,11 +26,13 @@ class History:
         code: The hash of the latest call's function.
         was_edited: Whether some kept branches come from other code.
         had_mistake: Whether all of them come from a loop that was found faulty.
+        repeats: False once a control has given other values when it was run again.
     """
 
     code: str
     was_edited: bool = False
     had_mistake: bool = False
+    repeats: bool = True
 
 
 def check_kept(runner: Runner, earlier: History | None, *, accept_edit: bool) -> History:
@@ -56,7 +57,7 @@ def check_kept(runner: Runner, earlier: History | None, *, accept_edit: bool) ->
         say(f"Checking that the loop still gives the branches in {folder.path}.")
         changed = [arm for arm, name in firsts.items() if _has_changed(runner, name, is_edited)]
     if earlier.had_mistake:
-        _set_aside(runner, changed)
+        runner.set_aside(changed)
         return History(code)
     if changed:
         raise UsageError(
@@ -65,7 +66,7 @@ def check_kept(runner: Runner, earlier: History | None, *, accept_edit: bool) ->
             "it did, and only rounds differently, as on a GPU or another machine, pass "
             "accept_edit=True."
         )
-    return History(code, was_edited=earlier.was_edited or is_edited)
+    return History(code, was_edited=earlier.was_edited or is_edited, repeats=earlier.repeats)
 
 
 def _require_same_start(runner: Runner, name: BranchId) -> None:
@@ -89,15 +90,3 @@ def _has_changed(runner: Runner, name: BranchId, is_edited: bool) -> bool:
         return False
     # With the same code, either a file that it reads has changed, or it never repeats itself.
     return is_edited or mistakes.agree(runner.repeat(name, today), today, metric)
-
-
-def _set_aside(runner: Runner, arms: Sequence[str]) -> None:
-    """Takes these arms' branches out of the test, so that they are run again."""
-    if not arms:
-        return
-    say(f"Running {' and '.join(arms)} again. The earlier curves are in set_aside/.")
-    curves = runner.protocol.curves
-    runner.folder.set_curves_aside()
-    for name in [name for name in curves if name.arm in arms]:
-        del curves[name]
-    runner.folder.write_records(join_curves(curves.values()))

@@ -1,7 +1,7 @@
 """Calls the user's function for one branch, and watches what it reports."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from plateau_jax.analysis.curves import CONTROL, BranchId, Curve, Record, join_curves
@@ -42,7 +42,9 @@ class Runner:
 
         self._call(name, look)
 
-    def repeat(self, name: BranchId, earlier: Curve, *, to_its_end: bool = False) -> Curve:
+    def repeat(
+        self, name: BranchId, earlier: Curve, *, to_its_end: bool = False, is_brief: bool = False
+    ) -> Curve:
         """Runs a branch again until it differs from a curve, or has agreed by more than chance."""
 
         def look(curve: Curve, rules: Rules, is_over: bool) -> None:
@@ -51,7 +53,18 @@ class Runner:
             if not to_its_end and mistakes.is_same_run(curve, earlier, rules.metric, is_over=False):
                 raise _Enough
 
-        return self._call(name, look)
+        return self._call(name, look, is_brief=is_brief)
+
+    def set_aside(self, arms: Sequence[str]) -> None:
+        """Takes these arms' branches out of the test, so that they are run again."""
+        if not arms:
+            return
+        say(f"The curves of {' and '.join(arms)} are now in set_aside/, and no longer count.")
+        curves = self.protocol.curves
+        self.folder.set_curves_aside()
+        for name in [name for name in curves if name.arm in arms]:
+            del curves[name]
+        self.folder.write_records(join_curves(curves.values()))
 
     def _require_stuck(self, name: BranchId, first: Record) -> None:
         why = self.protocol.why_not_stuck(first)
@@ -65,7 +78,9 @@ class Runner:
             self.protocol.passed_over[name.seed] = why
             raise _Enough
 
-    def _call(self, name: BranchId, look: Callable[[Curve, Rules, bool], None]) -> Curve:
+    def _call(
+        self, name: BranchId, look: Callable[[Curve, Rules, bool], None], *, is_brief: bool = False
+    ) -> Curve:
         """Returns the branch's curve. `look` gets it at each evaluation, and whether it is over."""
         curve = Curve()
 
@@ -77,7 +92,7 @@ class Runner:
             look(curve, rules, leg is None)
             return leg
 
-        branch = Branch(name, self.protocol.plan, take)
+        branch = Branch(name, self.protocol.plan, take, is_brief=is_brief)
         try:
             self.run(branch)
         except _Enough:

@@ -16,6 +16,7 @@ from test_any_task import lines
 from toy_loop import branch_loop, called, loop
 
 import plateau_jax as pj
+from plateau_jax.loop import reruns
 
 EXAMPLE = """
 import os, signal, sys, toy_loop
@@ -49,6 +50,12 @@ def crashed(tmp_path):
     return tmp_path / "out"
 
 
+@pytest.fixture
+def no_reruns(monkeypatch):
+    """A replay gives the same values whether its fix is on or off."""
+    monkeypatch.setattr(reruns, "is_due", lambda *_: False)
+
+
 def replaying(test):
     """Returns a loop that reports a finished test's own curves, and checks when its fix is on."""
     curves = {(curve.arm, curve.number): curve for curve in test._curves}
@@ -78,7 +85,7 @@ def assert_same_test(ours, theirs):
     assert without_commands(ours) == without_commands(theirs)
 
 
-def test_on_the_engines_curves_it_stops_and_concludes_as_the_engine_does(tmp_path):
+def test_on_the_engines_curves_it_stops_and_concludes_as_the_engine_does(no_reruns, tmp_path):
     experiment = lines()
     start = pj.Start(experiment.init(jax.random.key(0))[0], update=20)
     arms = ["rate:factor=3", "rate:factor=0.5", "rate:factor=100"]
@@ -92,7 +99,7 @@ def test_on_the_engines_curves_it_stops_and_concludes_as_the_engine_does(tmp_pat
 
 
 @pytest.mark.slow
-def test_so_it_does_on_a_preset(tmp_path):
+def test_so_it_does_on_a_preset(no_reruns, tmp_path):
     theirs = pj.branch_test(arms=["muon", "repeats"], stop="finished", out=tmp_path / "engine")
     job = theirs.config["job"]
     limits = {name: job[f"test.{name}"] for name in ("cap", "retention")}
@@ -117,8 +124,8 @@ def test_its_folder_is_that_of_any_test(whole, tmp_path):
 def test_arms_share_their_data_seeds_and_orders_do_not(tmp_path):
     branch_loop(loop(), tmp_path, arms=["fast", "slow"], first_order=4, orders=2)
     seeds = [branch.data_seed for branch in toy_loop.calls]
-    assert [branch.order for branch in toy_loop.calls] == [4, 4, 4, 5, 5, 5]
-    assert seeds == [seeds[0]] * 3 + [seeds[3]] * 3 and seeds[0] != seeds[3]
+    assert [branch.order for branch in toy_loop.calls] == [4] * 6 + [5] * 3  # with the reruns
+    assert seeds == [seeds[0]] * 6 + [seeds[6]] * 3 and seeds[0] != seeds[6]
 
 
 def test_a_falling_metric_takes_its_stuck_level_from_the_checkpoint(whole, tmp_path):
@@ -234,7 +241,7 @@ def test_a_loop_that_never_repeats_goes_on_and_gets_its_result_back(tmp_path):
         branch_loop(run, tmp_path)
     toy_loop.crashes.clear()
     first = branch_loop(run, tmp_path)
-    assert len(called()) == 3
+    assert len(called()) == 3 and first.details.notes == [reruns.DOES_NOT_REPEAT]
     assert branch_loop(run, tmp_path).result == first.result
 
 

@@ -1,6 +1,8 @@
 """A mistake in a user's loop is named at the first evaluation that shows it, and only then."""
 
 import itertools
+import math
+import random
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from toy_loop import branch_loop, called, evaluate, loop
 
 import plateau_jax as pj
 from plateau_jax.analysis.metric import Metric
-from plateau_jax.loop import mistakes
+from plateau_jax.loop import mistakes, reruns
 
 ACCURACY = Metric.accuracy(0.1)
 
@@ -19,13 +21,13 @@ def test_branches_that_start_from_different_values(with_loss, tmp_path):
     run = loop(with_loss=with_loss, start=lambda branch: 2.0 * branch.order)
     with pytest.raises(pj.UsageError, match=r"not start from the same value: control \(order 2\)"):
         branch_loop(run, tmp_path)
-    assert called()[2:] == [("control", 2, 0)]
+    assert called()[-1] == ("control", 2, 0)
 
 
 def test_orders_that_do_not_differ(tmp_path):
     with pytest.raises(pj.UsageError, match=r"orders do not differ.*branch\.data_seed"):
         branch_loop(loop(data_seed=7), tmp_path)
-    assert called()[2:] == [("control", 2, 10)]
+    assert called()[-1] == ("control", 2, 10)
 
 
 def test_an_arm_that_equals_its_control(tmp_path):
@@ -55,6 +57,54 @@ def test_once_it_is_mended_the_same_call_gives_the_result_of_a_sound_loop(fault,
     assert faulty in kept
 
 
+def with_rate(choose, with_loss=True):
+    """Returns a loop whose rate is `choose(branch, rate)` in each turn."""
+
+    def run(branch):
+        skill, rate, data = 0.0, 1, random.Random(branch.data_seed)
+        for _ in branch:
+            if branch.wants_evaluation:
+                branch.report(**evaluate(skill, math.sin(1000 * skill), with_loss))
+            rate = choose(branch, rate)
+            skill += rate * data.expovariate(1)
+
+    return run
+
+
+@pytest.mark.parametrize("with_loss", [True, False])
+def test_a_fix_that_is_left_on_does_not_pass_and_its_branch_is_not_kept(with_loss, tmp_path):
+    left_on = with_rate(lambda branch, rate: 3 if branch.is_on("fast") else rate, with_loss)
+    with pytest.raises(pj.UsageError, match="The fix fast does not go off"):
+        branch_loop(left_on, tmp_path / "mended")
+    sound = with_rate(lambda branch, _: 3 if branch.is_on("fast") else 1, with_loss)
+    mended = branch_loop(sound, tmp_path / "mended")
+    assert mended.to_frame().equals(branch_loop(sound, tmp_path / "sound").to_frame())
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda branch, _: 140 if branch.is_on("fast", once=True) else 1,
+        lambda branch, _: 140 if branch.update == 0 and branch.is_on("fast", once=True) else 1,
+        lambda branch, _: 40 if branch.is_on("fast") and branch.update % 35 == 0 else 1,
+    ],
+)
+def test_a_fix_may_act_once_or_now_and_then(choose, tmp_path):
+    (verdict,) = branch_loop(with_rate(choose), tmp_path).verdicts
+    assert verdict.outcome == "pass" and verdict.gain.ratio.low < 10
+
+
+def test_state_that_leaks_into_the_next_call_is_noted(tmp_path):
+    steps = itertools.count()  # as in a scheduler that is not loaded anew
+    run = with_rate(lambda branch, _: (3 if branch.is_on("fast") else 1) / (1 + next(steps) / 1e4))
+    assert branch_loop(run, tmp_path).details.notes == [reruns.DOES_NOT_REPEAT]
+
+
+def test_the_reruns_of_a_sound_loop_end_at_their_first_comparison(tmp_path):
+    assert not branch_loop(loop(), tmp_path).details.notes
+    assert called()[2:4] == [("control", 1, 10), ("fast", 1, 10)] and len(called()) == 8
+
+
 def test_equal_accuracies_on_a_plateau_are_no_mistake(tmp_path):
     def run(branch):
         for update in branch:
@@ -76,12 +126,12 @@ def bfloat16(values):
 )
 def test_chance_does_not_make_two_branches_the_same(rounded):
     """On 32 questions and a very flat loss, most pairs agree at their first evaluation or so."""
-    random = np.random.default_rng(0)
+    generator = np.random.default_rng(0)
 
     def walk():
-        moves = np.append(0, random.choice([-1, 0, 1], 11, p=[0.15, 0.7, 0.15]))
+        moves = np.append(0, generator.choice([-1, 0, 1], 11, p=[0.15, 0.7, 0.15]))
         accuracies = ((6 + moves.cumsum()) / 32).tolist()
-        losses = 1.7923 + np.append(0, 1e-6 * random.normal(size=11))
+        losses = 1.7923 + np.append(0, 1e-6 * generator.normal(size=11))
         return curve(accuracies, **({"loss": rounded(losses).tolist()} if rounded else {}))
 
     agreed = 0
