@@ -1,6 +1,7 @@
 """Runs a branch of `pj.branch_loop` in a `transformers.Trainer`. It needs the extra `trainer`."""
 
 import copy
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import transformers
 
 from plateau_jax.errors import UsageError
 from plateau_jax.loop.branch import Branch
+from plateau_jax.report.progress import say
 
 
 class BranchCallback(transformers.TrainerCallback):
@@ -25,6 +27,9 @@ class BranchCallback(transformers.TrainerCallback):
     ) -> None:
         if trainer.args.world_size > 1:
             raise UsageError("A branch runs in one process. Start it with python, not a launcher.")
+        if any(isinstance(each, BranchCallback) for each in trainer.callback_handler.callbacks):
+            raise UsageError("This Trainer has run another branch. Build a new one in each call.")
+        trainer.remove_callback(transformers.EarlyStoppingCallback)  # a plateau would set it off
         self._branch = branch
         self._trainer = trainer
         self._rate_factors = rate_factors or {}
@@ -40,6 +45,11 @@ class BranchCallback(transformers.TrainerCallback):
         args.load_best_model_at_end = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not state.global_step:
+            say(
+                f"{self._branch} starts at step 0, with a new optimizer. If its weights are not "
+                "the stuck ones, pass resume_from_checkpoint to trainer.train."
+            )
         needed = state.global_step + self._branch.most_updates
         if state.max_steps < needed:  # raising it here would change the schedule unseen
             raise UsageError(
@@ -71,6 +81,7 @@ class BranchCallback(transformers.TrainerCallback):
             planned = dict(vars(control))  # evaluating cancels the Trainer's own log and evaluation
             metrics = self._trainer.evaluate()
             vars(control).update(planned)
-            self._branch.report(**{k.removeprefix("eval_"): v for k, v in metrics.items()})
+            single = {k: v for k, v in metrics.items() if isinstance(v, numbers.Real)}
+            self._branch.report({k.removeprefix("eval_"): v for k, v in single.items()})
         if self._branch.is_finished:
             control.should_training_stop = True

@@ -24,7 +24,7 @@ def make_trainer(folder, **changes):
         transformers.TrainingArguments(folder, **settings | changes),
         train_dataset=rows,
         eval_dataset=rows,
-        compute_metrics=lambda _: {"accuracy": 0.1},
+        compute_metrics=lambda _: {"accuracy": 0.1, "by_class": [0.1, 0.1]},
     )
 
 
@@ -55,6 +55,7 @@ def test_each_step_gets_its_rate_and_rows_and_the_baseline_is_left_alone(baselin
         own_rates, own_rows = [], []
         keeps_one = {"save_steps": 2, "save_total_limit": 1, "load_best_model_at_end": True}
         trainer = make_trainer(baseline, eval_strategy="steps", eval_steps=2, **keeps_one)
+        trainer.add_callback(transformers.EarlyStoppingCallback(early_stopping_threshold=9.0))
         trainer.model.register_forward_pre_hook(note_rows, with_kwargs=True)
         trainer.create_optimizer().register_step_pre_hook(note_rate)
         resume(branch, trainer, baseline, {"high": 3})
@@ -79,6 +80,17 @@ def test_a_rate_that_resuming_overrides_is_caught(baseline, tmp_path):
         pj.branch_loop(run, ["high"], out=tmp_path / "first", **LIMITS)
     with pytest.raises(pj.UsageError, match=r"high equals its control.*update 3,"):
         pj.branch_loop(run, ["high"], out=tmp_path / "second", **LIMITS | {"retention": 0})
+
+
+def test_a_trainer_that_is_not_resumed_is_named_and_one_used_twice_is_refused(tmp_path, capsys):
+    def run(branch):
+        trainer.add_callback(huggingface.BranchCallback(branch, trainer, {"high": 3}))
+        trainer.train()
+
+    trainer = make_trainer(tmp_path / "trainer")
+    with pytest.raises(pj.UsageError, match="Build a new one in each call"):
+        pj.branch_loop(run, ["high"], out=tmp_path / "out", **LIMITS)
+    assert "pass resume_from_checkpoint" in capsys.readouterr().err
 
 
 def test_a_schedule_that_ends_too_soon_is_refused(baseline, tmp_path):

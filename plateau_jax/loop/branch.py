@@ -11,6 +11,7 @@ from plateau_jax.errors import UsageError
 from plateau_jax.loop.plan import Plan
 
 _OUR_COLUMNS = ("arm", "order", "seed", "update", "phase", "format", "run", "test", *MARKS)
+FULL_BATCH = "Full-batch training has no orders, so test it with across='seeds'."
 
 
 class Branch:
@@ -97,17 +98,22 @@ class Branch:
             return self.update == 0
         return self._leg is not None and self._leg.phase == TREATMENT
 
-    def report(self, **values: Any) -> None:
+    def report(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Takes an evaluation. Score the same rows each time, with dropout and any fix off.
 
         Args:
-            values: Numbers or tensors of one element, by name: the metric, and any others to log.
+            values: A dictionary, in place of keywords or beside them.
+            named: Numbers or tensors of one element, by name: the metric, and any others to log.
                 Give the evaluation's `loss` too, unrounded. It exposes mistakes at once, and a
                 branch has diverged if it or the metric is not finite.
 
         Raises:
             UsageError: If the evaluation shows a mistake in the loop.
         """
+        if not isinstance(values, Mapping | None):
+            raise UsageError(
+                f"branch.report takes values by name, as in report({self._plan.metric.name}=...)."
+            )
         if self._leg is None or not self.wants_evaluation:
             raise UsageError(
                 f"{self} wants no evaluation at update {self.update:,}. Call branch.report once "
@@ -118,7 +124,8 @@ class Branch:
         if self._name.seed is not None:
             where["seed"] = self._name.seed
         where |= {"update": self.update, "phase": self._leg.phase}
-        self._leg = self._take(where | _as_columns(values, self._plan.metric.name))
+        columns = _as_columns({**(values or {}), **named}, self._plan.metric.name)
+        self._leg = self._take(where | columns)
         self._has_asked = False
 
     def _require_that_it_asked(self) -> None:
@@ -128,7 +135,8 @@ class Branch:
         if self.update and self._name.seed is None and not self._knows_its_order:
             raise UsageError(
                 f"The orders do not differ: {self} trained, and never read branch.data_seed. Draw "
-                "the data with it, after loading the checkpoint, which may restore a random state."
+                "the data with it, after loading the checkpoint, which may restore a random state. "
+                + FULL_BATCH
             )
         must_ask = self.arm != CONTROL and self._plan.retention and not self._acts_once
         if self.update and must_ask and not self._has_asked:
@@ -149,7 +157,8 @@ class Branch:
         elif self.wants_evaluation:
             raise UsageError(
                 f"{self} wanted an evaluation at update {self.update:,}, and got none. In each "
-                "turn, call branch.report first if branch.wants_evaluation is true."
+                "turn, call branch.report first if branch.wants_evaluation is true. With a "
+                "loader, write zip(loader, branch): the other way round skips a turn at its end."
             )
         else:
             self.update += 1
@@ -186,7 +195,8 @@ def _as_number(name: str, value: Any) -> float | bool | None:
     if value is None or isinstance(value, bool):
         return value
     try:
-        return float(value) if math.isfinite(value) else None
+        number = value.item() if hasattr(value, "item") else value  # float() warns of gradients
+        return float(number) if math.isfinite(number) else None
     except (TypeError, ValueError, RuntimeError):  # the last is PyTorch's, for several elements
         raise UsageError(
             f"branch.report takes one number for {name}, and got this "

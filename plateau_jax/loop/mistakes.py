@@ -13,7 +13,7 @@ import numpy as np
 from plateau_jax.analysis.curves import CONTROL, LEAST_LOSS, BranchId, Curve, Record
 from plateau_jax.analysis.metric import Metric
 from plateau_jax.errors import UsageError
-from plateau_jax.loop.branch import describe
+from plateau_jax.loop.branch import FULL_BATCH, describe
 
 _SAME_START = 1e-4  # relative: one checkpoint's value rounds differently on another machine
 _STEPS_MOVED = 1000  # of its last digit, after which a loss is not equal by chance
@@ -70,11 +70,13 @@ def _refuse_twin(name: BranchId, curve: Curve, other: BranchId, metric: Metric) 
         f"{describe(name)} has the {compared} of {describe(other)} at every evaluation up to "
         f"update {curve.updates[-1]:,}, to the last digit"
     )
-    doubt = "" if "loss" in curve.records[0] else " If they do differ, report the loss too."
+    doubt = (
+        "" if "loss" in curve.records[0] else " If they do differ, report the loss too, as `loss`."
+    )
     if name.order != other.order:
         raise Mistake(
             f"The orders do not differ: {evidence}. Draw the data with branch.data_seed, after "
-            f"loading the checkpoint, which may restore a random state.{doubt}"
+            f"loading the checkpoint, which may restore a random state. {FULL_BATCH}{doubt}"
         )
     if CONTROL in (name.arm, other.arm):
         arm = other.arm if name.arm == CONTROL else name.arm

@@ -83,7 +83,7 @@ class Protocol:
         value = record[metric.name]
         if record["diverged"] and not curve:
             raise UsageError(
-                f"{describe(name)} starts with a {metric.name} or a loss that is not finite. "
+                f"{describe(name)} starts with its {metric.name} or its loss None or not finite. "
                 "Report the evaluation's own values, from a checkpoint that has not diverged."
             )
         if metric.is_accuracy and not 0 <= (value or 0) <= 1 + 1e-6:

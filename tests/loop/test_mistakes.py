@@ -188,9 +188,11 @@ def reporting(**values):
     [
         (never_trains, "Nothing was trained: after 10 updates"),
         (never_turns_off, r"did not ask branch\.is_on\('fast'\)"),
-        (never_reads_its_seed, r"orders do not differ.*never read branch\.data_seed"),
+        (never_reads_its_seed, r"orders do not differ.*never read branch\.data_seed.*Full-batch"),
         (never_reports, "wanted an evaluation at update 0"),
         (lambda branch: branch.report(accuracy=0.1), "returned at update 0 .* 450 updates"),
+        (lambda branch: branch.report(0.1), r"by name, as in report\(accuracy="),
+        (lambda branch: branch.report({"a/b": 0.1}, c=1), "got no accuracy, only: a/b, c"),
         (reporting(accuracy=0.1), "wants no evaluation at update 1"),
         (reporting(acc=0.1), "got no accuracy, only: acc"),
         (reporting(accuracy=10.0), "from 0 to 1"),
