@@ -121,9 +121,7 @@ def bfloat16(values):
     return (np.float32(values).view(np.uint32) & 0xFFFF0000).view(np.float32)
 
 
-@pytest.mark.parametrize(
-    "rounded", [None, bfloat16, np.float32, lambda losses: losses.round(3)], ids=str
-)
+@pytest.mark.parametrize("rounded", [None, bfloat16, np.float32, lambda losses: losses.round(3)])
 def test_chance_does_not_make_two_branches_the_same(rounded):
     """On 32 questions and a very flat loss, most pairs agree at their first evaluation or so."""
     generator = np.random.default_rng(0)
