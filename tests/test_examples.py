@@ -15,7 +15,7 @@ EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 ARMS = {"own_task": "knob:asked=3", "own_lever": "longer_steps:factor=2/4", "own_model": "sharpen"}
 FROM_LOSS = ("regression", "grokking")
 SCRIPTS = {
-    "own_checkpoint": (["125"], "\nmuon: "),
+    "own_checkpoint": (["125"], "\nmuon:lr=0.003: "),
     "pytorch_loop": (["0.1"], "\ntriple_rate: "),
     "pytorch_trainer": (["0.02"], "\ntriple_rate: "),
 }

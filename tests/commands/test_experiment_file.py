@@ -124,7 +124,7 @@ def test_a_lever_is_an_arm_its_pass_can_be_confirmed_and_an_edit_is_refused(fold
     assert jobs[0] == jobs[1] and jobs[0]["batch_size"] == 8
     assert pj.load("again").config["job"]["orders"] == [4, 5, 6]
     (pooled,) = pj.pool(["test", "again"]).verdicts
-    assert pooled.p_value < 0.01 and pooled.confirm.endswith("--orders=6 --first_order=7")
+    assert pooled.p_value == 1 / 64 and pooled.confirm.endswith("--orders=6 --first_order=7")
 
     (judged,) = pj.judge("test/metrics.jsonl").verdicts
     assert (judged.outcome, judged.p_value, judged.gain) == ("pass", verdict.p_value, verdict.gain)
