@@ -53,7 +53,7 @@ _IN_THE_POST = (
     "more_mentions, dense_restatements and reuse_words on the graded language."
 )
 _EVIDENCE = (
-    "All of that is from two synthetic tasks, at one checkpoint and three data orders a test. No "
+    "All of that is from two synthetic tasks, and only at small from more than one checkpoint. No "
     "run had a slow copy path, Muon's gain did not hold on the post's nearby settings, and a read "
     "does not show which half sets the clock. Only a branch test says whether a fix works here."
 )
@@ -102,7 +102,9 @@ def _describe_measured() -> str:
     sentences = []
     for (task, preset), (sooner, not_sooner) in MEASURED.items():
         sentence = f"on {task} at {preset}, {' and '.join(sooner)} took off sooner"
-        sentences.append(sentence + f", and {' and '.join(not_sooner)} did not" * bool(not_sooner))
+        sentences.append(
+            sentence + f", and {' and '.join(not_sooner)} did not pass" * bool(not_sooner)
+        )
     return f"We measured this: {'; '.join(sentences)}."
 
 
