@@ -13,8 +13,8 @@ import numpy as np
 import optax
 
 from plateau_jax import config, devices, keys
-from plateau_jax.analysis.metric import SHARE_RETAINED, Metric
-from plateau_jax.analysis.rules import Baseline, Branching, Evaluation, PlateauRule
+from plateau_jax.analysis.metric import Metric
+from plateau_jax.analysis.rules import Baseline, Branching, Evaluation, PlateauRule, usual_floor
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, users_code
 from plateau_jax.models import probing
@@ -210,7 +210,7 @@ class Experiment(Settings):
             accumulate=accumulate,
             metric=metric,
             evaluation=evaluation,
-            test=Branching() if metric.is_accuracy else Branching(retention_floor=SHARE_RETAINED),
+            test=Branching(retention_floor=usual_floor(metric)),
         )
 
     def override(self, settings: Mapping[str, Any]) -> "Experiment":

@@ -8,7 +8,7 @@ import numpy as np
 
 from plateau_jax.analysis.curves import TRAIN_LOSS, Curve, first_streak
 from plateau_jax.analysis.metric import SHARE_RETAINED, LoggedMetric
-from plateau_jax.analysis.outline import Outline, Stall
+from plateau_jax.analysis.outline import Outline, Stall, noise_behind
 from plateau_jax.analysis.rules import PlateauRule
 
 TRAIN_ACCURACY = "train_accuracy"  # a column of a logged curve
@@ -180,8 +180,9 @@ class LoggedRun:
         """How far sampling error can move an accuracy from the copy level."""
         level = np.clip(self.stated_level or 0, 1 / _QUESTIONS, 1)
         error = math.sqrt(level * (1 - level) / _QUESTIONS)
-        if not self.is_too_short:
-            error = max(error, _jitter_of(self.values[self.values < (level + 1) / 2]))
+        stuck = self.values[self.values < (level + 1) / 2]
+        if len(stuck) > 10:
+            error = max(error, noise_behind(np.diff(stuck)))
         return self.rule.standard_errors * error
 
     @property
@@ -272,8 +273,3 @@ class LoggedRun:
 
     def flat(self, stall: Stall) -> str:
         return f"{self.metric.name} is flat at {self.show(stall.level)} since step {stall.first:,}"
-
-
-def _jitter_of(values: np.ndarray) -> float:
-    """Estimates the standard deviation of noise on a level. A few large changes do not move it."""
-    return float(np.median(np.abs(np.diff(values))) / 0.954) if len(values) > 10 else 0.0

@@ -137,7 +137,11 @@ class Metric:
 
     def is_past(self, curve: Curve) -> np.ndarray:
         """Marks the evaluations that are past the threshold."""
-        return self.sign * curve[self.name] > self.sign * self.threshold
+        return self.passes(curve[self.name])
+
+    def passes(self, values: np.ndarray) -> np.ndarray:
+        """Marks the values that are past the threshold."""
+        return self.sign * values > self.sign * self.threshold
 
     def is_short(self, curve: Curve) -> np.ndarray:
         """Marks those that have a value, and are not past it."""

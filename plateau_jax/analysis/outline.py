@@ -174,6 +174,11 @@ class Outline:
         return float(gain), float(np.linalg.norm(shares * self.jitter[start:]))
 
 
+def noise_behind(changes: np.ndarray) -> float:
+    """Estimates the standard deviation of noise on a level. A few large changes do not move it."""
+    return float(np.median(np.abs(changes)) / 0.954) if len(changes) else 0.0
+
+
 def _block_starts(count: int) -> np.ndarray:
     """Cuts a curve into blocks. They are short at both ends, where a change must not be missed."""
     starts = []

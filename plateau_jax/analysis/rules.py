@@ -5,7 +5,7 @@ import math
 from typing import Literal, NamedTuple
 
 from plateau_jax.analysis.curves import RETENTION, TRAINING, TREATMENT, Curve
-from plateau_jax.analysis.metric import Metric
+from plateau_jax.analysis.metric import SHARE_RETAINED, Metric
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError
 
@@ -145,6 +145,11 @@ class Branching(Settings):
     stop: Literal["finished", "decided"] = "finished"
     keep_every: int = setting(0, at_least=0, at_most=MOST_UPDATES, added=True)
     worthwhile: float = setting(1.25, at_least=1, added=True)
+
+
+def usual_floor(metric: Metric) -> float:
+    """Returns the default `retention_floor` for this metric."""
+    return Branching.retention_floor if metric.is_accuracy else SHARE_RETAINED
 
 
 class Leg(NamedTuple):

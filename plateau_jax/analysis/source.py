@@ -21,9 +21,7 @@ from plateau_jax.analysis.results import (
 from plateau_jax.analysis.rules import Rules
 from plateau_jax.analysis.states import unstuck_controls
 from plateau_jax.analysis.takeoff import add_doubts, find_takeoff, measure_branch
-from plateau_jax.analysis.verdict import (
-    Comparison,
-)
+from plateau_jax.analysis.verdict import Comparison
 
 Curves = Mapping[BranchId, Curve]
 # Takes an arm's label, its curves and its controls', and returns its manipulation check.

@@ -174,12 +174,9 @@ class Comparison:
         low = [b for b in self.treated if b.takeoff is not None and self.ended_low(b)]
         stuck = [branch for branch in self.treated if branch.takeoff is None]
         # As large a share of them may stay stuck as of the controls.
-        stuck_controls = self._count(
-            [b for b in self.control if b.soonest == math.inf], self.control
-        )
-        allowed = (
-            stuck_controls * self._count(self.treated) / self._count(self.control, self.control)
-        )
+        stuck_controls = [branch for branch in self.control if branch.soonest == math.inf]
+        share = self._count(stuck_controls, self.control) / self._count(self.control, self.control)
+        allowed = share * self._count(self.treated)
         while stuck and self._count(stuck[:1]) <= allowed:
             allowed -= self._count([stuck.pop(0)])
         return low + stuck

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from plateau_jax.analysis.across import MOST_SEEDS, next_look
 from plateau_jax.analysis.results import BranchPoint
-from plateau_jax.commands.branching import Branching, Restored, restore
-from plateau_jax.commands.seed_starts import name_passed_over, require_enough, sort_out
+from plateau_jax.commands.branching import Restored, RunningTest, restore
+from plateau_jax.commands.seed_starts import is_stuck, name_passed_over, require_enough
 from plateau_jax.commands.start import Catalogue, Start
 from plateau_jax.commands.train import with_baseline
 from plateau_jax.engine import checkpoints
@@ -29,7 +29,7 @@ class _Found(NamedTuple):
     passed_over: dict[int, str]
 
 
-def run_looks(test: Branching) -> None:
+def run_looks(test: RunningTest) -> None:
     """Trains branches from more seeds until every arm is decided, or there is no look left."""
     if not test.looks:
         _run_look(test, 1, None, test.spec.job["arms"])
@@ -43,7 +43,7 @@ def run_looks(test: Branching) -> None:
             return
 
 
-def _run_look(test: Branching, number: int, wanted: int | None, arms: Sequence[str]) -> None:
+def _run_look(test: RunningTest, number: int, wanted: int | None, arms: Sequence[str]) -> None:
     """Trains these arms from `wanted` more seeds, or with None, from all of the fixed ones."""
     folder = test.spec.folder.look(number)
     found = _kept(folder) or _find(test, wanted)
@@ -61,7 +61,7 @@ def _run_look(test: Branching, number: int, wanted: int | None, arms: Sequence[s
     test.train(weights, arms, folder)
 
 
-def _find(test: Branching, wanted: int | None) -> _Found:
+def _find(test: RunningTest, wanted: int | None) -> _Found:
     """Returns the given checkpoints, or the next stuck seeds of baselines."""
     spec = test.spec
     found = _Found({}, {})
@@ -77,7 +77,7 @@ def _find(test: Branching, wanted: int | None) -> _Found:
             assert start.seed is not None
             if start.seed <= after or len(found.stuck) == wanted:
                 continue
-            if sort_out([start])[0]:
+            if is_stuck(start):
                 found.stuck[start.seed] = restore(start, spec.borrowed)
             else:
                 found.passed_over.update([_passed_over(start)])

@@ -11,7 +11,7 @@ from plateau_jax.analysis.curves import join_curves
 from plateau_jax.analysis.results import BranchPoint, RunState
 from plateau_jax.commands import jobs
 from plateau_jax.commands.across_seeds import run_looks
-from plateau_jax.commands.branching import Branching, Restored, restore
+from plateau_jax.commands.branching import Restored, RunningTest, restore
 from plateau_jax.commands.runs import BranchTest, write_run
 from plateau_jax.commands.seed_starts import Checkpoints
 from plateau_jax.commands.spec import Arms, Spec, specify_test, with_shorthands
@@ -125,14 +125,14 @@ def run_test(spec: Spec, stopper: Stopper, watch: Watcher) -> BranchTest:
         if folder.is_finished:
             watch(join_curves(folder.curves(mend=True)))
         else:
-            _run(Branching(spec, stopper, watch))
+            _run(RunningTest(spec, stopper, watch))
         # The final weights are kept apart.
         for spent in (folder.saves, folder.pilots, *folder.path.glob("looks/*/resume")):
             shutil.rmtree(spent, ignore_errors=True)
         return BranchTest(folder.path, spec.experiment)
 
 
-def _run(test: Branching) -> None:
+def _run(test: RunningTest) -> None:
     """Restores the start, trains every branch, concludes, and writes the result."""
     spec = test.spec
     jobs.begin(spec, test.program(_planned_seeds(spec), spec.job["arms"]))
@@ -183,7 +183,7 @@ def _preview(spec: Spec, stopper: Stopper) -> Preview:
     params, optimizer = devices.run_once(lambda: experiment.init(keys.root("weights")))
     point = BranchPoint("", None, 0, RunState.ON_PLATEAU, "", "")
     points = dict.fromkeys(_planned_seeds(spec), point)
-    job = Branching(spec, stopper).job(points, spec.job["arms"], spec.folder)
+    job = RunningTest(spec, stopper).job(points, spec.job["arms"], spec.folder)
     state = job.program.shared_state(params, optimizer, dict.fromkeys(spec.borrowed, params))
     baseline = experiment.baseline
     seeds = "1, 2, 3 and so on" if spec.looks else list(baseline.seeds)

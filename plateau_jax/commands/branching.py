@@ -24,7 +24,7 @@ from plateau_jax.analysis.results import (
     Timing,
 )
 from plateau_jax.analysis.rules import Leg, Rules
-from plateau_jax.analysis.source import Source
+from plateau_jax.analysis.source import Curves, Source
 from plateau_jax.analysis.states import trusted_state
 from plateau_jax.commands import experiments, flags, jobs, weights
 from plateau_jax.commands.arms import Arm
@@ -51,7 +51,6 @@ _START_NOTES = {
     ),
 }
 
-Curves = Mapping[BranchId, Curve]
 Points = Mapping[Any, BranchPoint]  # by seed, which is None for one checkpoint of a user's loop
 
 
@@ -87,7 +86,7 @@ def restore(start: Start, borrowed: Sequence[int]) -> Restored:
     return Restored(point, start.arrays | {"later": by_update})
 
 
-class Branching:
+class RunningTest:
     """A test as it runs. One from a checkpoint calls `train` once, and one across seeds each look.
 
     Attributes:
@@ -292,7 +291,7 @@ class Branching:
                 f"{start} has no optimizer state, so its branches began with fresh moments."
             )
         is_injected = optimizer_state.find(spec.experiment.shapes[1], optimizer_state.is_injected)
-        for start in spec.starts:
+        for start in {start.run: start for start in spec.starts}.values():  # one of each run
             changes = _changes_since_training(
                 spec, start, has_saved_hyperparameters=bool(is_injected)
             )

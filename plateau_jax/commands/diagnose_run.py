@@ -190,42 +190,29 @@ def _seeds(run: RunFolder, curves: Mapping[int, Curve], plateau: Plateau) -> lis
 def _branches(
     run: RunFolder, curves: Mapping[int, Curve], plateau: Plateau, test: Result
 ) -> list[_Subject]:
-    if test.starts:
-        return _branches_of_seeds(curves, plateau, test)
-    origin = test.branch_point
-    assert origin  # every other test that we ran has one
+    """Classifies each branch by its own start. A test across seeds gets no reads."""
+    starts = {start.seed: start for start in test.starts or ()}
     first = checkpoints.Store(run.branch_point)
     last = checkpoints.Store(run.final_weights)
     subjects = []
     for index, curve in curves.items():
-        takeoff = test.branches[index].takeoff
-        context = Context(Metric.of(test), takeoff, began=origin.state)
+        branch, metric = test.branches[index], Metric.of(test)
+        if starts:
+            start = starts[branch.seed or 0]
+            origin, metric = start.point, metric.stuck_at(start.stuck)
+        else:
+            origin = test.branch_point
+        assert origin  # every test that we ran has one
+        seed = branch.seed if starts else origin.seed
+        context = Context(metric, branch.takeoff, began=origin.state)
         diagnosis = diagnose_curve(
-            curve, plateau, context, arm=curve.arm, seed=origin.seed, order=curve.number
+            curve, plateau, context, arm=curve.arm, seed=seed, order=curve.number
         )
         weights = {}
         if first.updates() and last.updates() and not curve.diverged:
             weights[0] = _Place(first, first.updates()[0], None)
             weights[diagnosis.update] = _Place(last, last.updates()[0], index)
         subjects.append(_Subject(diagnosis, curve, weights))
-    return subjects
-
-
-def _branches_of_seeds(
-    curves: Mapping[int, Curve], plateau: Plateau, test: Result
-) -> list[_Subject]:
-    """Classifies each branch of a test across seeds by its own seed's threshold, with no reads."""
-    starts = {start.seed: start for start in test.starts or ()}
-    subjects = []
-    for index, curve in curves.items():
-        branch = test.branches[index]
-        start = starts[branch.seed or 0]
-        began = start.point.state if start.point else RunState.UNKNOWN
-        context = Context(Metric.of(test).stuck_at(start.stuck), branch.takeoff, began=began)
-        diagnosis = diagnose_curve(
-            curve, plateau, context, arm=curve.arm, seed=start.seed, order=curve.number
-        )
-        subjects.append(_Subject(diagnosis, curve, {}))
     return subjects
 
 

@@ -247,7 +247,7 @@ class BranchTest(Judgement):
         name = f"{arm} {seed if by_seed else order}"
         if name not in branches or seed not in (None, branches[name].seed):
             raise unknown("arm and seed" if by_seed else "branch", name, branches)
-        arrays = weights.read(self._folder, branches[name], update)
+        arrays = weights.read(self._folder, list(branches).index(name), branches[name], update)
         return experiments.as_users(self._experiment, arrays)
 
 

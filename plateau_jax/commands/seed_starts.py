@@ -24,7 +24,6 @@ from plateau_jax.store.run_folder import PathLike
 Checkpoint = Start | TrainRun | PathLike
 Checkpoints = Checkpoint | Sequence[Checkpoint] | None
 _MOST_NAMED = 8
-_STUCK = (RunState.ON_PLATEAU, RunState.MEMORISING)
 
 
 class TooFewSeeds(UsageError):
@@ -65,14 +64,12 @@ def open_seeds(named: Sequence[Any]) -> tuple[list[Start], list[Start]]:
             path, numbers = split_name(given, ("seed", "update"))
             presets.refuse_retired_task(path)
             starts += Catalogue(path).each_seed(**numbers)
-    stuck, others = sort_out(starts)
-    return [open_start(start) for start in stuck], others
+    stuck = [open_start(start) for start in starts if is_stuck(start)]
+    return stuck, [start for start in starts if not is_stuck(start)]
 
 
-def sort_out(starts: Sequence[Start]) -> tuple[list[Start], list[Start]]:
-    """Returns the checkpoints that are stuck, and those that are not."""
-    stuck = [start for start in starts if start.state in _STUCK]
-    return stuck, [start for start in starts if start.state not in _STUCK]
+def is_stuck(start: Start) -> bool:
+    return start.state in (RunState.ON_PLATEAU, RunState.MEMORISING)
 
 
 def open_foreign_starts(

@@ -85,15 +85,14 @@ class Spec:
 
     @property
     def branches(self) -> list[tuple[Arm, int]]:
-        """Each arm with each order or seed, the control first."""
-        numbers = self.orders or self.experiment.baseline.seeds
-        return [(arm, number) for arm in (Arm(CONTROL), *self.arms) for number in numbers]
+        """From scratch: each arm with each seed, the control first."""
+        seeds = self.experiment.baseline.seeds
+        return [(arm, seed) for arm in (Arm(CONTROL), *self.arms) for seed in seeds]
 
     @property
     def names(self) -> list[Record]:
-        """The fields that identify each branch in `metrics.jsonl`."""
-        counted_by = "order" if self.orders else "seed"
-        return [{"arm": arm.label, counted_by: number} for arm, number in self.branches]
+        """The fields that identify each of those in `metrics.jsonl`."""
+        return [{"arm": arm.label, "seed": seed} for arm, seed in self.branches]
 
     @property
     def borrowed(self) -> list[int]:

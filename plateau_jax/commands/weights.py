@@ -36,12 +36,13 @@ def keep(
         checkpoints.Store(folder.kept_weights).save(log.clock, {"params": params}, {"indices": due})
 
 
-def read(test: RunFolder, branch: BranchResult, update: int | str | None) -> Any:
-    """Returns the weights of one of the test's branches, as nested dictionaries."""
+def read(test: RunFolder, index: int, branch: BranchResult, update: int | str | None) -> Any:
+    """Returns the weights of the test's branch with this index, as nested dictionaries."""
     name = f"{branch.arm}, order {branch.order},"
-    folder, index = _locate(test, branch)
+    job = test.require_config()["job"]
+    folder, index = _find_look(test, branch) if job.get("across") == "seeds" else (test, index)
     store = checkpoints.Store(folder.final_weights if update is None else folder.kept_weights)
-    if update is not None and not test.require_config()["job"].get("test.keep_every"):
+    if update is not None and not job.get("test.keep_every"):
         setting = spell_setting("test.keep_every", 1000)
         raise UsageError(f"This test kept only its final weights. Run it with {setting}.")
     if not store.updates():
@@ -65,10 +66,9 @@ def read(test: RunFolder, branch: BranchResult, update: int | str | None) -> Any
     return checkpoints.select(arrays["params"], info["indices"].index(index))
 
 
-def _locate(test: RunFolder, branch: BranchResult) -> tuple[RunFolder, int]:
-    """Returns the folder of the program that trained a branch, and its index there."""
-    is_across_seeds = test.require_config()["job"].get("across") == "seeds"
-    for folder in map(test.look, range(1, len(LOOKS) + 1)) if is_across_seeds else [test]:
+def _find_look(test: RunFolder, branch: BranchResult) -> tuple[RunFolder, int]:
+    """Returns the folder of the look that trained a branch, and its index there."""
+    for folder in map(test.look, range(1, len(LOOKS) + 1)):
         names = [(curve.arm, curve.number) for curve in folder.curves()]
         if (branch.arm, branch.order) in names:
             return folder, names.index((branch.arm, branch.order))

@@ -18,10 +18,10 @@ from plateau_jax.analysis.curves import (
     Columns,
     Curve,
 )
-from plateau_jax.analysis.metric import SHARE_RETAINED, LoggedMetric, Metric, falls_by_name
+from plateau_jax.analysis.metric import LoggedMetric, Metric, falls_by_name
 from plateau_jax.analysis.reasons import Remedies
 from plateau_jax.analysis.results import Account, ArmInfo, FileAccount, Result, Setup
-from plateau_jax.analysis.rules import MOST_ORDERS, Rules
+from plateau_jax.analysis.rules import MOST_ORDERS, Rules, usual_floor
 from plateau_jax.analysis.source import Source
 from plateau_jax.analysis.states import trusted_state
 from plateau_jax.errors import UsageError, spell_argument, spell_command
@@ -242,9 +242,7 @@ def _from_curves(
     retention = _retention_length(curves, unchecked, control, options.retention)
     cap = options.cap or math.inf
     rules = Rules(metric, hold, cap=cap, retention=retention, accumulates=setup.accumulates)
-    if not metric.is_accuracy:
-        rules = dataclasses.replace(rules, retention_floor=SHARE_RETAINED)
-    return source, rules
+    return source, dataclasses.replace(rules, retention_floor=usual_floor(metric))
 
 
 def _require_retention_start(logs: Logs, typed: LogOptions) -> None:

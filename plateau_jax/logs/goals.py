@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from plateau_jax.analysis.metric import SHARE_RETAINED, LoggedMetric, Metric, falls_by_name
+from plateau_jax.analysis.outline import noise_behind
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs import metrics
 from plateau_jax.logs.reader import Branch, LogOptions
@@ -177,8 +178,7 @@ def _require_one_level(
 
 def _jitter(curves: Sequence[np.ndarray]) -> float:
     """Estimates the standard deviation of the first evaluations. A drop does not move it."""
-    changes = np.concatenate([np.abs(np.diff(curve[:50])) for curve in curves])
-    return float(np.median(changes) / 0.954) if len(changes) else 0.0
+    return noise_behind(np.concatenate([np.diff(curve[:50]) for curve in curves]))
 
 
 def _infer_goal(

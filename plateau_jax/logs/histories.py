@@ -119,7 +119,7 @@ def require_stuck(tables: Tables, branch_at: int, control: str, metric: Metric) 
         # A fix may act at once, so a treated branch is only held to what it logged before.
         last_step = branch_at if branch[0] == control else branch_at - 1
         before = table.value[table.step <= last_step]
-        if len(before) and _is_past(before.to_numpy(), metric)[-1]:
+        if len(before) and metric.passes(before.to_numpy())[-1]:
             one, other = ("goal", "threshold") if metric.is_stated else ("copy_level", "percent")
             raise UsageError(
                 f"{_name(branch)} is at {metric.show(before.iloc[-1])} by the branch point, step "
@@ -127,10 +127,6 @@ def require_stuck(tables: Tables, branch_at: int, control: str, metric: Metric) 
                 f"so it was not stuck. Check {spell_argument('branch_at')}, "
                 f"{spell_argument(one)} and {spell_argument(other)}."
             )
-
-
-def _is_past(values: np.ndarray, metric: Metric) -> np.ndarray:
-    return metric.sign * values > metric.sign * metric.threshold
 
 
 def require_parted(tables: Tables, branch_at: int) -> None:
@@ -149,7 +145,7 @@ def earlier_takeoff(tables: Tables, branch_at: int, metric: Metric, hold: int) -
     """Returns why this is no test of a fix, if a branch took off before the branch point."""
     for branch, table in tables.items():
         history = table.iloc[: table.step.searchsorted(branch_at)]
-        start = first_streak(_is_past(history.value.to_numpy(), metric), hold)
+        start = first_streak(metric.passes(history.value.to_numpy()), hold)
         if start is not None:
             return (
                 f"{_name(branch)} had taken off at step {history.step.iloc[start]}, before the "

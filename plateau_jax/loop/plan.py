@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from plateau_jax.analysis.across import MOST_SEEDS, fewest_seeds
 from plateau_jax.analysis.curves import CONTROL
-from plateau_jax.analysis.metric import SHARE_RETAINED, Metric
-from plateau_jax.analysis.rules import MOST_ORDERS, Branching, Evaluation, Rules
+from plateau_jax.analysis.metric import Metric
+from plateau_jax.analysis.rules import MOST_ORDERS, Branching, Evaluation, Rules, usual_floor
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError
 
@@ -93,7 +93,7 @@ class Plan(Settings):
         """Returns the rules of a start with this stuck level."""
         floor = self.retention_floor
         if floor is None:
-            floor = Branching.retention_floor if self.metric.is_accuracy else SHARE_RETAINED
+            floor = usual_floor(self.metric)
         limits = Branching(self.cap, self.retention, floor, worthwhile=self.worthwhile)
         metric = dataclasses.replace(self.metric, stuck=stuck)
         return Rules.from_settings(metric, Evaluation(self.every, hold=self.hold), limits)

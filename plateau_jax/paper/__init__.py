@@ -135,12 +135,14 @@ class Study:
         ]
 
 
-def jobs_of(claims: Iterable[Claim]) -> list[Job]:
-    """Returns each job that the claims need, once, and after the baseline that it starts from."""
+def jobs_of(
+    claims: Iterable[Claim], has_own_starts: Callable[[Job], object] = lambda _: False
+) -> list[Job]:
+    """Returns each job that the claims need, once, and after any baseline that it starts from."""
     jobs: list[Job] = []
     for claim in claims:
         for job in claim.rule.jobs:
-            jobs += [origin_of(job), job]
+            jobs += [job] if has_own_starts(job) else [origin_of(job), job]
     return list(dict.fromkeys(jobs))
 
 

@@ -33,7 +33,7 @@ from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import Damaged, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import LengthRamp, SwapHalf
-from plateau_jax.paper import Claim, evidence, pieces
+from plateau_jax.paper import Claim, evidence, jobs_of, pieces
 from plateau_jax.paper.evidence import Job, Reads, Scale, Seeds, Start, Test, origin_of, scaled
 from plateau_jax.paper.post import JOBS
 from plateau_jax.report.progress import duration, say
@@ -131,10 +131,7 @@ class Campaign:
 
     def jobs_for(self, claims: Iterable[Claim]) -> list[Job]:
         """Returns the jobs that these claims need. A test across seeds trains its own starts."""
-        jobs: list[Job] = []
-        for job in (job for claim in claims for job in claim.rule.jobs):
-            jobs += [job] if self._seeds_across(job) else [origin_of(job), job]
-        return list(dict.fromkeys(jobs))
+        return jobs_of(claims, has_own_starts=self._seeds_across)
 
     def _seeds_across(self, job: Job) -> Sequence[int]:
         """Returns the seeds that a test runs across, or none if it runs from one checkpoint."""
@@ -173,7 +170,7 @@ class Campaign:
             return
         if isinstance(job, Reads):
             baseline = self._train(job.baseline, stopper)
-            out = self._work(job, str(baseline.path).rpartition(job.baseline.name)[2])
+            out = baseline.path.with_name(baseline.path.name.replace(job.baseline.name, job.name))
             run = diagnose_run(baseline, None, None, {}, out)
         else:
             run = self._test(job, stopper)
@@ -319,8 +316,8 @@ class Campaign:
     def _kept(self, start: Start) -> RunFolder:
         return RunFolder(self.folder.path / "starts" / start.name)
 
-    def _work(self, job: Job, suffix: str = "") -> str:
-        return str(self.folder.path / "work" / f"{job.name}{suffix}")
+    def _work(self, job: Job) -> str:
+        return str(self.folder.path / "work" / job.name)
 
 
 def _discard_if_damaged(start: RunFolder) -> None:

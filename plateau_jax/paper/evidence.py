@@ -21,16 +21,10 @@ from plateau_jax.store.formats import from_json
 _CONFIG_FIELDS = ("title", "device", "versions", "git_commit")
 _RESULT_FIELDS = ("copy_level", "threshold", "updates", "timing")
 _START_FIELDS = ("seed", "update", "checksum")
-_VERDICT_FIELDS: tuple[str, ...] = (
-    "outcome",
-    "reason",
-    "separated",
-    "retained",
-    "p_value",
-    "gain",
-    "finals",
+_VERDICT_FIELDS = (
+    *("outcome", "reason", "separated", "retained", "p_value", "gain", "finals"),
+    *("reading", "speedup", "confidence"),
 )
-_VERDICT_FIELDS += ("reading", "speedup", "confidence")
 _DIAGNOSIS_FIELDS = ("seed", "state", "plateau_start", "takeoff", "slow_half", "update")
 
 

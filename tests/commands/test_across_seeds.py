@@ -150,14 +150,14 @@ def test_own_checkpoints_are_numbered_in_the_order_given(starts, tmp_path):
 
 @pytest.mark.slow
 def test_it_trains_the_seeds_that_it_needs_and_resumes_to_the_same_bits(tmp_path, monkeypatch):
-    def without_seed_2(starts, sort_out=across_seeds.sort_out):
-        return sort_out([start for start in starts if start.seed != 2])
+    def without_seed_2(start, is_stuck=across_seeds.is_stuck):
+        return start.seed != 2 and is_stuck(start)
 
     def branch_test(name):
         return pj.branch_test(None, ARM, experiment=experiment, across="seeds", out=tmp_path / name)
 
     experiment = tiny(**STUCK | SHORT)
-    monkeypatch.setattr(across_seeds, "sort_out", without_seed_2)
+    monkeypatch.setattr(across_seeds, "is_stuck", without_seed_2)
     whole = branch_test("whole")
     seeds = [start.seed for start in whole.details.starts]
     assert seeds == sorted(set(seeds) - {2}) and whole.verdicts[0].seeds == len(seeds) == 18
