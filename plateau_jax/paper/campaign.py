@@ -8,10 +8,11 @@ import dataclasses
 import functools
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
+import optax
 
 from plateau_jax import config, devices, keys
 from plateau_jax.analysis.across import fewest_seeds
@@ -32,7 +33,9 @@ from plateau_jax.engine.scoring import evaluation_cost
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import Damaged, unknown
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers import LengthRamp, SwapHalf
+from plateau_jax.levers import LengthRamp, Muon, SwapHalf
+from plateau_jax.models.base import path_name
+from plateau_jax.optimizers import muon
 from plateau_jax.paper import Claim, evidence, jobs_of, pieces
 from plateau_jax.paper.evidence import Job, Reads, Scale, Seeds, Start, Test, origin_of, scaled
 from plateau_jax.paper.post import JOBS
@@ -106,7 +109,8 @@ class Campaign:
         changes |= seeds.settings_at(scale)
         if isinstance(job, Test):
             changes |= job.settings_at(scale)
-        return self.bases[seeds.task].override(changes)
+        experiment = self.bases[seeds.task].override(changes)
+        return _with_muon(experiment) if seeds.has_muon else experiment
 
     def spec(self, job: Seeds | Test, checkpoint: Any = None) -> Spec:
         """Checks a job. A test with no `checkpoint` is checked against a baseline's."""
@@ -318,6 +322,18 @@ class Campaign:
 
     def _work(self, job: Job) -> str:
         return str(self.folder.path / "work" / job.name)
+
+
+def _with_muon(experiment: Experiment) -> Experiment:
+    """Gives the hidden matrices to Muon, at the rate and the decay that the lever would take."""
+    rate = cast(float, Muon().resolve(experiment).lr)
+    decay = config.flatten(experiment)["optimizer.weight_decay"]
+    is_hidden = jax.tree.map_with_path(
+        lambda path, _: path_name(path) in experiment.hidden_matrices, experiment.shapes[0]
+    )
+    parts = {"hidden": muon(rate, weight_decay=decay), "other": experiment.transform}
+    labels = jax.tree.map(lambda hidden: "hidden" if hidden else "other", is_hidden)
+    return experiment.with_parts(optimizer=optax.partition(parts, labels))
 
 
 def _discard_if_damaged(start: RunFolder) -> None:

@@ -78,11 +78,15 @@ class _TrainingJob:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Seeds(_TrainingJob):
-    """A job that trains seeds 1 to `count` from scratch."""
+    """A job that trains seeds 1 to `count` from scratch.
+
+    One that `has_muon` trains as the arm `muon` would, and spares the cost of a control.
+    """
 
     name: str
     task: str
     count: int
+    has_muon: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

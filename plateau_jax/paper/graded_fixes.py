@@ -55,6 +55,9 @@ RECIPES = Seeds(
     arms={MATCHED: "matched_adamw", MUON: "muon"},
     curves=("accuracy", "verbatim_accuracy"),
 )
+MUON_ALONE = Seeds(
+    "graded_muon", "graded", 1, has_muon=True, curves=("accuracy", "verbatim_accuracy", "loss")
+)
 WIDER = Seeds("wide_graded_seeds", "graded", 3, settings={"model.width": "{2*width}"})
 _FOUR_PROPERTIES = {"task.properties": "{0.25*properties}", "task.words_per_property": "{4*words}"}
 
@@ -222,6 +225,27 @@ def _learned_quickly(digest: Digest, seed: Json) -> bool:
     return bool((seed["learned_at"] or math.inf) <= deadline)
 
 
+@rule("Every seed's verbatim accuracy has reached 0.96 by then.", MUON_ALONE)
+def _verbatim_early(digest: Digest) -> Finding:
+    deadline = 0.4 * digest["scale"]["verbatim"]
+    words = []
+    has_missed = is_open = False
+    for seed in digest.branches():
+        curve = seed["curve"]
+        points = zip(curve["update"], curve["verbatim_accuracy"], strict=True)
+        in_time = [(update, value or 0) for update, value in points if update <= deadline]
+        update, value = next((point for point in in_time if point[1] >= 0.96), in_time[-1])
+        words.append(f"{value:.2f} at {update:,}")
+        if value < 0.96 and (seed["waited"] >= deadline or seed["status"] == "diverged"):
+            has_missed = True
+        elif value < 0.96:
+            is_open = True
+    ours = "; ".join(words)
+    if is_open and not has_missed:
+        raise Undecided(f"it turns on a run that was cut short: {ours}")
+    return ours, not has_missed
+
+
 @rule("Every Muon seed reaches 0.95, and holds it.", RECIPES, full_length=True)
 def _muon_learns(digest: Digest) -> Finding:
     return _list_learned(digest, MUON), all(seed["learned_at"] for seed in digest.branches(MUON))
@@ -308,6 +332,13 @@ ADOPTION = Study(
     "adoption",
     "Muon from scratch",
     [
+        Claim(
+            "verbatim_early",
+            "With Muon, verbatim is learned by update 8,000.",
+            "0.96 or more in 3 seeds",
+            _verbatim_early,
+            AT_PAPER_SIZE,
+        ),
         Claim("muon_learns", "Muon learns restatement in every seed.", "3 of 3", _muon_learns),
         Claim(
             "at_once",

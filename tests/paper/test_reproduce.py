@@ -7,8 +7,10 @@ import pytest
 from helpers import STUCK, TINY, TINY_TASKS, contents, launch, stop_at
 
 import plateau_jax as pj
+from plateau_jax.engine.stopping import Stopper
 from plateau_jax.paper.campaign import Campaign, sized
 from plateau_jax.paper.evidence import Reads
+from plateau_jax.paper.graded_fixes import MUON_ALONE
 from plateau_jax.paper.post import JOBS, STUDIES
 from plateau_jax.store.provenance import as_settings
 from plateau_jax.store.run_folder import RunFolder
@@ -133,3 +135,13 @@ def test_at_paper_size_the_jobs_have_the_posts_settings(tmp_path):
     assert (near.task.properties, near.task.words_per_property, near.model.qk_rank) == (4, 1728, 16)
     assert (near.task.verbatim_until, near.baseline.updates) == (10_000, 24_000)
     assert of["mqar_seeds"].baseline.seeds == (1, 2, 3, 4, 5, 6, 7, 8)
+
+
+def test_the_job_with_muon_alone_trains_as_the_arm_does(tmp_path):
+    settings = TINY | TINY_TASKS["graded"] | {"baseline.updates": 20, "baseline.seeds": [1]}
+    campaign = Campaign(sized("small", settings), None, RunFolder(tmp_path))
+    campaign.run(MUON_ALONE, Stopper(None))
+    alone = pj.load(tmp_path / "work/graded_muon").to_frame().loss.tolist()
+    both = pj.train(campaign.bases["graded"], arms="muon", out=tmp_path / "both").to_frame()
+    assert alone == pytest.approx(both[both.arm == "muon"].loss.tolist(), rel=1e-5)
+    assert alone != pytest.approx(both[both.arm == "control"].loss.tolist(), rel=1e-4)

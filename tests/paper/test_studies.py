@@ -106,6 +106,23 @@ def test_a_wait_that_was_cut_off_counts_only_as_a_bound(name, control, nudged, e
     assert decided(f"lottery.{name}", {"branches": branches, "scale": {}}) == expected
 
 
+@pytest.mark.parametrize(
+    ("accuracies", "expected"),
+    [
+        ([0, 0.97], "agrees"),
+        ([0, 0.5, 0.96], "agrees"),
+        ([0, 0.5], "undecided"),
+        ([0, 0.5, 0.95, 0.99], "disagrees"),
+    ],
+)
+def test_verbatim_counts_as_early_only_by_the_posts_update(accuracies, expected):
+    updates = [4000 * index for index in range(len(accuracies))]
+    curve = {"update": updates, "verbatim_accuracy": accuracies}
+    seed = {"arm": "control", "curve": curve, "waited": updates[-1], "status": "censored"}
+    fields = {"branches": [seed], "scale": {"verbatim": 20_000}}
+    assert decided("adoption.verbatim_early", fields) == expected
+
+
 @pytest.mark.parametrize("name", ["adoption.adamw_stalls", "halves.copy_breaks"])
 def test_what_a_shortened_run_did_not_do_decides_nothing(name):
     job = {"adoption": "adoption", "halves": "half_rates"}[name.partition(".")[0]]
