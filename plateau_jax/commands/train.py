@@ -115,9 +115,11 @@ def run_training(
         curves = folder.curves(mend=True)
         reached = max((int(curve.updates[-1]) for curve in curves), default=0)
         cap, out = spell_argument("cap"), spell_argument("out")
-        if reached > length and not test_updates:
+        # A run that was stopped between two evaluations is further on than its curves.
+        trained = max([reached, *checkpoints.Store(folder.saves).updates()])
+        if trained > length and not test_updates:
             raise UsageError(
-                f"{folder.path} is already at update {reached:,}, past "
+                f"{folder.path} is already at update {trained:,}, past "
                 f"{spell_argument('cap', length)}. Raise {cap}, or pass another {out}."
             )
         if reached > length or (result and result.updates >= length):

@@ -101,6 +101,14 @@ def test_a_stopped_and_resumed_test_replays_bit_for_bit(run, test, tmp_path, mon
     assert str(again()) == str(resumed) and contents(tmp_path) == before
 
 
+def test_a_stopped_run_cannot_be_ended_before_the_weights_that_it_saved(tmp_path, monkeypatch):
+    stop_at(monkeypatch, 70)
+    with pytest.raises(pj.Stopped):
+        pj.train(tiny(**STUCK), cap=500, out=tmp_path)
+    with pytest.raises(pj.UsageError, match="already at update 70"):
+        pj.train(tiny(**STUCK), cap=60, out=tmp_path)  # its last evaluation was at 50
+
+
 @pytest.mark.slow
 def test_an_interrupted_and_extended_run_replays_bit_for_bit(run, tmp_path, monkeypatch):
     pj.train(tiny(**STUCK), cap=100, out=tmp_path)
