@@ -126,12 +126,15 @@ def _norms(digest: Digest) -> Finding:
     return f"{slower:.1f} and {faster:.1f} times", slower >= 1.5 and faster >= 3
 
 
-@rule("No treated branch takes off.", FAST_MUON, full_length=True)
+@rule("No treated branch takes off, where some control does.", FAST_MUON, full_length=True)
 def _still_stuck(digest: Digest) -> Finding:
     arms = list(FAST_MUON.arms)
     for arm in arms:
         require_verdict(digest, arm)
-    return against_controls(digest, arms), not any(digest.count_takeoffs(arm) for arm in arms)
+    is_stuck = not any(digest.count_takeoffs(arm) for arm in arms)
+    if is_stuck and not digest.count_takeoffs():
+        raise Undecided("no control took off either")
+    return against_controls(digest, arms), is_stuck
 
 
 GRADED_RESCUE = Study(

@@ -1,5 +1,6 @@
 """The post's studies of the plateau itself: its height, its length, and what is built during it."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -67,7 +68,11 @@ def _at_the_copy_level(digest: Digest) -> Finding:
     copy_level = digest["copy_level"]
     ours = f"{span(levels)} {in_seeds(settled)} of {len(seeds)}; 1/N is {copy_level:.2f}"
     is_near = all(0.75 * copy_level <= level <= 1.5 * copy_level for level in levels)
-    return ours, is_near and len(settled) == len(seeds)
+    unsettled = [seed for seed in seeds if seed["plateau_start"] is None]
+    may_settle = digest.fields.get("is_shortened") and not any(s["takeoff"] for s in unsettled)
+    if is_near and unsettled and may_settle:
+        raise Undecided(f"it turns on a run that was cut short: {ours}")
+    return ours, is_near and not unsettled
 
 
 @rule("Every seed's flat loss is within 0.05 of 4.85.", MQAR)
@@ -78,14 +83,10 @@ def _flat_loss(digest: Digest) -> Finding:
     return f"{span(losses)} {in_seeds(seeds)}", all(abs(loss - 4.85) <= 0.05 for loss in losses)
 
 
-@rule(
-    "In every seed that took off, the loss ends 0.15 to 0.35 under its flat value.",
-    MQAR,
-    full_length=True,
-)
+@rule("In every seed that learned the task, the loss ends 0.15 to 0.35 under its flat value.", MQAR)
 def _loss_drop(digest: Digest) -> Finding:
-    seeds = [seed for seed in digest.branches() if seed["takeoff"] and seed["loss_flat_from"]]
-    require_seeds(seeds, "took off")
+    has_learned = [seed for seed in digest.branches() if (seed["final"] or 0) >= 0.95]
+    seeds = require_seeds([seed for seed in has_learned if seed["loss_flat_from"]], "learned")
     drops = []
     for seed in seeds:
         flat_loss = _stuck_value(seed, "loss", "loss_flat_from")
@@ -96,11 +97,12 @@ def _loss_drop(digest: Digest) -> Finding:
 @rule("The median takeoff is within the post's range.", MQAR)
 def _takeoff(digest: Digest) -> Finding:
     seeds = digest.branches()
-    median = statistics.median(map(_wait, seeds))
-    still_stuck = sum(seed["takeoff"] is None for seed in seeds)
-    if median <= 21_750 and 2 * still_stuck >= len(seeds):
-        raise Undecided("the seeds were not trained for long enough")
-    return digest.list_takeoffs(), 11_750 <= median <= 21_750
+    least = statistics.median(map(_wait, seeds))
+    most = statistics.median(seed["takeoff"] or math.inf for seed in seeds)
+    is_inside = least >= 11_750 and most <= 21_750
+    if not is_inside and least <= 21_750 and most >= 11_750:
+        raise Undecided(f"it turns on a run that had not taken off: {digest.list_takeoffs()}")
+    return digest.list_takeoffs(), is_inside
 
 
 def _varies(digest: Digest) -> Finding:

@@ -94,7 +94,7 @@ def summarise_campaign(
     for name, study in STUDIES.items():
         lines = [line for line in claims if line["study"] == name]
         counts.append([name, *map(str, tally(lines).values())])
-        if all(why in _NEVER_TRIED for why in map(_why_skipped, study.claims, lines)):
+        if all(_why_skipped(line) in _NEVER_TRIED for line in lines):
             continue
         table = Table("", _HEADER, [_row(line) for line in lines], is_prose=True)
         shown = [figure for figure in study.figures if figure in figures]
@@ -117,12 +117,12 @@ def summarise_campaign(
     return Summary(title, [], [table], [finding], notes, sections=sections)
 
 
-def _why_skipped(claim: Claim, line: Json) -> Skipped | None:
+def _why_skipped(line: Json) -> Skipped | None:
     if "skipped" in line:
         return Skipped(line["skipped"]) if line["skipped"] else None
     # Releases up to 0.2.0 stored only the sentence.
     reason = line["reason"] or ""
-    if reason == claim.not_at_small:
+    if any(reason == claim.not_at_small for claim in STUDIES[line["study"]].claims):
         return Skipped.OTHER_PRESET
     return Skipped.JOB_MISSING if reason.endswith("has not been run") else None
 

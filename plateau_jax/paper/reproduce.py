@@ -144,20 +144,22 @@ def reproduce(
     described = _describe(job, {shlex.join(as_settings(changes)): list(chosen)}, [folder, *others])
     jobs.announce(f"the post, {described['title']}")
     needed = {study: campaign.jobs_for(claims) for study, claims in chosen.items()}
+    left = _left(campaign, needed)
     if dry_run:
-        return Preview(f"{campaign.estimate(_left(campaign, needed))}\nFolder: {folder.path}")
+        return Preview(f"{campaign.estimate(left)}\nFolder: {folder.path}")
 
     # Settings that a late job would refuse are refused before the first runs.
-    for each in _in_order(_left(campaign, needed)):
+    for each in _in_order(left):
         if not isinstance(each, Reads):
             with blaming(f"The job {each.name}"):
                 campaign.spec(each)
     with folder.claim(job):
-        if others or _in_order(_left(campaign, needed)) or not folder.is_finished:
+        if others or any(left.values()) or not folder.is_finished:
             folder.begin(described | jobs.platform())
         for other in others:
             pieces.take_in(folder, other, post.JOBS)
-        _run_all(campaign, _in_order(_left(campaign, needed)), preset, stopper)
+        left = _left(campaign, needed)  # what was joined need not be run
+        _run_all(campaign, _in_order(left), preset, stopper)
         before = folder.read_json("claims.json")
         _decide(folder, preset)  # a rule that was corrected applies to the evidence there is
         claims = folder.read_json("claims.json")

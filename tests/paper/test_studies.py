@@ -107,6 +107,39 @@ def test_a_wait_that_was_cut_off_counts_only_as_a_bound(name, control, nudged, e
 
 
 @pytest.mark.parametrize(
+    ("takeoffs", "waited", "expected"),
+    [
+        ([12_000, 20_000, None], 30_000, "agrees"),
+        ([12_000, 20_000, None], 2000, "agrees"),
+        ([9000, 20_000, None], 2000, "undecided"),
+        ([13_000, 14_000, None, None], 15_000, "undecided"),
+        ([13_000, None, None], 30_000, "disagrees"),
+        ([5000, 6000, None], 2000, "disagrees"),
+    ],
+)
+def test_the_median_takeoff_decides_only_if_longer_runs_could_not_change_it(
+    takeoffs, waited, expected
+):
+    branches = [{"arm": "control", "takeoff": t, "waited": waited, "status": ""} for t in takeoffs]
+    assert decided("lottery.takeoff", {"branches": branches}) == expected
+
+
+def test_a_seed_that_was_cut_short_before_it_settled_refutes_nothing():
+    fields = pj.load(write_reproduction.RESULTS / "small")._digests["mqar_seeds"].fields
+    unsettled = {"arm": "control", "plateau_start": None, "takeoff": None}
+    fields = fields | {"branches": [*fields["branches"], unsettled]}
+    assert decided("lottery.copy_level", fields) == "disagrees"
+    assert decided("lottery.copy_level", fields | {"is_shortened": True}) == "undecided"
+
+
+def test_an_arm_is_not_shown_to_stay_stuck_beside_controls_that_stay_stuck_too():
+    fields = pj.load(write_reproduction.RESULTS / "small")._digests["graded_fast_muon"].fields
+    assert decided("graded_rescue.fast_muon", fields) == "undecided"
+    branches = [b | {"takeoff": 500} if b["arm"] == "control" else b for b in fields["branches"]]
+    assert decided("graded_rescue.fast_muon", fields | {"branches": branches}) == "agrees"
+
+
+@pytest.mark.parametrize(
     ("accuracies", "expected"),
     [
         ([0, 0.97], "agrees"),
