@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 
 
 class RunFolder:
-    """The folder of one job. `docs/usage.md` lists its files."""
+    """The folder of one job. `docs/run_folder.md` lists its files."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = pathlib.Path(path).expanduser()

@@ -1,6 +1,6 @@
 """Looks and Holm's method, on simulated takeoffs that have ties and censoring.
 
-`pytest -n0 -s -m slow tests/analysis/test_across.py` prints the rates of `docs/statistics.md`.
+`pytest -n0 -s -m slow tests/analysis/test_across.py` prints the rates of `docs/seeds.md`.
 """
 
 import dataclasses
