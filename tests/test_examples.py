@@ -21,13 +21,17 @@ SCRIPTS = {
 }
 
 
+def slow_but(kept, names):
+    return [pytest.param(name, marks=[] if name in kept else [pytest.mark.slow]) for name in names]
+
+
 def test_none_is_left_out_and_an_experiment_takes_under_40_lines():
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {*ARMS, *SCRIPTS, *FROM_LOSS}
     assert all((EXAMPLES / f"{name}.py").read_text().count("\n") < 60 for name in FROM_LOSS)
     assert all((EXAMPLES / f"{name}.py").read_text().count("\n") < 40 for name in ARMS)
 
 
-@pytest.mark.parametrize("name", ARMS)
+@pytest.mark.parametrize("name", slow_but(["own_lever"], ARMS))
 def test_an_experiment_goes_through_every_command(name, tmp_path, monkeypatch):
     def run(command, words):
         with monkeypatch.context() as patch:
@@ -42,6 +46,7 @@ def test_an_experiment_goes_through_every_command(name, tmp_path, monkeypatch):
     assert pj.load("diagnosis").to_frame().forced_lead.notna().tolist() == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_runs(name, tmp_path, optimised):
     if name.startswith("pytorch"):
@@ -63,7 +68,7 @@ def test_a_research_setting_has_a_plateau_and_a_verdict(name, tmp_path, optimise
     assert result.verdicts[0].outcome in ("pass", "fail")
 
 
-@pytest.mark.parametrize("name", FROM_LOSS)
+@pytest.mark.parametrize("name", slow_but(["regression"], FROM_LOSS))
 def test_its_controls_are_a_plain_loop_and_resume_to_the_same_bits(name, tmp_path, monkeypatch):
     example = open_example(name)
     experiment = example["experiment"]().override({"evaluation.every": 10, "test.keep_every": 20})

@@ -23,6 +23,7 @@ def execute(tmp_path, monkeypatch, optimised):
     return run
 
 
+@pytest.mark.slow
 def test_the_diagnosis_reads_a_real_plateau(execute, tmp_path):
     assert execute("diagnosing_a_plateau") >= {"image/png", "text/html"}
     diagnosis = pj.load(tmp_path / "runs" / "two_seeds_diagnosis")

@@ -180,7 +180,7 @@ def test_p_reaches_the_bar_exactly_where_the_posts_timing_rule_held(treated, con
     assert verdict.outcome == ("pass" if held else "fail")
 
 
-@pytest.mark.parametrize("orders", [3, 8])
+@pytest.mark.parametrize("orders", [3, pytest.param(8, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("every", "cap"), [(1, math.inf), (1000, 14_000)], ids=["exact", "coarse"])
 def test_useless_arms_pass_no_more_often_than_p_says(orders, every, cap, monkeypatch):
     # No outcome depends on the intervals, which would take most of the time.

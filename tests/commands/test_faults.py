@@ -221,6 +221,7 @@ def array(tmp_path_factory):
     return root, [(*job.communicate(), job.returncode) for job in jobs]
 
 
+@pytest.mark.slow
 def test_jobs_that_need_one_baseline_train_it_once(array):
     root, (first, second, _) = array
     assert (first[2], second[2]) == (0, 0)
@@ -228,6 +229,7 @@ def test_jobs_that_need_one_baseline_train_it_once(array):
     assert metrics(pj.load(root / "a")) == metrics(pj.load(root / "b"))
 
 
+@pytest.mark.slow
 def test_a_second_job_on_one_folder_is_refused(array):
     _, said, status = array[1][2]
     assert status == 2 and "Another job is running" in said

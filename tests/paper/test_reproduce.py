@@ -137,6 +137,7 @@ def test_at_paper_size_the_jobs_have_the_posts_settings(tmp_path):
     assert of["mqar_seeds"].baseline.seeds == (1, 2, 3, 4, 5, 6, 7, 8)
 
 
+@pytest.mark.slow
 def test_the_job_with_muon_alone_trains_as_the_arm_does(tmp_path):
     settings = TINY | TINY_TASKS["graded"] | {"baseline.updates": 20, "baseline.seeds": [1]}
     campaign = Campaign(sized("small", settings), None, RunFolder(tmp_path))
