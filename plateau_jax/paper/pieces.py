@@ -27,25 +27,37 @@ def store(
 ) -> None:
     """Adds a piece, in place of those that hold an earlier state of the run with these records."""
     outgrown = []
+    earlier = set()
     for path, piece in _pieces(folder, job).items():
         if "problem" in piece or piece.get("trace") == _trace(records, piece.get("reached", 0)):
             outgrown.append(path)
+            earlier |= {*piece.get("earlier", ()), _state(piece)}
     reached = max((record["update"] for record in records), default=0)
     piece = {"format": FORMAT, **fields, "reached": reached, "trace": _trace(records, reached)}
+    # With these, a campaign that joined an earlier state can tell it from another run.
+    piece["earlier"] = sorted(earlier - {_state(piece)})
     text = json.dumps(piece, separators=(",", ":"), allow_nan=False) + "\n"
-    written = _write(folder, job, text.encode(), outgrown)
-    for path in outgrown:
-        if path != written:
-            path.unlink()
+    _write(folder, job, text.encode(), outgrown)
 
 
 def take_in(folder: RunFolder, other: RunFolder, jobs: Sequence[Job]) -> None:
-    """Copies the pieces of another campaign that this one lacks."""
+    """Copies the pieces that this campaign lacks, each in place of its own earlier states."""
     for job in jobs:
-        ours = list(_pieces(folder, job).values())
         for path, piece in _pieces(other, job).items():
-            if piece not in ours:
-                _write(folder, job, path.read_bytes(), outgrown=())
+            ours = _pieces(folder, job)
+            is_outgrown = any(_follows(each, piece) for each in ours.values())
+            if piece not in ours.values() and not is_outgrown:
+                outgrown = [own for own, each in ours.items() if _follows(piece, each)]
+                _write(folder, job, path.read_bytes(), outgrown)
+
+
+def _follows(later: Json, piece: Json) -> bool:
+    return _state(piece) in later.get("earlier", ())
+
+
+def _state(piece: Json) -> str:
+    """Names how far a run had come. Its last save and its end have the same trace."""
+    return f"{piece.get('trace')}{'+' if piece.get('is_cut_short') else ''}"
 
 
 def stored(folder: RunFolder, jobs: Sequence[Job]) -> dict[str, Digest]:
@@ -66,14 +78,14 @@ def _pieces(folder: RunFolder, job: Job) -> dict[pathlib.Path, Json]:
     return {path: folder.read_json(f"evidence/{path.name}") for path in paths}
 
 
-def _write(
-    folder: RunFolder, job: Job, content: bytes, outgrown: Sequence[pathlib.Path]
-) -> pathlib.Path:
+def _write(folder: RunFolder, job: Job, content: bytes, outgrown: Sequence[pathlib.Path]) -> None:
+    """Writes a piece over the first of the `outgrown` ones, and then deletes the others."""
     path = outgrown[0] if outgrown else folder.path / "evidence" / f"{job.name}.json"
     if path.exists() and not outgrown:
         path = path.with_stem(f"{job.name}.{hashlib.sha256(content).hexdigest()[:10]}")
     folder.write(f"evidence/{path.name}", content)
-    return path
+    for other in outgrown[1:]:
+        other.unlink()
 
 
 def _trace(records: Sequence[Record], until: int) -> str:

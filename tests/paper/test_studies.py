@@ -79,6 +79,28 @@ def test_evidence_that_was_stored_without_readings_gets_those_of_a_verdict(tmp_p
     assert (verdict["speedup"]["low"], verdict["speedup"]["high"]) == pytest.approx((1.625, 5))
 
 
+def test_a_run_that_is_joined_at_several_moments_counts_once_at_its_latest(tmp_path):
+    def save(name, losses, **fields):
+        records = [{"update": update, "loss": loss} for update, loss in enumerate(losses)]
+        pieces.store(RunFolder(tmp_path / name), FIRST_TEST, fields, records)
+
+    def join(name):
+        pieces.take_in(RunFolder(tmp_path / "all"), RunFolder(tmp_path / name), [FIRST_TEST])
+        kept = [json.loads(path.read_text()) for path in tmp_path.glob("all/evidence/*")]
+        return sorted((piece["reached"], "is_cut_short" in piece) for piece in kept)
+
+    save("there", [5, 4], is_cut_short=True)
+    shutil.copytree(tmp_path / "there", tmp_path / "stale")
+    assert join("there") == [(1, True)]
+    save("there", [5, 4, 3], is_cut_short=True)
+    save("there", [5, 4, 3, 2], is_cut_short=True)
+    assert join("there") == [(3, True)]
+    save("there", [5, 4, 3, 2])
+    assert join("there") == join("stale") == [(3, False)]
+    save("elsewhere", [5, 4.1], is_cut_short=True)  # another run, which rounded otherwise
+    assert join("elsewhere") == [(1, True), (3, False)]
+
+
 def test_sooner_with_no_retention_check_is_no_pass_and_a_lost_skill_disagrees():
     arm, treated, control = PUBLISHED["optimizers.muon"]
     assert outcome("optimizers.muon", arm, treated, control, floor=None) == "undecided"
