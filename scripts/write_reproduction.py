@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import plateau_jax as pj
-from plateau_jax.paper import NOT_RUN, OUTCOMES, Skipped, pieces
+from plateau_jax.paper import NOT_RUN, Skipped, pieces
 from plateau_jax.paper.post import JOBS, STUDIES, decide, tally
 from plateau_jax.report.canvas import to_png
 from plateau_jax.report.text import Json
@@ -29,25 +29,21 @@ _FIGURE = "screen"
 def page() -> str:
     """Returns the page as it should be: its own introduction, then what the evidence says."""
     claims = {preset: _claims(preset) for preset in _PRESETS}
-    counts = []
-    for preset in _PRESETS:
-        title = RunFolder(RESULTS / preset).require_config()["title"]
-        counts.append([title, _platforms(preset), *tally(claims[preset]).values()])
-    blocks = [
-        _FROM_HERE,
-        "## Results",
-        _table(["Run", "On", *map(str.capitalize, OUTCOMES)], counts),
-    ]
-    introduction = PAGE.read_text().partition(_FROM_HERE)[0]
-    return introduction + "\n\n".join([*blocks, *_studies(claims)]) + "\n"
+    introduction = _with_counts(PAGE.read_text().partition(_FROM_HERE)[0])
+    blocks = [_FROM_HERE, "## Claim by claim", *_studies(claims)]
+    return introduction + "\n\n".join(blocks) + "\n"
 
 
 def readme() -> str:
-    """Returns the README, with each preset's row of counts as the evidence has it."""
-    text = README.read_text()
+    """Returns the README as it should be."""
+    return _with_counts(README.read_text())
+
+
+def _with_counts(text: str) -> str:
+    """Fills in each preset's row of a table of counts, as the evidence has it."""
     for preset in _PRESETS:
         counts = " | ".join(map(str, tally(_claims(preset)).values()))
-        text = re.sub(rf"(?m)^\| `{preset}` \|.*", f"| `{preset}` | {counts} |", text)
+        text = re.sub(rf"(?m)^\| `{preset}`( \| \d+){{4}} \|$", f"| `{preset}` | {counts} |", text)
     return text
 
 
@@ -77,12 +73,6 @@ def _finding(claim: Json) -> str:
     return NOT_RUN if is_plain else f"{NOT_RUN}: {claim['reason']}"
 
 
-def _platforms(preset: str) -> str:
-    digests = pieces.stored(RunFolder(RESULTS / preset), JOBS).values()
-    finished = [digest for digest in digests if "device" in digest.fields]
-    return "; ".join(sorted({f"{d['device']}, JAX {d['versions']['jax']}" for d in finished}))
-
-
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
@@ -91,6 +81,8 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 def main() -> None:
     PAGE.write_text(page())
     README.write_text(readme())
+    for preset in _PRESETS:
+        print(preset, tally(_claims(preset)))
     figure = pj.load(RESULTS / "small").plot(_FIGURE)
     PAGE.with_name(f"{_FIGURE}.png").write_bytes(to_png(figure))
 

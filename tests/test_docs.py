@@ -31,4 +31,6 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 def test_the_readme_lists_every_page():
     readme = (CHECKOUT / "README.md").read_text()
-    assert [page.name for page in CHECKOUT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [
+        page.name for page in CHECKOUT.glob("docs/*.md") if f"(docs/{page.name})" not in readme
+    ] == []
