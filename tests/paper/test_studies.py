@@ -195,7 +195,8 @@ def test_a_figure_with_no_seed_to_show_is_left_out():
 
 @pytest.mark.parametrize("preset", ["small", "paper"])
 def test_claims_that_an_older_release_stored_show_the_same(preset, tmp_path):
-    folder = shutil.copytree(write_reproduction.RESULTS / preset, tmp_path / preset)
+    derived = shutil.ignore_patterns("claims.json", "result.json")  # which a join leaves there
+    folder = shutil.copytree(write_reproduction.RESULTS / preset, tmp_path / preset, ignore=derived)
     (folder / "evidence/repeats.json").unlink()
     expected = str(pj.load(folder))
     claims = post.decide(pj.load(folder)._digests, preset)
