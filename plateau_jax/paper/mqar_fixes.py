@@ -41,6 +41,9 @@ LENGTHS = Test(
     arms={"ramp": "length_ramp", "slower ramp": "length_ramp:every={2*ramp}"}
     | {"staged": "staged_length"},
 )
+# One arm each, since at the post's size a CPU cannot afford the whole of those two tests.
+MUON_TIMING = Test("muon_timing", MQAR_START, arms={"Muon 3x": RATES.arms["Muon 3x"]})
+RAMP_TIMING = Test("ramp_timing", MQAR_START, arms={"ramp": LENGTHS.arms["ramp"]})
 EASY = Test(
     "easy_batches",
     MQAR_START,
@@ -167,6 +170,13 @@ OPTIMIZERS = Study(
     "Muon against a larger step",
     [
         Claim(
+            "muon_sooner",
+            "Muon at three times the baseline's rate brings takeoff sooner.",
+            "all by 5,000. Controls: from 8,500",
+            sooner(MUON_TIMING, "Muon 3x"),
+            "at small, optimizers.muon covers it",
+        ),
+        Claim(
             "muon",
             "Muon passes at three times the baseline's rate.",
             "3,750; 5,000; 4,250. Controls: 11,000; 8,500; 15,250",
@@ -198,6 +208,13 @@ CURRICULA = Study(
     "curricula",
     "Growing the row",
     [
+        Claim(
+            "ramp_sooner",
+            "A gradual length ramp brings takeoff sooner.",
+            "all by 7,250. Controls: from 10,250",
+            sooner(RAMP_TIMING, "ramp"),
+            "at small, curricula.ramp covers it",
+        ),
         Claim(
             "ramp",
             "A gradual length ramp passes.",

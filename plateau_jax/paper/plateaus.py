@@ -108,9 +108,11 @@ def _takeoff(digest: Digest) -> Finding:
 def _varies(digest: Digest) -> Finding:
     seeds = digest.branches()
     _require_count(seeds, 3)
-    require_seeds([seed for seed in seeds if seed["takeoff"]], "took off")
-    waits = [_wait(seed) - digest["scale"].get("verbatim", 0) for seed in seeds]
-    varies = max(waits) >= 1.5 * min(waits)
+    took_off = require_seeds([seed for seed in seeds if seed["takeoff"]], "took off")
+    since = digest["scale"].get("verbatim", 0)
+    shortest = min(map(_wait, took_off)) - since  # a run that was cut short is no short wait
+    longest = max(map(_wait, seeds)) - since
+    varies = longest >= 1.5 * shortest
     if not varies:
         _require_takeoffs(seeds, digest.list_takeoffs())
     return digest.list_takeoffs(), varies

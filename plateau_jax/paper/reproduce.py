@@ -205,7 +205,8 @@ def _describe(
         named = None if post.STUDIES.keys() <= set(studies) else ",".join(studies)
         words = [*as_flags({"preset": job["preset"], "study": named}), *shlex.split(flags)]
         commands.append(shell_command("reproduce", words))
-    departures = dict.fromkeys(flag for flags in gathered for flag in shlex.split(flags))
+    calls = [shlex.split(flags) for flags in gathered] or [[]]
+    departures = [flag for flag in calls[0] if all(flag in call for call in calls)]
     title = f"preset {job['preset']}"
     if departures:
         title += f", with {', '.join(flag.removeprefix('--set=') for flag in departures)}"

@@ -86,6 +86,7 @@ def test_campaigns_join_and_extend_and_no_run_is_lost(first, tmp_path, monkeypat
     extended = reproduce_seeds([1, 2, 3, 4], out)
     assert takeoffs(out) == ">500; >500; >500; >500" and "ran seed" not in str(extended)
     assert len(extended.config["command"].splitlines()) == 3
+    assert "test.cap=120" in extended.config["title"] and "(3, 4)" not in extended.config["title"]
 
     with pytest.raises(pj.UsageError, match="cannot be joined, since preset is 'small' there"):
         pj.reproduce(preset="paper", join=[out], out=tmp_path / "paper")
@@ -129,6 +130,7 @@ def test_at_paper_size_the_jobs_have_the_posts_settings(tmp_path):
     of = {name: campaign.experiment(job) for name, job in jobs.items()}
     rates = ["muon:lr=0.0001", "muon:lr=0.0003", "muon:lr=0.001", "fresh_adamw:lr=0.0003"]
     assert arms["optimizers"] == rates and arms["curricula"][1] == "length_ramp:every=1500"
+    assert (arms["muon_timing"], arms["ramp_timing"]) == (["muon:lr=0.0003"], ["length_ramp"])
     assert arms["graded_fast_muon"] == ["muon:lr=0.001", "muon:lr=0.003"]
     assert (of["graded_rescue"].test.cap, of["wide_repeats"].model.width) == (12_000, 256)
     near = of["few_properties_half_rank"]

@@ -36,6 +36,8 @@ PUBLISHED = {
     "repeats.sooner": ("repeats", [750, 1000, 2500], [9000, 9250, 13_500]),
     "repeats.gain": ("repeats", [750, 1000, 2500], [9000, 9250, 13_500]),
     "optimizers.muon": ("Muon 3x", [3750, 5000, 4250], [11_000, 8500, 15_250]),
+    "optimizers.muon_sooner": ("Muon 3x", [3750, 5000, 4250], [11_000, 8500, 15_250]),
+    "curricula.ramp_sooner": ("ramp", [6500, 7000, 7250], [10_250, 10_500, 18_000]),
     "curricula.ramp": ("ramp", [6500, 7000, 7250], [10_250, 10_500, 18_000]),
     "easy_batches.few_short_rows": ("short rows 10%", [6000, 9250, 9500], [9000, 9250, 13_500]),
     "graded_repetition.reuse_harms": ("reused words", NEVER, [15_000, 14_000, 14_000]),
@@ -47,6 +49,7 @@ PUBLISHED = {
     ),
 }
 SAY_IT_HELPS = ("repeats.sooner", "repeats.gain", "optimizers.muon", "curricula.ramp")
+SAY_IT_HELPS += ("optimizers.muon_sooner", "curricula.ramp_sooner")
 # The post's own branches overlap here, and leave room for a gain or for no harm.
 UNDECIDED = ("easy_batches.few_short_rows", "noise.shrinking_delays")
 
@@ -126,6 +129,13 @@ def test_a_wait_that_was_cut_off_counts_only_as_a_bound(name, control, nudged, e
         for takeoff in takeoffs
     ]
     assert decided(f"lottery.{name}", {"branches": branches, "scale": {}}) == expected
+
+
+def test_a_seed_that_was_cut_short_early_is_no_sign_that_waits_differ():
+    seeds = [
+        {"arm": "control", "takeoff": t, "waited": 750, "status": ""} for t in (2000, 2100, None)
+    ]
+    assert decided("lottery.spread", {"branches": seeds, "scale": {}}) == "undecided"
 
 
 @pytest.mark.parametrize(
