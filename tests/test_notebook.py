@@ -9,6 +9,7 @@ import pytest
 import plateau_jax as pj
 
 CHECKOUT = pathlib.Path(__file__).parents[1]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -23,7 +24,6 @@ def execute(tmp_path, monkeypatch, optimised):
     return run
 
 
-@pytest.mark.slow
 def test_the_diagnosis_reads_a_real_plateau(execute, tmp_path):
     assert execute("diagnosing_a_plateau") >= {"image/png", "text/html"}
     diagnosis = pj.load(tmp_path / "runs" / "two_seeds_diagnosis")
@@ -32,7 +32,6 @@ def test_the_diagnosis_reads_a_real_plateau(execute, tmp_path):
     assert (reads.forced_lead > 2 * reads.ordinary_lead.abs()).all()
 
 
-@pytest.mark.slow
 def test_a_task_and_a_lever_from_cells_reach_a_verdict(execute, tmp_path):
     assert "text/html" in execute("your_own_task_and_lever")
     result = pj.load(tmp_path / "runs" / "longer_steps").result

@@ -35,7 +35,9 @@ def as_on_a_card(monkeypatch):
     monkeypatch.setattr(pj.Transformer, "tokens_in_cache", None)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind == "rows")) for kind in KINDS]
+)
 def test_a_whole_test_is_the_same_as_one_vmap_and_a_branch_at_a_time(kind, tmp_path, monkeypatch):
     task, arm, settings, level = KINDS[kind]
     run = pj.train(tiny(task, **settings), seeds=[1], cap=10, out=tmp_path / "run")
