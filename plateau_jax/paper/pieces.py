@@ -116,7 +116,8 @@ def _join_seeds(pieces: Sequence[Json]) -> Digest:
     for seed in sorted(runs):
         ranks = [(not run.get("is_cut_short"), _length(run, seed)) for run in runs[seed]]
         piece = runs[seed][ranks.index(max(ranks))]
-        branches += [branch for branch in piece["branches"] if branch["seed"] == seed]
+        own = [branch for branch in piece["branches"] if branch["seed"] == seed]
+        branches += [branch | {"is_shortened": piece.get("is_shortened")} for branch in own]
         counted.append(piece)
         if not piece.get("is_cut_short"):
             finished[seed] = piece.get("updates", _length(piece, seed))

@@ -1,8 +1,9 @@
 """The post's studies of the plateau itself: its height, its length, and what is built during it."""
 
+import contextlib
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -54,12 +55,33 @@ def _require_count(seeds: Sequence[Json], fewest: int) -> None:
         raise Undecided(f"it needs {fewest} seeds")
 
 
+def _of_every_seed(decide: Callable[[Digest], Finding]) -> Callable[[Digest], Finding]:
+    """Keeps a seed that was cut short before its takeoff from refuting a rule on its own.
+
+    It may have shown only the start of its plateau.
+    """
+
+    def decide_fairly(digest: Digest) -> Finding:
+        ours, agrees = decide(digest)
+        if agrees:
+            return ours, True
+        whole = [s for s in digest.branches() if s["takeoff"] or not s.get("is_shortened")]
+        with contextlib.suppress(Undecided):
+            _, others_agree = decide(Digest({**digest.fields, "branches": whole}))
+            if not others_agree:
+                return ours, False
+        raise Undecided(f"it turns on a run that was cut short: {ours}")
+
+    return decide_fairly
+
+
 def _stuck_value(seed: Json, metric: str, since: str) -> float:
     """Returns a metric's median from the update `seed[since]` until halfway to takeoff."""
     halfway = (seed[since] + _wait(seed)) / 2
     return float(np.median(values_between(seed["curve"], metric, seed[since], halfway)))
 
 
+@_of_every_seed
 def _at_the_copy_level(digest: Digest) -> Finding:
     seeds = digest.branches()
     settled = [seed for seed in seeds if seed["plateau_start"] is not None]
@@ -68,14 +90,11 @@ def _at_the_copy_level(digest: Digest) -> Finding:
     copy_level = digest["copy_level"]
     ours = f"{span(levels)} {in_seeds(settled)} of {len(seeds)}; 1/N is {copy_level:.2f}"
     is_near = all(0.75 * copy_level <= level <= 1.5 * copy_level for level in levels)
-    unsettled = [seed for seed in seeds if seed["plateau_start"] is None]
-    may_settle = digest.fields.get("is_shortened") and not any(s["takeoff"] for s in unsettled)
-    if is_near and unsettled and may_settle:
-        raise Undecided(f"it turns on a run that was cut short: {ours}")
-    return ours, is_near and not unsettled
+    return ours, is_near and len(settled) == len(seeds)
 
 
 @rule("Every seed's flat loss is within 0.05 of 4.85.", MQAR)
+@_of_every_seed
 def _flat_loss(digest: Digest) -> Finding:
     seeds = [seed for seed in digest.branches() if seed["loss_flat_from"] is not None]
     require_seeds(seeds, "went flat")
@@ -242,24 +261,28 @@ def _attention_late(digest: Digest) -> Finding:
 
 
 @rule("In every seed its rank correlation with time is 0.9 or more there.", MQAR_READS)
+@_of_every_seed
 def _lead_rises(digest: Digest) -> Finding:
     correlations = _read_summary(digest, "rank_correlation", "has a long plateau")
     return f"{span(correlations)} {in_seeds(correlations)}", min(correlations) >= 0.9
 
 
 @rule("In every seed it is 1.5 logits or more by the plateau's middle.", MQAR_READS)
+@_of_every_seed
 def _lead_is_large(digest: Digest) -> Finding:
     leads = _read_halfway(digest, "forced_lead")
     return f"{span(leads, '.1f')} {in_seeds(leads)}", min(leads) >= 1.5
 
 
 @rule("In every seed it is within 0.25 of zero at the plateau's middle.", MQAR_READS)
+@_of_every_seed
 def _ordinary_lead(digest: Digest) -> Finding:
     leads = _read_halfway(digest, "ordinary_lead")
     return f"{span(leads)} {in_seeds(leads)}", max(map(abs, leads)) <= 0.25
 
 
 @rule("In every seed it gains 0.75 to 1.25 of the forced lead.", MQAR_READS)
+@_of_every_seed
 def _wrong_value(digest: Digest) -> Finding:
     wrong_leads = _read_halfway(digest, "wrong_lead")
     forced_leads = _read_halfway(digest, "forced_lead")
@@ -268,6 +291,7 @@ def _wrong_value(digest: Digest) -> Finding:
 
 
 @rule("In every seed the answer gains under a tenth of the forced lead.", MQAR_READS)
+@_of_every_seed
 def _keys(digest: Digest) -> Finding:
     gains = _read_halfway(digest, "keys_lead")
     forced_leads = _read_halfway(digest, "forced_lead")
@@ -276,6 +300,7 @@ def _keys(digest: Digest) -> Finding:
 
 
 @rule("In every seed it is higher at the plateau's middle than at its start.", MQAR_READS)
+@_of_every_seed
 def _scaled_lead(digest: Digest) -> Finding:
     rose = []
     for reads in _long_plateau_reads(digest):
@@ -335,6 +360,7 @@ def _leads_while_stuck(seeds: Sequence[Json], name: str) -> list[float]:
 
 
 @rule("It is 2 logits or more throughout the first half of every seed's plateau.", GRADED_READS)
+@_of_every_seed
 def _ready(digest: Digest) -> Finding:
     seeds = require_seeds(seeds_read_on_plateau(digest), "had a plateau")
     leads = _leads_while_stuck(seeds, "forced_lead")
@@ -342,6 +368,7 @@ def _ready(digest: Digest) -> Finding:
 
 
 @rule("There, the ordinary lead is under half the forced one.", GRADED_READS)
+@_of_every_seed
 def _match_lags(digest: Digest) -> Finding:
     seeds = require_seeds(seeds_read_on_plateau(digest), "had a plateau")
     ordinary_leads = _leads_while_stuck(seeds, "ordinary_lead")

@@ -156,12 +156,24 @@ def test_the_median_takeoff_decides_only_if_longer_runs_could_not_change_it(
     assert decided("lottery.takeoff", {"branches": branches}) == expected
 
 
-def test_a_seed_that_was_cut_short_before_it_settled_refutes_nothing():
+@pytest.mark.parametrize("plateau_start", [None, 0])  # it had not settled, or had only just
+def test_a_seed_that_was_cut_short_refutes_nothing_on_its_own(plateau_start):
     fields = pj.load(write_reproduction.RESULTS / "small")._digests["mqar_seeds"].fields
-    unsettled = {"arm": "control", "plateau_start": None, "takeoff": None}
-    fields = fields | {"branches": [*fields["branches"], unsettled]}
-    assert decided("lottery.copy_level", fields) == "disagrees"
-    assert decided("lottery.copy_level", fields | {"is_shortened": True}) == "undecided"
+    early = fields["branches"][0] | {"plateau_start": plateau_start, "takeoff": None, "waited": 1}
+    cut_short = early | {"is_shortened": True}
+
+    def beside(*seeds):
+        return decided("lottery.copy_level", fields | {"branches": [*fields["branches"], *seeds]})
+
+    assert (beside(), beside(early), beside(cut_short)) == ("agrees", "disagrees", "undecided")
+    assert beside(early, cut_short) == "disagrees"
+
+
+def test_nor_do_its_reads():
+    fields = pj.load(write_reproduction.RESULTS / "small")._digests["mqar_reads"].fields
+    seeds = [seed | {"takeoff": None, "is_shortened": True} for seed in fields["branches"]]
+    assert decided("reads.lead_is_large", fields) == "disagrees"
+    assert decided("reads.lead_is_large", fields | {"branches": seeds}) == "undecided"
 
 
 def test_an_arm_is_not_shown_to_stay_stuck_beside_controls_that_stay_stuck_too():
