@@ -8,6 +8,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from absl import flags
 
 import plateau_jax as pj
@@ -159,3 +160,7 @@ def flat(tree, index=None):
 def assert_same_path(ours, theirs, start):
     """The two runs' weights differ by rounding: far less than the distance that they moved."""
     assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs - start)
+
+
+def slow_but(kept, names):
+    return [pytest.param(name, marks=[] if name in kept else [pytest.mark.slow]) for name in names]

@@ -6,7 +6,7 @@ import sys
 
 import jax
 import pytest
-from helpers import assert_same_path, flat, launch, metrics, stop_at
+from helpers import assert_same_path, flat, launch, metrics, slow_but, stop_at
 
 import plateau_jax as pj
 from benchmarks.any_task import open_example, plain_loop
@@ -19,10 +19,6 @@ SCRIPTS = {
     "pytorch_loop": (["0.1"], "\ntriple_rate: "),
     "pytorch_trainer": (["0.02"], "\ntriple_rate: "),
 }
-
-
-def slow_but(kept, names):
-    return [pytest.param(name, marks=[] if name in kept else [pytest.mark.slow]) for name in names]
 
 
 def test_none_is_left_out_and_an_experiment_takes_under_40_lines():

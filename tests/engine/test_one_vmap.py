@@ -6,7 +6,7 @@ Each kind of test must give that way what it gives a branch at a time. Add new k
 import jax
 import pandas as pd
 import pytest
-from helpers import STUCK, tiny
+from helpers import STUCK, slow_but, tiny
 
 import plateau_jax as pj
 from benchmarks.any_task import open_example
@@ -35,9 +35,7 @@ def as_on_a_card(monkeypatch):
     monkeypatch.setattr(pj.Transformer, "tokens_in_cache", None)
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind == "rows")) for kind in KINDS]
-)
+@pytest.mark.parametrize("kind", slow_but(["optimizer and attention"], KINDS))
 def test_a_whole_test_is_the_same_as_one_vmap_and_a_branch_at_a_time(kind, tmp_path, monkeypatch):
     task, arm, settings, level = KINDS[kind]
     run = pj.train(tiny(task, **settings), seeds=[1], cap=10, out=tmp_path / "run")
