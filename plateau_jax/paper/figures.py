@@ -45,7 +45,7 @@ def draw(name: str, digests: Mapping[str, Digest]) -> Figure:
 def _has_content(name: str, digests: Mapping[str, Digest]) -> bool:
     _, jobs = _FIGURES[name]
     finished = _finished(jobs, digests)
-    if jobs and not finished:
+    if not finished:
         return False
     if name == "forced_read":
         return bool(seeds_read_on_plateau(finished[MQAR_READS]))
@@ -172,6 +172,22 @@ def _graded_halves(finished: _Finished) -> Figure:
     return figure
 
 
+def _verbatim(finished: _Finished) -> Figure:
+    """Draws each Muon seed's verbatim accuracy, beside what the post's seeds had reached."""
+    (digest,) = finished.values()
+    figure = canvas.new_figure(WIDTH, 3.0, "Muon from scratch on verbatim mentions, by seed")
+    axes = figure.subplots()
+    for seed in digest.branches():
+        curve = seed["curve"]
+        axes.plot(curve["update"], curve["verbatim_accuracy"], ".-", color=COLOURS[0], label="ours")
+    goal = graded_fixes.verbatim_goal(digest)
+    axes.plot(*goal, "^", color=COLOURS[1], label="the post's seeds, at least")
+    axes.axhline(digest["copy_level"], color="black", linestyle="--", lw=0.8, label="copy level")
+    axes.set(xlabel="Updates", ylabel="Verbatim accuracy", ylim=(0, 1.03), xlim=(0, None))
+    canvas.add_legend(figure)
+    return figure
+
+
 def _from_scratch(finished: _Finished) -> Figure:
     """Draws restatement accuracy above verbatim accuracy, for each recipe."""
     (digest,) = finished.values()
@@ -219,14 +235,15 @@ _SCREENED = [
     mqar_fixes.SHARPER,
     mqar_fixes.SHAKEN,
 ]
-# For each figure: the function that draws it, and the jobs that it shows.
+# For each figure: the function that draws it, and the jobs that it goes with.
 _FIGURES: dict[str, tuple[Callable[[_Finished], Figure], Sequence[Job]]] = {
     "lottery": (_lottery, [MQAR, GRADED]),
     "branches": (_branches, [mqar_fixes.FIRST_TEST]),
     "screen": (_screen, _SCREENED),
     "forced_read": (_forced_read, [MQAR_READS]),
     "inside": (_inside, [MQAR_READS]),
-    "two_factors": (lambda _: TwoFactors().plot(), []),
+    "two_factors": (lambda _: TwoFactors().plot(), [mqar_fixes.HALF_RATES, mqar_fixes.SWAPS]),
     "graded_halves": (_graded_halves, [GRADED_READS]),
+    "verbatim": (_verbatim, [graded_fixes.MUON_ALONE]),
     "from_scratch": (_from_scratch, [graded_fixes.RECIPES]),
 }

@@ -228,20 +228,25 @@ def _learned_quickly(digest: Digest, seed: Json) -> bool:
     return bool((seed["learned_at"] or math.inf) <= deadline)
 
 
+def verbatim_goal(digest: Digest) -> tuple[float, float]:
+    """Returns the update and the verbatim accuracy that all the post's Muon seeds had reached."""
+    return 0.4 * digest["scale"]["verbatim"], 0.96
+
+
 @rule("Every seed's verbatim accuracy has reached 0.96 by then.", MUON_ALONE)
 def _verbatim_early(digest: Digest) -> Finding:
-    deadline = 0.4 * digest["scale"]["verbatim"]
+    deadline, goal = verbatim_goal(digest)
     words = []
     has_missed = is_open = False
     for seed in digest.branches():
         curve = seed["curve"]
         points = zip(curve["update"], curve["verbatim_accuracy"], strict=True)
         in_time = [(update, value or 0) for update, value in points if update <= deadline]
-        update, value = next((point for point in in_time if point[1] >= 0.96), in_time[-1])
+        update, value = next((point for point in in_time if point[1] >= goal), in_time[-1])
         words.append(f"{value:.2f} at {update:,}")
-        if value < 0.96 and (seed["waited"] >= deadline or seed["status"] == "diverged"):
+        if value < goal and (seed["waited"] >= deadline or seed["status"] == "diverged"):
             has_missed = True
-        elif value < 0.96:
+        elif value < goal:
             is_open = True
     ours = "; ".join(words)
     if is_open and not has_missed:
@@ -372,7 +377,7 @@ ADOPTION = Study(
             "its documents have 6 entities",
         ),
     ],
-    figures=["from_scratch"],
+    figures=["verbatim", "from_scratch"],
 )
 
 

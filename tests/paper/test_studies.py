@@ -208,6 +208,14 @@ def test_what_a_shortened_run_did_not_do_decides_nothing(name):
     assert decided(name, fields | {"is_shortened": True}) == "undecided"
 
 
+def test_a_report_draws_only_the_figures_of_studies_that_ran():
+    drawn = pj.load(write_reproduction.RESULTS / "paper")._figures()
+    assert "two_factors" not in drawn
+    ours, post_goal, _ = drawn["verbatim"].axes[0].lines
+    assert ours.get_ydata()[0] < 0.01  # an untrained model, among 256 names
+    assert post_goal.get_xydata().tolist() == [[8000, 0.96]]
+
+
 def test_a_figure_with_no_seed_to_show_is_left_out():
     fields = pj.load(write_reproduction.RESULTS / "small")._digests["mqar_reads"].fields
     stuck = [seed for seed in fields["branches"] if not seed["takeoff"]]
