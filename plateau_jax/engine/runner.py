@@ -272,7 +272,6 @@ def _updates_left(legs: Sequence[Leg | None], clock: int) -> int:
 
 def _status(log: Log, legs: Sequence[Leg | None], metric: str) -> str:
     values = [records[-1][metric] or 0 for records in log.records]
-    return (
-        f"update {log.clock:,}, {_count_running(legs)}/{len(legs)} running, "
-        f"{metric} {min(values):.2f}-{max(values):.2f}"
-    )
+    lowest, highest = f"{min(values):.2f}", f"{max(values):.2f}"
+    span = lowest if lowest == highest else f"{lowest}-{highest}"
+    return f"update {log.clock:,}, {_count_running(legs)}/{len(legs)} running, {metric} {span}"
