@@ -94,7 +94,7 @@ def test_a_stuck_run_its_recommended_test_and_that_tests_diagnosis(run, monkeypa
 def test_advice_says_what_was_measured_and_leaves_out_what_failed_on_the_preset():
     studies = {
         ("mqar", "small"): {"muon": "optimizers", "repeats": "repeats", "length_ramp": "curricula"},
-        ("mqar", "paper"): {"repeats": "repeats"},
+        ("mqar", "paper"): {"repeats": "repeats.0506cd2489"},
         ("graded", "small"): {"muon": "graded_rescue", "more_mentions": "graded_rescue"}
         | {"dense_restatements": "graded_repetition"},
     }
