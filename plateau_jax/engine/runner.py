@@ -24,6 +24,7 @@ from plateau_jax.engine.scoring import evaluation_cost
 from plateau_jax.engine.step import State
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.report.progress import Progress, duration, say
+from plateau_jax.report.text import span
 from plateau_jax.store.run_folder import RunFolder
 
 # Short calls keep progress live and stops prompt. They also bound memory, which some versions of
@@ -272,6 +273,5 @@ def _updates_left(legs: Sequence[Leg | None], clock: int) -> int:
 
 def _status(log: Log, legs: Sequence[Leg | None], metric: str) -> str:
     values = [records[-1][metric] or 0 for records in log.records]
-    lowest, highest = f"{min(values):.2f}", f"{max(values):.2f}"
-    span = lowest if lowest == highest else f"{lowest}-{highest}"
-    return f"update {log.clock:,}, {_count_running(legs)}/{len(legs)} running, {metric} {span}"
+    scores = span(values, ".2f", between="-")
+    return f"update {log.clock:,}, {_count_running(legs)}/{len(legs)} running, {metric} {scores}"

@@ -156,14 +156,6 @@ def require_seeds(seeds: list[Json], condition: str) -> list[Json]:
     return seeds
 
 
-def span(values: Iterable[float], form: str = "z.2f") -> str:
-    """Writes the least and the greatest value, as in "0.10 to 0.12"."""
-    ordered = sorted(values)
-    low = format(ordered[0], form)
-    high = format(ordered[-1], form)
-    return low if low == high else f"{low} to {high}"
-
-
 def in_seeds(seeds: Sequence[object]) -> str:
     """Writes how many seeds a figure is from, as in "in 3 seeds"."""
     return f"in {len(seeds)} seed{'s' if len(seeds) > 1 else ''}"

@@ -13,7 +13,6 @@ from plateau_jax.paper import (
     Undecided,
     require_seeds,
     rule,
-    span,
 )
 from plateau_jax.paper.evidence import GRADED, GRADED_START, Digest, Seeds, Start, Test
 from plateau_jax.paper.readings import (
@@ -24,7 +23,7 @@ from plateau_jax.paper.readings import (
     no_sooner,
     require_verdict,
 )
-from plateau_jax.report.text import Json, count
+from plateau_jax.report.text import Json, count, span
 
 MUON = "Muon"
 MATCHED = "matched AdamW"

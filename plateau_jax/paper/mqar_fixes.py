@@ -1,7 +1,7 @@
 """The post's branch tests on a stuck MQAR model."""
 
 from plateau_jax.analysis.verdict import median_wait
-from plateau_jax.paper import Claim, Finding, Study, Undecided, rule, span
+from plateau_jax.paper import Claim, Finding, Study, Undecided, rule
 from plateau_jax.paper.evidence import MQAR_START, Digest, Seeds, Start, Test
 from plateau_jax.paper.readings import (
     against_controls,
@@ -15,6 +15,7 @@ from plateau_jax.paper.readings import (
     require_verdict,
     sooner,
 )
+from plateau_jax.report.text import span
 
 FIRST_TEST = Test("repeats", MQAR_START, arms={"repeats": "repeats"}, curves=("accuracy",))
 DOSES = Test(

@@ -16,7 +16,6 @@ from plateau_jax.paper import (
     in_seeds,
     require_seeds,
     rule,
-    span,
 )
 from plateau_jax.paper.evidence import (
     GRADED,
@@ -29,7 +28,7 @@ from plateau_jax.paper.evidence import (
     value_at,
     values_between,
 )
-from plateau_jax.report.text import Json
+from plateau_jax.report.text import Json, span
 
 RERUNS = Seeds("mqar_reruns", "mqar", 3, arms={"nudge": "nudge"}, curves=("accuracy",))
 BRANCH_RERUNS = Test("branch_reruns", MQAR_START, arms={"nudge": "nudge"}, is_of_a_fix=False)

@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 
 from plateau_jax.analysis.results import Outcome, Reading, Speedup
 from plateau_jax.analysis.rules import BRANCHES_PER_MISS
-from plateau_jax.paper import Finding, Rule, Undecided, span
+from plateau_jax.paper import Finding, Rule, Undecided
 from plateau_jax.paper.evidence import Digest, Test
-from plateau_jax.report.text import Json
+from plateau_jax.report.text import Json, span
 from plateau_jax.report.verdicts import describe_reading
 
 DOES_NOT_HELP = (Reading.HARMS, Reading.NO_GAIN)

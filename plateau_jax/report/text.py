@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import dataclasses
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plateau_jax.analysis.metric import Metric
@@ -105,6 +105,14 @@ def fixed(value: float | None, digits: int = 3) -> str:
 
 def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.3g}"
+
+
+def span(values: Iterable[float], form: str = "z.2f", between: str = " to ") -> str:
+    """Writes the least and the greatest value, as in "0.10 to 0.12"."""
+    ordered = sorted(values)
+    low = format(ordered[0], form)
+    high = format(ordered[-1], form)
+    return low if low == high else f"{low}{between}{high}"
 
 
 def level_name(is_fitted: bool) -> str:
