@@ -17,6 +17,9 @@ import plateau_jax as pj
 from plateau_jax.analysis.halves import Half
 from plateau_jax.commands import advice
 from plateau_jax.engine import checkpoints
+from plateau_jax.paper import pieces
+from plateau_jax.paper.post import JOBS
+from plateau_jax.store.run_folder import RunFolder
 
 FEW = {"reads.questions": 32}
 RESULTS = pathlib.Path(__file__).parents[2] / "results"
@@ -94,14 +97,14 @@ def test_a_stuck_run_its_recommended_test_and_that_tests_diagnosis(run, monkeypa
 def test_advice_says_what_was_measured_and_leaves_out_what_failed_on_the_preset():
     studies = {
         ("mqar", "small"): {"muon": "optimizers", "repeats": "repeats", "length_ramp": "curricula"},
-        ("mqar", "paper"): {"repeats": "repeats.0506cd2489"},
+        ("mqar", "paper"): {"repeats": "repeats"},
         ("graded", "small"): {"muon": "graded_rescue", "more_mentions": "graded_rescue"}
         | {"dense_restatements": "graded_repetition"},
     }
     for (task, preset), measured in advice.MEASURED.items():
+        digests = pieces.stored(RunFolder(RESULTS / preset), JOBS)
         for arm in (*measured.sooner, *measured.not_sooner):
-            path = RESULTS / preset / "evidence" / f"{studies[task, preset][arm]}.json"
-            evidence = json.loads(path.read_text())
+            evidence = digests[studies[task, preset][arm]]
             # The study spells out Muon's default rate.
             (label,) = (k for k, v in evidence["labels"].items() if v in (arm, f"{arm}:lr=0.00075"))
             assert (evidence["verdicts"][label]["p_value"] <= 0.05) == (arm in measured.sooner)
