@@ -83,16 +83,22 @@ def flatten(settings: Settings) -> dict[str, Any]:
     return flat
 
 
-def idle_additions(settings: Settings) -> set[str]:
-    """Returns the paths of the `added` fields that still have their default."""
-    paths = set()
+def added_defaults(settings: Settings) -> dict[str, Any]:
+    """Returns the default of each `added` field, by path: what a run stored without it had."""
+    defaults: dict[str, Any] = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if isinstance(value, Settings):
-            paths |= {f"{field.name}.{path}" for path in idle_additions(value)}
-        elif field.metadata.get("added") and value == field.default:
-            paths.add(field.name)
-    return paths
+            defaults |= {f"{field.name}.{path}": v for path, v in added_defaults(value).items()}
+        elif field.metadata.get("added"):
+            defaults[field.name] = field.default
+    return defaults
+
+
+def idle_additions(settings: Settings) -> set[str]:
+    """Returns the paths of the `added` fields that still have their default."""
+    flat = flatten(settings)
+    return {path for path, default in added_defaults(settings).items() if flat[path] == default}
 
 
 def changes_from(usual: Mapping[str, Any], settings: Settings) -> dict[str, Any]:

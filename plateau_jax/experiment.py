@@ -398,6 +398,12 @@ class Experiment(Settings):
         """The logged metric that decides takeoff."""
         return self.metric.name if self.metric else "accuracy"
 
+    @property
+    def schedule(self) -> optax.Schedule | None:
+        """The learning rate at each step of the optimizer, or None if no schedule is stated."""
+        rate = self.optimizer.schedule if isinstance(self.optimizer, AdamW) else self.learning_rate
+        return rate if callable(rate) else None
+
     def next_checkpoint(self, update: int) -> int:
         """Returns the first update from this one on at which training keeps a checkpoint."""
         # A checkpoint is judged by its point on the curve, so it waits for an evaluation.
@@ -453,8 +459,10 @@ class Experiment(Settings):
         if not isinstance(optimizer, AdamW):
             return optimizer_probe.probe(self.transform, self.shapes[0])
         adam = Adam(optimizer.learning_rate, optimizer.b1, optimizer.b2, optimizer.eps)
-        rule = LeafRule(adam, optimizer.weight_decay, sizes=np.ones(len(CLOCKS)))
-        return Behaviour(trained=dict.fromkeys(shapes_by_path(self.shapes[0]), rule))
+        sizes = np.minimum((CLOCKS + 1) / (optimizer.warmup or 1), 1)
+        rule = LeafRule(adam, optimizer.weight_decay, sizes)
+        trained = dict.fromkeys(shapes_by_path(self.shapes[0]), rule)
+        return Behaviour(trained, busiest=int(CLOCKS[-1]))
 
 
 @functools.lru_cache(maxsize=8)  # copies of an experiment share a transform, and so its probe

@@ -17,6 +17,15 @@ from plateau_jax.tasks.graded import Graded
 from plateau_jax.tasks.mqar import Mqar, ZoologyMqar
 
 _SMALL_MODEL = Transformer(layers=2, width=32, heads=2, mlp_ratio=0)
+# The post does not state these. They fit its author's published curves: see docs/presets.md.
+_PAPER_MODEL = Transformer(tied_embeddings=True)
+_PAPER_ADAMW = AdamW(1e-4, weight_decay=0.1, warmup=100)
+# What `paper` had in their place up to release 0.2.0. Folders begun then keep it.
+_FIRST_RECIPE = {
+    "model.tied_embeddings": False,
+    "optimizer.warmup": 0,
+    "optimizer.weight_decay": 0.01,
+}
 
 # For a user's file of rows, or their bare task. Either one replaces the task here.
 FOR_ANY_ROWS = Experiment(
@@ -46,8 +55,8 @@ _PRESETS = {
         ),
         "paper": Experiment(
             Mqar(),
-            Transformer(),
-            AdamW(1e-4),
+            _PAPER_MODEL,
+            _PAPER_ADAMW,
             evaluation=Evaluation(every=250, hold=12),
             baseline=Baseline(seeds=(1,), updates=30_000, checkpoint_every=500, branch_at=5500),
             test=Branching(cap=60_000, retention=11_000, usual_wait=12_000),
@@ -72,9 +81,9 @@ _PRESETS = {
             test=Branching(cap=3000, retention=1000, usual_wait=1500),
         ),
         "paper": Experiment(
-            Graded(),
-            Transformer(),
-            AdamW(1e-4),
+            Graded(loss_on="names"),
+            _PAPER_MODEL,
+            _PAPER_ADAMW,
             evaluation=Evaluation(every=1000),
             baseline=Baseline(updates=60_000, checkpoint_every=4000, branch_at=48_000),
             test=Branching(cap=20_000, retention=5000, usual_wait=12_000),
@@ -166,7 +175,30 @@ def rebuild(flag: str, description: Mapping[str, Any]) -> Experiment:
     """Builds an experiment again from its `task_flag` and its `describe()`."""
     base = preset(flag, description["preset"] or "small")
     paths = config.settable(config.flatten(base))
-    return base.override({path: description[path] for path in paths if path in description})
+    stored = config.added_defaults(base) | dict(description)
+    return base.override({path: stored[path] for path in paths if path in stored})
+
+
+def first_recipe(experiment: Experiment) -> dict[str, Any]:
+    """Returns the settings that turn a `paper` experiment into that of release 0.2.0."""
+    if experiment.preset != "paper" or not task_flag(experiment):
+        return {}
+    is_graded = isinstance(experiment.task, Graded)
+    return _FIRST_RECIPE | ({"task.loss_on": "answers"} if is_graded else {})
+
+
+def with_settings(
+    experiment: Experiment, settings: Mapping[str, Any], out: PathLike | None
+) -> Experiment:
+    """Applies a user's settings, on top of the first `paper` recipe if `out` was begun with it."""
+    recipe = first_recipe(experiment)
+    if recipe and out is not None and RunFolder(out).is_run:
+        job = RunFolder(out).require_config()["job"]
+        as_begun = experiment.override({**recipe, **settings})
+        identity = as_begun.identity()
+        if all(job.get(path) == identity.get(path) for path in recipe):
+            return as_begun
+    return experiment.override(settings)
 
 
 def has_retired_task(run: PathLike) -> bool:

@@ -178,7 +178,8 @@ def specify_test(
             f"Pass {spell_argument('experiment', 'FILE.py')}."
         )
 
-    experiment = _choose_experiment(given, typed_arms, task, preset).override(settings)
+    experiment = _choose_experiment(given, typed_arms, task, preset)
+    experiment = presets.with_settings(experiment, settings, out)
     validation.check_experiment(experiment)
     has_looks = not (numbers or named or "baseline.seeds" in settings)
     seeds = len(starts or named or experiment.baseline.seeds)
@@ -242,7 +243,8 @@ def specify_training(
     """Checks the arguments of `train`, and returns the job that they describe."""
     given = None if experiment is None else experiments.open_experiment(experiment)
     typed_arms = read_arms(arms, FROM_SCRATCH, given)
-    experiment = _choose_experiment(given, typed_arms, task, preset).override(settings or {})
+    experiment = _choose_experiment(given, typed_arms, task, preset)
+    experiment = presets.with_settings(experiment, settings or {}, out)
     branches = (len(typed_arms) + 1) * len(experiment.baseline.seeds)
     if branches > MOST_BRANCHES:
         raise UsageError(f"A job takes at most {MOST_BRANCHES} runs. Split the seeds or arms.")

@@ -36,8 +36,8 @@ def adam_rate(experiment: Experiment, paths: Sequence[str]) -> float:
     behaviour = experiment.behaviour
     adams = [behaviour.trained[path].adam for path in paths]
     rate = max(adam.rate for adam in adams if adam)
-    schedule = experiment.learning_rate
-    if callable(schedule):
+    schedule = experiment.schedule
+    if schedule:
         # The rate was measured at one update, which may be beside the schedule's peak.
         rate *= _peak(schedule) / _rates(schedule)[behaviour.busiest == CLOCKS].item()
     stated = stated_rate(experiment)
@@ -48,14 +48,14 @@ def adam_rate(experiment: Experiment, paths: Sequence[str]) -> float:
 
 def is_paced(experiment: Experiment) -> bool:
     """Returns whether some updates step at less than the peak rate."""
-    return callable(experiment.learning_rate) or experiment.accumulate > 1
+    return experiment.schedule is not None or experiment.accumulate > 1
 
 
 def rate_share(seen: Observation) -> jax.Array:
     """Returns this update's rate over the peak rate. It is 0 while gradients accumulate."""
-    schedule = seen.experiment.learning_rate
+    schedule = seen.experiment.schedule
     share = jnp.ones(())
-    if callable(schedule):
+    if schedule:
         clocks = optimizer_state.find(seen.optimizer, optimizer_state.is_clock)
         count = clocks[0].count if clocks else seen.update
         share = jnp.asarray(schedule(count)) / _peak(schedule)
@@ -143,7 +143,7 @@ def _require_accumulation(experiment: Experiment) -> None:
 
 def _require_schedule(experiment: Experiment, paths: Sequence[str]) -> None:
     _, state = experiment.shapes
-    schedule = experiment.learning_rate
+    schedule = experiment.schedule
     follows_loss = optax.contrib.ReduceLROnPlateauState
     if optimizer_state.find(state, lambda node: isinstance(node, follows_loss)):
         raise UsageError(
@@ -152,17 +152,17 @@ def _require_schedule(experiment: Experiment, paths: Sequence[str]) -> None:
         )
     how = "pj.Experiment(..., learning_rate=SCHEDULE), with the one that the optimizer has"
     if any(leaf.ndim == 0 for leaf in optimizer_state.unknown_leaves(state)):
-        if not callable(schedule):
+        if not schedule:
             raise UsageError(
                 "the optimizer has state that may change its rate, and the arm must follow that. "
                 f"State it: {how}. For a fixed rate, that is optax.constant_schedule(RATE)."
             )
         return
-    stated = _rates(schedule) if callable(schedule) else np.ones(len(CLOCKS))
+    stated = _rates(schedule) if schedule else np.ones(len(CLOCKS))
     for path in paths:
         measured = experiment.behaviour.trained[path].sizes
         is_off = abs(measured / measured.max() - stated / stated.max()) > 0.005
-        if is_off.any() and not callable(schedule):
+        if is_off.any() and not schedule:
             raise UsageError(
                 f"the optimizer hides a schedule, and the arm must follow it. State it: {how}."
             )

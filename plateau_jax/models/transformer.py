@@ -31,7 +31,7 @@ _STATIC = {"static": True}
 class Transformer(Settings, Model):
     """The built-in model: a pre-norm causal transformer.
 
-    It has RMSNorm, QK-norm, rotary positions, SwiGLU, untied embeddings and no biases.
+    It has RMSNorm, QK-norm, rotary positions, SwiGLU and no biases.
 
     Attributes:
         layers: The number of layers.
@@ -44,6 +44,8 @@ class Transformer(Settings, Model):
         init_std: The standard deviation of the initial kernels and embeddings.
         learned_positions: How many positions have a learned embedding, in place of rotary
             positions. None keeps the rotary ones.
+        tied_embeddings: Whether the output layer shares the embedding's weights. It then gives a
+            logit for every token of the vocabulary.
 
     Raises:
         UsageError: If a setting is out of range, or the width, heads and rank do not fit together.
@@ -61,6 +63,7 @@ class Transformer(Settings, Model):
     rotary_base: float = setting(10_000.0, above=1)
     init_std: float = setting(0.02, above=0)
     learned_positions: int | None = setting(None, at_least=1, at_most=1_000_000)
+    tied_embeddings: bool = setting(False, added=True)
 
     def validate(self) -> None:
         if self.width % (2 * self.heads):
@@ -92,7 +95,7 @@ class Transformer(Settings, Model):
 
     def prepare(self, params: Params, dtype: DTypeLike, tokens: int) -> "Weights":
         vocab_size = params["embed"]["embedding"].shape[0]
-        output_size = params["unembed"]["kernel"].shape[1]
+        output_size = vocab_size if self.tied_embeddings else params["unembed"]["kernel"].shape[1]
         module = _Parameters(self, vocab_size, output_size)
         weights = cast(Weights, module.apply({"params": params}, dtype))
         # The first layer's projections depend on the token alone, and not on its position. So with
@@ -176,7 +179,10 @@ class _Parameters(nn.Module):
         if config.learned_positions:
             positions = _embedding(config, "positions", config.learned_positions)
         layers = [_LayerParameters(config, name=f"block_{i}")() for i in range(config.layers)]
-        unembed = _kernel(config, "unembed", config.width, self.output_size)
+        if config.tied_embeddings:
+            unembed = embedding.T
+        else:
+            unembed = _kernel(config, "unembed", config.width, self.output_size)
         unembed *= _gain("final_norm", config.width)[:, None]
         return Weights(
             embedding, positions, layers, unembed, None, config.heads, config.rotary_base, dtype

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,17 +21,28 @@ _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the coefficients of x, x^3 and x^5
 
 @dataclasses.dataclass(frozen=True)
 class AdamW(Settings):
-    """AdamW as settings, so that a run folder can record it and an override can change it."""
+    """AdamW as settings, so that a run folder can record it and an override can change it.
+
+    Over its first `warmup` updates, the learning rate rises linearly to its full value.
+    """
 
     learning_rate: float = setting(1e-4, at_least=0)
     weight_decay: float = setting(0.01, at_least=0)
     b1: float = setting(0.9, at_least=0, at_most=0.9999)
     b2: float = setting(0.999, at_least=0, at_most=0.999999)
     eps: float = setting(1e-8, above=0)
+    warmup: int = setting(0, at_least=0, at_most=100_000_000, added=True)
+
+    @functools.cached_property
+    def schedule(self) -> optax.ScalarOrSchedule:
+        """The learning rate, as optax takes it. With no warm-up, the state has no step count."""
+        if not self.warmup:
+            return self.learning_rate
+        return lambda count: self.learning_rate * jnp.minimum((count + 1) / self.warmup, 1)
 
     def transform(self) -> optax.GradientTransformation:
         return optax.adamw(
-            self.learning_rate, self.b1, self.b2, self.eps, weight_decay=self.weight_decay
+            self.schedule, self.b1, self.b2, self.eps, weight_decay=self.weight_decay
         )
 
 

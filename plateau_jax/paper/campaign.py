@@ -34,10 +34,22 @@ from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import Damaged, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import LengthRamp, Muon, SwapHalf
+from plateau_jax.levers.weights import rms, take
 from plateau_jax.models.base import path_name
-from plateau_jax.optimizers import muon
+from plateau_jax.optimizers import AdamW, muon
 from plateau_jax.paper import Claim, evidence, jobs_of, pieces
-from plateau_jax.paper.evidence import Job, Reads, Scale, Seeds, Start, Test, origin_of, scaled
+from plateau_jax.paper.evidence import (
+    MQAR,
+    MQAR_START,
+    Job,
+    Reads,
+    Scale,
+    Seeds,
+    Start,
+    Test,
+    origin_of,
+    scaled,
+)
 from plateau_jax.paper.post import JOBS
 from plateau_jax.report.progress import duration, say
 from plateau_jax.report.text import Table
@@ -52,9 +64,11 @@ A shared job counts for the first study that needs it. Times are for branches th
 take off, at the speed of controls, with one compilation a job. Levers and reads add to that."""
 
 
-def sized(preset: str, settings: Mapping[str, Any]) -> dict[str, Experiment]:
+def sized(preset: str, settings: Mapping[str, Any], recipe: int | None) -> dict[str, Experiment]:
     """Returns each task's experiment. A setting changes both, or the one that has it."""
     bases = {task: presets.preset(task, preset) for task in presets.POSTS_TASKS}
+    if recipe is None:
+        bases = {task: base.override(presets.first_recipe(base)) for task, base in bases.items()}
     paths = {task: config.flatten(base) for task, base in bases.items()}
     known = paths["mqar"] | paths["graded"]
     for path in settings:
@@ -196,7 +210,19 @@ class Campaign:
             fields["retention"] = self.experiment(job).test.retention
         if isinstance(job, Reads):
             fields["updates"] = self.experiment(job).baseline.updates
+        if job is MQAR:
+            self._weigh(fields["branches"], run)
         pieces.store(self.folder, job, fields, records)
+
+    def _weigh(self, seeds: Sequence[dict[str, Any]], run: Run[Any]) -> None:
+        """Adds to each seed the RMS of its hidden matrices at the branch point, if it got there."""
+        store = checkpoints.Store(RunFolder(run.path).checkpoints)
+        update = self._update_of(MQAR_START)
+        if update in store.updates():
+            params = store.restore(update)[0]["params"]
+            for index, seed in enumerate(seeds):
+                hidden = take(checkpoints.select(params, index), self.experiment(MQAR), "hidden")
+                seed["hidden_rms"] = float(rms(hidden))
 
     def _store_unfinished(self, job: Seeds | Test, spec: Spec, records: Sequence[Record]) -> None:
         """Keeps what a run has shown so far, so that it counts even if it never goes on."""
@@ -325,13 +351,15 @@ class Campaign:
 
 
 def _with_muon(experiment: Experiment) -> Experiment:
-    """Gives the hidden matrices to Muon, at the rate and the decay that the lever would take."""
+    """Gives the hidden matrices to Muon, with the lever's rate, warm-up and weight decay."""
     rate = cast(float, Muon().resolve(experiment).lr)
-    decay = config.flatten(experiment)["optimizer.weight_decay"]
+    settings = config.flatten(experiment)
     is_hidden = jax.tree.map_with_path(
         lambda path, _: path_name(path) in experiment.hidden_matrices, experiment.shapes[0]
     )
-    parts = {"hidden": muon(rate, weight_decay=decay), "other": experiment.transform}
+    schedule = AdamW(rate, warmup=settings["optimizer.warmup"]).schedule
+    hidden = muon(schedule, weight_decay=settings["optimizer.weight_decay"])
+    parts = {"hidden": hidden, "other": experiment.transform}
     labels = jax.tree.map(lambda hidden: "hidden" if hidden else "other", is_hidden)
     return experiment.with_parts(optimizer=optax.partition(parts, labels))
 

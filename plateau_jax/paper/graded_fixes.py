@@ -11,10 +11,19 @@ from plateau_jax.paper import (
     Rule,
     Study,
     Undecided,
+    in_seeds,
     require_seeds,
     rule,
 )
-from plateau_jax.paper.evidence import GRADED, GRADED_START, Digest, Seeds, Start, Test
+from plateau_jax.paper.evidence import (
+    GRADED,
+    GRADED_START,
+    Digest,
+    Seeds,
+    Start,
+    Test,
+    values_between,
+)
 from plateau_jax.paper.readings import (
     against_controls,
     final_accuracies,
@@ -253,6 +262,24 @@ def _verbatim_early(digest: Digest) -> Finding:
     return ours, not has_missed
 
 
+@rule(
+    "In every seed, restatement accuracy is under 0.15 at the first evaluation of the verbatim "
+    "stage with a verbatim accuracy over 0.8.",
+    MUON_ALONE,
+)
+def _dip(digest: Digest) -> Finding:
+    dips = []
+    for seed in digest.branches():
+        verbatim, restatement = (
+            values_between(seed["curve"], metric, 0, digest["scale"]["verbatim"])
+            for metric in ("verbatim_accuracy", "accuracy")
+        )
+        dips += restatement[verbatim > 0.8][:1].tolist()
+    if not dips:
+        raise Undecided("no seed's verbatim accuracy had passed 0.8")
+    return f"{span(dips)} {in_seeds(dips)}", max(dips) < 0.15
+
+
 @rule("Every Muon seed reaches 0.95, and holds it.", RECIPES, full_length=True)
 def _muon_learns(digest: Digest) -> Finding:
     return _list_learned(digest, MUON), all(seed["learned_at"] for seed in digest.branches(MUON))
@@ -344,6 +371,13 @@ ADOPTION = Study(
             "With Muon, verbatim is learned by update 8,000.",
             "0.96 or more in 3 seeds",
             _verbatim_early,
+            AT_PAPER_SIZE,
+        ),
+        Claim(
+            "dip",
+            "Meanwhile, restatement accuracy falls far under the copy level.",
+            "0.08 to 0.10 in 3 seeds",
+            _dip,
             AT_PAPER_SIZE,
         ),
         Claim("muon_learns", "Muon learns restatement in every seed.", "3 of 3", _muon_learns),

@@ -32,6 +32,13 @@ from plateau_jax.report.text import Json, span
 
 RERUNS = Seeds("mqar_reruns", "mqar", 3, arms={"nudge": "nudge"}, curves=("accuracy",))
 BRANCH_RERUNS = Test("branch_reruns", MQAR_START, arms={"nudge": "nudge"}, is_of_a_fix=False)
+EARLY = Seeds(
+    "mqar_early",
+    "mqar",
+    3,
+    settings={"evaluation.every": "50", "baseline.updates": "850"},
+    curves=("loss",),
+)
 MQAR_READS = Reads("mqar_reads", MQAR)
 GRADED_READS = Reads("graded_reads", GRADED)
 
@@ -99,6 +106,29 @@ def _flat_loss(digest: Digest) -> Finding:
     require_seeds(seeds, "went flat")
     losses = [_stuck_value(seed, "loss", "loss_flat_from") for seed in seeds]
     return f"{span(losses)} {in_seeds(seeds)}", all(abs(loss - 4.85) <= 0.05 for loss in losses)
+
+
+@rule(
+    "The median seed's loss is within 0.01 of 5.545 from update 300 to 450, and within 0.03 of "
+    "4.899 at 850.",
+    EARLY,
+)
+def _early_loss(digest: Digest) -> Finding:
+    curves = [seed["curve"] for seed in digest.branches() if seed["waited"] >= 850]
+    require_seeds(curves, "reached update 850")
+    resting = np.array([values_between(curve, "loss", 300, 450) for curve in curves])
+    later = [value_at(curve, "loss", 850) for curve in curves]
+    ours = f"{span(resting.ravel().tolist(), '.3f')}, then {span(later, '.3f')}, {in_seeds(curves)}"
+    rests = (abs(np.median(resting, axis=0) - 5.545) <= 0.01).all()
+    return ours, bool(rests and abs(statistics.median(later) - 4.899) <= 0.03)
+
+
+@rule("In every seed, their RMS at update 5,500 is within 0.0005 of 0.0194.", MQAR)
+def _hidden_size(digest: Digest) -> Finding:
+    seeds = [seed for seed in digest.branches() if "hidden_rms" in seed]
+    sizes = [seed["hidden_rms"] for seed in require_seeds(seeds, "was weighed at update 5,500")]
+    agrees = all(abs(size - 0.0194) <= 0.0005 for size in sizes)
+    return f"{span(sizes, '.4f')} {in_seeds(sizes)}", agrees
 
 
 @rule("In every seed that learned the task, the loss ends 0.15 to 0.35 under its flat value.", MQAR)
@@ -175,6 +205,20 @@ LOTTERY = Study(
             "A stuck MQAR model is right one time in N.",
             "about 0.1",
             rule(_LEVEL, MQAR)(_at_the_copy_level),
+        ),
+        Claim(
+            "early_loss",
+            "Its loss first rests at that of a uniform guess, ln 256, and then drops.",
+            "5.545 from update 300 to 550; 4.899 at 850",
+            _early_loss,
+            AT_PAPER_SIZE,
+        ),
+        Claim(
+            "hidden_size",
+            "On the plateau, its hidden matrices are smaller than at initialisation.",
+            "0.0194",
+            _hidden_size,
+            AT_PAPER_SIZE,
         ),
         Claim("flat_loss", "Its loss sits flat.", "near 4.85", _flat_loss, AT_PAPER_SIZE),
         Claim(

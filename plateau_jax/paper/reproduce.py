@@ -129,11 +129,12 @@ def reproduce(
     stopper = Stopper(time_limit)
     names = [studies] if isinstance(studies, str) else list(studies)
     chosen = post.choose(names, preset) if names or not join else {}
-    bases = sized(preset, settings or {})
+    recipe = _recipe(preset, out)
+    bases = sized(preset, settings or {}, recipe)
     every_setting = config.flatten(bases["mqar"]) | config.flatten(bases["graded"])
     changes = {path: every_setting[path] for path in sorted(settings or {})}
     # The studies are left out, so that one folder can gather them piece by piece.
-    job = {"kind": "reproduce", "preset": preset} | changes
+    job = {"kind": "reproduce", "preset": preset} | ({"recipe": recipe} if recipe else {}) | changes
     folder = RunFolder(default_folder(f"reproduce-{preset}", job) if out is None else out)
     if folder.is_run:  # it keeps the extent that it began with as its name
         stored = folder.require_config()["job"]
@@ -167,6 +168,13 @@ def reproduce(
             result = ReproductionResult(post.tally(claims["claims"]))
             write_run(Reproduction(folder.path), result, curves=None)
     return Reproduction(folder.path)
+
+
+def _recipe(preset: str, out: PathLike | None) -> int | None:
+    """Numbers the `paper` recipe, so that evidence of two is never mixed. The first has none."""
+    if out is not None and RunFolder(out).is_run:
+        return RunFolder(out).require_config()["job"].get("recipe")
+    return 2 if preset == "paper" else None
 
 
 def _without_extent(job: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ Shapes: B rows, L tokens a row, S segments, D words a description, T = S * D wor
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,8 @@ class Graded(Settings, Task):
             the mentions.
         restatement_share: The chance that a mention is a restatement.
         verbatim_until: The update before which training has no restatements.
+        loss_on: Whether the loss covers the mentions' `answers`, all `names` (the introductions'
+            too), or `all` tokens.
     """
 
     name = "graded"
@@ -61,6 +63,7 @@ class Graded(Settings, Task):
     introduced_first: int = setting(2, at_least=1)
     restatement_share: float = setting(0.5, above=0, at_most=0.99)
     verbatim_until: int = setting(20_000, at_least=0)
+    loss_on: Literal["answers", "names", "all"] = setting("answers", added=True)
 
     def validate(self) -> None:
         if not self.entity_mix or any(len(b) != 3 or b[0] > b[1] for b in self.entity_mix):
@@ -88,7 +91,7 @@ class Graded(Settings, Task):
 
     @property
     def output_size(self) -> int:
-        return self.names
+        return self.vocab_size if self.loss_on == "all" else self.names
 
     @property
     def ordinary_from(self) -> int:
@@ -178,16 +181,22 @@ class Graded(Settings, Task):
         # Lay the segments end to end.
         span = self.description_length + 1
         is_real = jnp.repeat(is_real_S, span)
-        is_name = is_real & (jnp.arange(is_real.size) % span == span - 1)
+        position = jnp.arange(is_real.size)
+        is_name = is_real & (position % span == span - 1)
         is_answer = is_name & jnp.repeat(is_mention_S, span)
         nth_mention = jnp.arange(1, self.mentions + 1)
         mention = jnp.argmax(jnp.cumsum(is_mention_S) == nth_mention[:, None], axis=1)
+        in_loss, slots = {
+            "answers": (is_answer, mention * span + span - 1),
+            "names": (is_name, position[span - 1 :: span]),
+            "all": (is_real & (position > 0), position[1:]),
+        }[self.loss_on]
         return Rows(
             tokens=jnp.where(is_real, tokens.reshape(-1), 0),
             is_real=is_real,
             is_answer=is_answer,
-            in_loss=is_answer,
-            slots=mention * span + span - 1,
+            in_loss=in_loss,
+            slots=slots,
             is_candidate=is_name,
             referent=jnp.where(is_name, jnp.repeat(entity_S + 1, span), 0),
             kinds={

@@ -124,7 +124,7 @@ def test_a_dry_run_counts_only_what_is_left(first, monkeypatch, capsys):
 
 
 def test_at_paper_size_the_jobs_have_the_posts_settings(tmp_path):
-    campaign = Campaign(sized("paper", {}), None, RunFolder(tmp_path))
+    campaign = Campaign(sized("paper", {}, 2), None, RunFolder(tmp_path))
     jobs = {job.name: job for job in JOBS if not isinstance(job, Reads)}
     arms = {name: job.arms_at(campaign.scale(job)) for name, job in jobs.items()}
     of = {name: campaign.experiment(job) for name, job in jobs.items()}
@@ -142,7 +142,7 @@ def test_at_paper_size_the_jobs_have_the_posts_settings(tmp_path):
 @pytest.mark.slow
 def test_the_job_with_muon_alone_trains_as_the_arm_does(tmp_path):
     settings = TINY | TINY_TASKS["graded"] | {"baseline.updates": 20, "baseline.seeds": [1]}
-    campaign = Campaign(sized("small", settings), None, RunFolder(tmp_path))
+    campaign = Campaign(sized("small", settings, None), None, RunFolder(tmp_path))
     campaign.run(MUON_ALONE, Stopper(None))
     alone = pj.load(tmp_path / "work/graded_muon").to_frame().loss.tolist()
     both = pj.train(campaign.bases["graded"], arms="muon", out=tmp_path / "both").to_frame()
