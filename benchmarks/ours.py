@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import operator
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 
 import plateau_jax as pj
-from benchmarks.work import BRANCHES, Block, Work
+from benchmarks.work import BRANCHES, Block, Variant, Work
 from plateau_jax import devices, keys
 from plateau_jax.commands.arms import read_arms, resolve_arms
 from plateau_jax.engine.program import Branch, Program
@@ -47,28 +48,34 @@ def describe_work(task: str, preset: str, settings: dict[str, Any]) -> Work:
     return Work(experiment.describe(), by_path(params), batches, evaluation)
 
 
-def program_of(experiment: pj.Experiment, hardware: Sequence[Any] = (), name: str = "") -> Program:
-    """Returns the program of a six-branch test of the arm `name`, or of the task's usual arm."""
+def program_of(
+    experiment: pj.Experiment, hardware: Sequence[Any] = (), name: str = "", count: int = BRANCHES
+) -> Program:
+    """Returns the program of a test of the arm `name`, or of the task's usual arm."""
     typed = read_arms(name or ARMS[experiment.task.name], FROM_CHECKPOINT)
     (arm,) = resolve_arms(typed, experiment)
-    orders = keys.raw_roots("order", range(1, BRANCHES // 2 + 1))
+    orders = keys.raw_roots("order", range(1, count // 2 + 1))
     branches = [Branch(key, levers) for levers in ((), arm.levers) for key in orders]
-    return Program(experiment, branches, [experiment.evaluation.every], hardware)
+    return Program(experiment, branches, hardware)
 
 
 class Ours:
-    """Trains six branches in one program, or with `in_turn`, one after another."""
+    """Trains the branches of a test in one program, or one after another."""
 
-    def __init__(self, task: str, preset: str, settings: dict[str, Any], in_turn: bool) -> None:
+    def __init__(self, task: str, preset: str, variant: Variant) -> None:
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {variant.xla_flags}".strip()
         jax.config.update("jax_enable_compilation_cache", False)  # so that compiling is timed
         pj.setup()
+        settings = {"precision": variant.precision, "exact_replay": variant.exact_replay}
         experiment = pj.preset(task, preset, settings)
-        program = program_of(experiment)
-        if in_turn:
-            program = Program(experiment, program.branches[-1:], stops=[program.block])
+        program = program_of(experiment, count=variant.branches)
+        if variant.in_turn:
+            program = Program(experiment, program.branches[-1:])
         start = program.shared_state(*devices.run_once(experiment.init, keys.root("weights")))
         program.compile(start, experiment.baseline.branch_at)
-        self._states = [program.place(start) for _ in range(BRANCHES if in_turn else 1)]
+        self._states = [
+            program.place(start) for _ in range(variant.branches if variant.in_turn else 1)
+        ]
         self._program = program
         self._clock = 0
         self.block = program.block
@@ -99,8 +106,9 @@ def machine(precision: str) -> dict[str, Any]:
     hardware = jax.local_devices()
     settings = pj.preset(settings={"precision": precision})
     square = jax.jit(lambda a: jax.numpy.matmul(a, a, precision=settings.matmul_precision))
-    identity = jax.numpy.eye(size, dtype=settings.compute_type)
-    matrices = [jax.device_put(identity, device) for device in hardware]
+    # A GPU draws less power on zeros, and so would multiply an identity matrix faster.
+    random = jax.random.normal(jax.random.key(0), (size, size), settings.compute_type)
+    matrices = [jax.device_put(random, device) for device in hardware]
     best = np.inf
     for _ in range(30):
         started = time.perf_counter()

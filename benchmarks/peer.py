@@ -140,8 +140,8 @@ def machine(threads: int, device: str, precision: str) -> dict[str, Any]:
     _configure(threads, precision)
     size = 2048 if device == "cpu" else 8192
     best = np.inf
-    matrix = torch.eye(
-        size, device=device, dtype=torch.bfloat16 if precision == "bfloat16" else None
+    matrix = torch.randn(
+        size, size, device=device, dtype=torch.bfloat16 if precision == "bfloat16" else None
     )
     for _ in range(10):
         started = time.perf_counter()

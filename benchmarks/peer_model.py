@@ -98,7 +98,11 @@ class Network(nn.Module):
             Layer(work, f"block_{n}") for n in range(settings["model.layers"])
         )
         self.norm = nn.RMSNorm(embedding.shape[1], 1e-6)
-        self.unembed = _linear(work, "unembed")
+        if settings["model.tied_embeddings"]:
+            self.unembed = nn.Linear(*embedding.T.shape, bias=False)
+            self.unembed.weight = self.embed.weight
+        else:
+            self.unembed = _linear(work, "unembed")
         longest = max(block.tokens.shape[1] for block in (*work.batches[0], *work.evaluation))
         powers = torch.arange(0, 1, 2 * settings["model.heads"] / settings["model.width"])
         angles = torch.arange(longest)[:, None] * settings["model.rotary_base"] ** -powers

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
-from benchmarks.work import BRANCHES, Style, Work
+from benchmarks.work import BRANCHES, Style, Variant, Work
 from benchmarks.workers import Team, call_apart
 from launch import _command
 from plateau_jax.errors import UsageError, unknown
@@ -29,6 +29,13 @@ from plateau_jax.report.text import Summary, Table
 
 _CASES = ("mqar:small", "graded:small", "mqar:paper", "graded:paper")
 _PRECISIONS = ("float32", "tensorfloat32", "bfloat16")
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "exact replay off": {"exact_replay": False},
+    "loops not unrolled": {"xla_flags": "--xla_gpu_command_buffer_unroll_loops=false"},
+    "command buffers off": {"xla_flags": "--xla_gpu_enable_command_buffer="},
+    "24 branches": {"branches": 24},
+    "96 branches": {"branches": 96},
+}
 QUICK = flags.DEFINE_bool("quick", False, "Fewer rounds, and only the peers that have been best.")
 CASE = flags.DEFINE_multi_string("case", [], f"Only these, of {', '.join(_CASES)}. Repeatable.")
 JSON = flags.DEFINE_string("json", None, "A file to write the figures to, after each case.")
@@ -36,10 +43,9 @@ PRECISION = flags.DEFINE_string(
     "precision", "float32", "Or tensorfloat32 or bfloat16, for both sides."
 )
 PEERS = flags.DEFINE_bool("peers", True, "--nopeers times our side alone, with no PyTorch.")
+VARIANTS = flags.DEFINE_bool("variants", False, f"Also time ours with: {'; '.join(_VARIANTS)}.")
 
 _OURS = "ours"
-_IN_TURN = "ours, one after another"
-_INEXACT = "ours, exact replay off"
 _SECONDS_A_TURN = 1.0  # as long as a job's calls
 
 
@@ -50,6 +56,7 @@ class _Entry(NamedTuple):
     kind: str  # its `module.Class`
     shares: list[tuple[Any, ...]]  # the arguments of each of its processes
     flops: float  # of one update
+    branches: int = BRANCHES
 
 
 def main() -> None:
@@ -100,14 +107,15 @@ def _processor_name() -> str:
 
 def _line_up(task: str, preset: str, work: Work, machine: dict[str, Any]) -> Iterator[_Entry]:
     """Yields the contenders: ours, and then PyTorch's."""
-    settings = {"precision": PRECISION.value}
     flops = work.flops(saves_first=work.has_small_vocabulary, saves_last=True)
-    yield _Entry(_OURS, "ours.Ours", [(task, preset, settings, False)], flops)
+    ways: dict[str, dict[str, Any]] = {_OURS: {}}
     if not QUICK.value:
-        yield _Entry(_IN_TURN, "ours.Ours", [(task, preset, settings, True)], flops)
-    if machine["is_gpu"]:
-        inexact = settings | {"exact_replay": False}
-        yield _Entry(_INEXACT, "ours.Ours", [(task, preset, inexact, False)], flops)
+        ways[f"{_OURS}, one after another"] = {"in_turn": True}
+    if VARIANTS.value:
+        ways |= {f"{_OURS}, {name}": changes for name, changes in _VARIANTS.items()}
+    for name, changes in ways.items():
+        variant = Variant(PRECISION.value, **changes)
+        yield _Entry(name, "ours.Ours", [(task, preset, variant)], flops, variant.branches)
     if PEERS.value:
         yield from _peers(work, machine)
 
@@ -151,11 +159,11 @@ def _measure(task: str, preset: str, *, machine: dict[str, Any]) -> dict[str, An
     teams = {}
     failures = {}
     flops = {}
-    for name, kind, shares, own_flops in _line_up(task, preset, work, machine):
+    for name, kind, shares, own_flops, branches in _line_up(task, preset, work, machine):
         flops[name] = own_flops
         say(f"{task}, {preset}: preparing {name}.")
         try:
-            teams[name] = Team(kind, shares)
+            teams[name] = Team(kind, shares, branches)
         except Exception as error:  # as when torch.compile finds no compiler, or memory runs out
             if name == _OURS:
                 raise
@@ -204,7 +212,7 @@ def _race(teams: dict[str, Team], every: int) -> dict[str, list[float]]:
             update = team.time("train", lengths[name]) / lengths[name]
             if evaluations[name] < _SECONDS_A_TURN:  # a longer one is timed well enough once
                 evaluations[name] = team.time("evaluate")
-            rates[name].append(BRANCHES / (update + evaluations[name] / every))
+            rates[name].append(team.branches / (update + evaluations[name] / every))
     return rates
 
 

@@ -54,7 +54,7 @@ class Work:
         width = self.settings["model.width"]
         after_attention = (1 + 3 * self.settings["model.mlp_ratio"]) * width**2
         vocabulary = len(self.weights["embed/embedding"])
-        logits = self.weights["unembed/kernel"].size
+        logits = self.weights.get("unembed/kernel", self.weights["embed/embedding"]).size
 
         def forward(block: Block) -> float:
             tokens = block.tokens.size
@@ -68,6 +68,16 @@ class Work:
 
         evaluation = sum(map(forward, self.evaluation)) / self.settings["evaluation.every"]
         return 3 * sum(map(forward, self.batches[0])) + evaluation
+
+
+class Variant(NamedTuple):
+    """One way to run our side."""
+
+    precision: str
+    branches: int = BRANCHES
+    in_turn: bool = False
+    exact_replay: bool = True
+    xla_flags: str = ""
 
 
 class Style(NamedTuple):

@@ -21,9 +21,10 @@ def call_apart(name: str, *args: Any) -> Any:
 
 
 class Team:
-    """Processes that share the six branches, each made by `module.Class` from its own arguments."""
+    """Processes that share the branches, each made by `module.Class` from its own arguments."""
 
-    def __init__(self, name: str, shares: Sequence[Sequence[Any]]) -> None:
+    def __init__(self, name: str, shares: Sequence[Sequence[Any]], branches: int) -> None:
+        self.branches = branches
         self._processes = [_process() for _ in shares]
         self._each(_load, name)  # importing is no part of compiling
         started = time.perf_counter()

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import platformdirs
 
 from plateau_jax import grants
 from plateau_jax.errors import UsageError
@@ -26,15 +25,23 @@ _ON_ONE_CORE = {
 }
 _DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '(\w+)'"
 _UNSAVED_ENTRY = "Error writing persistent compilation cache"
-_TO_SAVE_MEMORY = "Lower batch_size, the model's size, the rows' length, or the number of branches."
+_TO_SAVE_MEMORY = (
+    "On a GPU, the setting tile_width=1 trains one branch at a time, and keeps the experiment as "
+    "it is. Otherwise lower batch_size, the model's size, the rows' length or the branches."
+)
+# With these, a GPU launches a whole block of updates as one CUDA graph.
+_UNROLLED_COMMAND_BUFFERS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL",
+    "xla_gpu_command_buffer_unroll_loops": True,
+}
 
 
 def setup() -> None:
     """Gives JAX a device for each CPU core and a compilation cache, and stops GPU preallocation.
 
     Branches then train in parallel on a CPU, and a repeated job compiles nothing. This is the
-    package's only function that changes global JAX state, and it keeps whatever you have set
-    yourself. Call it before any JAX operation: after one, the number of devices is fixed.
+    package's only function that changes global JAX state, and it keeps any cache folder and number
+    of devices that you have set. Call it before any JAX operation, which fixes the devices.
 
     Example:
         >>> import plateau_jax as pj
@@ -42,6 +49,8 @@ def setup() -> None:
     """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("PJRT_NPROC", str(grants.cores()))  # the size of XLA's thread pools
+    # Or autotuning results from a run without exact replay would reach later, exact runs.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if jax.config.values["jax_compilation_cache_dir"] is None:
         _use_compilation_cache()
     is_count_set = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
@@ -63,7 +72,8 @@ def _use_compilation_cache() -> None:
 
 def cache_folder() -> pathlib.Path:
     """Returns the folder where baselines and compiled programs are kept."""
-    folder = os.environ.get("PLATEAU_JAX_CACHE") or platformdirs.user_cache_dir("plateau_jax")
+    usual = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "plateau_jax")
+    folder = os.environ.get("PLATEAU_JAX_CACHE") or usual
     return pathlib.Path(folder).expanduser().absolute()
 
 
@@ -96,7 +106,9 @@ def compiler_options(
         exact_replay: Whether a GPU must give the same bits on every run.
     """
     if platform in ("gpu", "cuda"):
+        is_users_choice = "command_buffer" in os.environ.get("XLA_FLAGS", "")
         return {
+            **({} if is_users_choice else _UNROLLED_COMMAND_BUFFERS),
             "xla_gpu_exclude_nondeterministic_ops": exact_replay,
             "xla_gpu_copy_insertion_use_region_analysis": True,  # update the weights in place
             "xla_allow_excess_precision": False,  # or bfloat16 arrays are stored in float32 too
@@ -114,13 +126,17 @@ def compiler_options(
     return options
 
 
-def run_once(function: Callable[..., Any], *args: Any) -> Any:
-    """Runs set-up work, whose compilation costs more than its run, and returns NumPy arrays."""
+def run_once(function: Callable[..., Any], *args: Any, precision: str = "float32") -> Any:
+    """Runs set-up work, whose compilation costs more than its run, and returns NumPy arrays.
+
+    `precision` is that of matrix products. Left to itself, a GPU would use TensorFloat-32.
+    """
     if is_cpu():
         options = {"xla_backend_optimization_level": 0}
     else:
         options = compiler_options(jax.default_backend())
-    lowered = jax.jit(function, compiler_options=options).lower(*args)
+    with jax.default_matmul_precision(precision):
+        lowered = jax.jit(function, compiler_options=options).lower(*args)
     compiled = compile_lowered(lowered)
     require_room(program_bytes(compiled))
     return jax.device_get(compiled(*args))
@@ -158,7 +174,7 @@ def require_room(needed: float, devices: int = 1) -> None:
     stats = jax.local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:
         room = devices * stats["bytes_limit"]
-        whose = "JAX, which takes 75% of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION is set, has"
+        whose = "JAX, which takes 75% of a GPU unless XLA_CLIENT_MEM_FRACTION is set, has"
     else:
         room, whose = grants.memory()  # a CPU's devices share one memory
     if needed > room:

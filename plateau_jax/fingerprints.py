@@ -8,6 +8,7 @@ import functools
 import hashlib
 import inspect
 import pathlib
+import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -45,8 +46,7 @@ def of_computation(function: Callable[..., Any], *inputs: Any, with_gradient: bo
     """Hashes what a function computes, by tracing it. Another JAX may give another hash.
 
     Args:
-        inputs: Trees whose `jax.ShapeDtypeStruct` leaves are traced. Those that the function does
-            not use leave no mark, so a tree can gain fields.
+        inputs: Trees whose `jax.ShapeDtypeStruct` leaves are traced.
         with_gradient: Whether its gradient counts too, as `stop_gradient` changes nothing else.
     """
     shapes = {}
@@ -54,7 +54,6 @@ def of_computation(function: Callable[..., Any], *inputs: Any, with_gradient: bo
         if isinstance(leaf, jax.ShapeDtypeStruct):
             shapes[jax.tree_util.keystr(path)] = leaf
 
-    # The names of these two functions are in the lowered text, and so in the hash.
     def forward(arrays: dict[str, jax.Array]) -> Any:
         def fill(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
             return arrays.get(jax.tree_util.keystr(path), leaf)
@@ -63,19 +62,17 @@ def of_computation(function: Callable[..., Any], *inputs: Any, with_gradient: bo
 
     def forward_and_back(arrays: dict[str, jax.Array]) -> Any:
         floats = {}
-        for name in used:
+        for name in arrays:
             if jnp.issubdtype(arrays[name].dtype, jnp.floating):
                 floats[name] = arrays[name]
         result, pull_back = jax.vjp(lambda floats: forward(arrays | floats), floats)
         return result, pull_back(result)
 
-    traced = jax.jit(forward).trace(shapes)
-    used = _used_inputs(traced.jaxpr.jaxpr, sorted(shapes))
-    if with_gradient:
-        traced = jax.jit(forward_and_back).trace(shapes)
-    text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    traced = jax.jit(forward_and_back if with_gradient else forward).trace(shapes)
+    # A jaxpr is the same on every platform, and holds kernels that only a GPU can lower.
+    text = re.sub(r" at 0x[0-9a-f]+", "", str(traced.jaxpr))
     # The text leaves out the inputs' names, and large arrays that the function closes over.
-    return of_arrays(f"{used}{text}".encode(), list(_constants(traced.jaxpr)))
+    return of_arrays(f"{sorted(shapes)}{text}".encode(), list(_constants(traced.jaxpr)))
 
 
 def of_class(kind: type) -> str:
@@ -182,14 +179,6 @@ def _names_used(value: Any) -> list[str]:
     for constant in code.co_consts:
         names += _names_used(constant)
     return names
-
-
-def _used_inputs(jaxpr: core.Jaxpr, names: list[str]) -> list[str]:
-    """Returns the names of the inputs that the jaxpr reads."""
-    read = {id(variable) for variable in jaxpr.outvars}
-    for equation in jaxpr.eqns:
-        read.update(map(id, equation.invars))
-    return [name for name, value in zip(names, jaxpr.invars, strict=True) if id(value) in read]
 
 
 def _constants(node: Any) -> Iterator[Any]:

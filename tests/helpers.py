@@ -101,7 +101,7 @@ class Driver:
     """Branches from one set of fresh weights."""
 
     def __init__(self, experiment, branches, first_update=0, block=None):
-        self.program, self.count = Program(experiment, branches, stops=[1]), len(branches)
+        self.program, self.count = Program(experiment, branches), len(branches)
         self.program.block = block or self.program.block
         self.shared = devices.run_once(lambda: experiment.init(keys.root("weights")))
         borrowed = {lever.borrows for b in branches for lever in b.levers if lever.borrows}

@@ -12,6 +12,7 @@ from plateau_jax import keys
 from plateau_jax.engine.scoring import score
 
 SETTINGS = {"model.mlp_ratio": 2, "model.init_std": 0.2, "evaluation.rows": 64}
+SETTINGS |= {"model.tied_embeddings": True}
 
 
 def our_loss(task):

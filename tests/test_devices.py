@@ -11,7 +11,7 @@ import pytest
 from helpers import tiny
 
 import plateau_jax as pj
-from plateau_jax import keys
+from plateau_jax import devices, fingerprints, keys
 from plateau_jax.engine.scoring import score
 from plateau_jax.models.base import attend
 from plateau_jax.models.kernels import look_up
@@ -59,3 +59,33 @@ def test_either_gradient_of_a_lookup_sums_the_rows_that_were_used(form, monkeypa
     np.add.at(expected, index, weights)
     found = jax.grad(lambda table: (look_up(table, index) * weights).sum())(np.ones_like(expected))
     np.testing.assert_array_equal(found, expected)
+
+
+def test_set_up_work_multiplies_in_float32_unless_told_otherwise():
+    seen = []
+
+    def note_precision():
+        seen.append(jax.config.jax_default_matmul_precision)
+
+    devices.run_once(lambda: note_precision())
+    devices.run_once(lambda: note_precision(), precision="tensorfloat32")
+    assert seen == ["float32", "tensorfloat32"]
+
+
+def test_code_that_only_a_gpu_can_lower_is_hashed():
+    from jax.experimental import pallas
+
+    def hash_of(factor):
+        def kernel(x, out):
+            out[...] = factor * x[...]
+
+        shape = jax.ShapeDtypeStruct((8,), "float32")
+        return fingerprints.of_computation(pallas.pallas_call(kernel, shape), shape)
+
+    assert hash_of(2) == hash_of(2) != hash_of(3)
+
+
+def test_xla_knows_every_option_for_a_gpu():
+    options = devices.compiler_options("gpu")
+    assert options["xla_gpu_command_buffer_unroll_loops"]
+    assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2

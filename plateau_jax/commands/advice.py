@@ -69,7 +69,6 @@ class Measured(NamedTuple):
 # By task and preset. A test holds this table to the evidence in `results/`.
 MEASURED = {
     ("mqar", "small"): Measured(("muon",), ("repeats", "length_ramp")),
-    ("mqar", "paper"): Measured(("repeats",)),
     ("graded", "small"): Measured(("more_mentions", "dense_restatements"), ("muon",)),
 }
 

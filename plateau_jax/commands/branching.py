@@ -148,9 +148,7 @@ class RunningTest:
         for branch in self._branches(seeds, arms):
             key = keys.raw_roots("order", [branch.order])[0]
             branches.append(Branch(key, levers[branch.arm]))
-        experiment = self.spec.experiment
-        stops = experiment.evaluation.every, experiment.test.cap, experiment.test.retention
-        return Program(experiment, branches, stops)
+        return Program(self.spec.experiment, branches)
 
     def job(self, points: Points, arms: Sequence[str], folder: RunFolder) -> runner.Job:
         branches = self._branches(points, arms)

@@ -123,7 +123,7 @@ def _try_arms(experiment: Experiment, arms: Sequence[Arm]) -> list[str]:
     """Trains the control and each arm from fresh weights, and returns a finding for each."""
     key = keys.raw_roots("order", [1])[0]
     every = [Arm(CONTROL), *arms]
-    program = Program(experiment, [Branch(key, arm.levers) for arm in every], stops=[_UPDATES])
+    program = Program(experiment, [Branch(key, arm.levers) for arm in every])
     params, optimizer = devices.run_once(lambda: experiment.init(keys.root("weights")))
     borrowed = {lever.borrows: params for arm in arms for lever in arm.levers if lever.borrows}
     state = program.shared_state(params, optimizer, borrowed)

@@ -323,7 +323,11 @@ def _map_attention(
     if len(tokens) > _MOST_TOKENS_MAPPED:
         return None
     params = next(_load(experiment, [place]))
-    weights = devices.run_once(lambda p: attention_maps(p, experiment.model, tokens), params)
+    weights = devices.run_once(
+        lambda p: attention_maps(p, experiment.model, tokens),
+        params,
+        precision=experiment.matmul_precision,
+    )
     if not math.isfinite(weights.sum()):
         return None
     return {

@@ -154,7 +154,7 @@ class Pilots:
                 continue
             say(f"Timing {arm.label} alone.")
             branch = _pilot_branch(arm.levers)
-            program = Program(experiment, [branch], [experiment.evaluation.every], measures=())
+            program = Program(experiment, [branch], measures=())
             state = program.shared_state(*self.start)
             seconds = program.compile(state, self.first_update)
             times[arm.label] = runner.time_update(program, state, np.ones(1, bool), _SECONDS_TIMED)
@@ -166,7 +166,7 @@ class Pilots:
     def _run(self, levers: Sequence[Lever], updates: int) -> Sequence[Curve]:
         every = self.spec.experiment.evaluation.every
         branches = [_pilot_branch((lever,)) for lever in levers]
-        program = Program(self.spec.experiment, branches, stops=(every, updates))
+        program = Program(self.spec.experiment, branches)
         job = runner.Job(
             title="Pilot",
             program=program,

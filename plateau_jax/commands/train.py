@@ -130,7 +130,7 @@ def run_training(
                 f"Copy it too, or pass another {out}."
             )
         else:
-            _run(spec, stopper, reached, test_updates, watch)
+            _run(spec, stopper, test_updates, watch)
         return TrainRun(folder.path, spec.experiment)
 
 
@@ -139,12 +139,12 @@ def _checksum(curves: Sequence[Curve]) -> str:
     return fingerprint({"records": join_curves(curves)})
 
 
-def _run(spec: Spec, stopper: Stopper, reached: int, test_updates: int, watch: Watcher) -> None:
-    jobs.begin(spec, _job(spec, reached).program)
+def _run(spec: Spec, stopper: Stopper, test_updates: int, watch: Watcher) -> None:
+    jobs.begin(spec, _job(spec).program)
     fresh = _fresh_weights(spec.experiment)
     pilots = jobs.Pilots(spec, checkpoints.select(fresh, 0), 0, stopper)
     spec = pilots.calibrate()
-    job = dataclasses.replace(_job(spec, reached, test_updates), after_save=watch)
+    job = dataclasses.replace(_job(spec, test_updates), after_save=watch)
     _, log = runner.run(job, _first_state(spec, job.program, fresh), spec.folder, stopper)
     times = pilots.time_alone([Arm(CONTROL), *spec.arms]) if spec.arms else {}
     result = summarise(spec, log.curves, times, Timing(**log.timing))
@@ -157,11 +157,11 @@ def _run(spec: Spec, stopper: Stopper, reached: int, test_updates: int, watch: W
 def _preview(spec: Spec) -> Preview:
     spec.folder.check(spec.job)
     jobs.announce(jobs.title(spec.experiment))
-    job = _job(spec, reached=0)
+    job = _job(spec)
     return jobs.preview(spec, job, _first_state(spec, job.program, _fresh_weights(spec.experiment)))
 
 
-def _job(spec: Spec, reached: int, test_updates: int = 0) -> runner.Job:
+def _job(spec: Spec, test_updates: int = 0) -> runner.Job:
     experiment, check = spec.experiment, spec.early_check
     length = experiment.baseline.updates
     every = experiment.evaluation.every
@@ -183,7 +183,7 @@ def _job(spec: Spec, reached: int, test_updates: int = 0) -> runner.Job:
         measures += [movement, weight_rms]  # by which recipes are compared
     return runner.Job(
         title="Baseline" if test_updates else "Training",
-        program=Program(experiment, branches, (every, length, reached), measures=measures),
+        program=Program(experiment, branches, measures=measures),
         names=spec.names,
         next_legs=lambda curves: [training_leg(curve, every, length, check) for curve in curves],
         after_evaluation=keep_checkpoint,

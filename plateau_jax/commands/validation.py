@@ -166,7 +166,7 @@ def trace_update(experiment: Experiment, levers: Sequence[Lever]) -> Observation
 
     measures = [look, *(measure for lever in levers for measure in lever.measures)]
     branch = Branch(np.zeros(2, np.uint32), tuple(levers))
-    program = Program(experiment, [branch], stops=[1], measures=measures)
+    program = Program(experiment, [branch], measures=measures)
     hint = "" if all(map(is_ours, levers)) else _TRACING_HINT
     with users_code("Tracing one update", hint):
         program.rehearse()

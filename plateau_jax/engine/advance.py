@@ -107,13 +107,13 @@ class Call(NamedTuple):
     """The inputs of one call that all branches share."""
 
     clock: ArrayLike  # updates since the branch point
-    blocks: ArrayLike  # how many blocks of updates to run
+    updates: ArrayLike  # how many to run
     rows: EvaluationRows
     stored: Any  # a finite task's training rows
 
 
 def build_advance(groups: Sequence[Group], mesh: Mesh, block: int) -> Callable[..., Any]:
-    """Returns `advance(states, tiles, call)`, which trains for `call.blocks * block` updates.
+    """Returns `advance(states, tiles, call)`, which trains for `call.updates` updates.
 
     Its `states` and `tiles` have an entry for each group, as `Tiles.split` makes them. It returns
     each group's new states, and each group's metrics.
@@ -161,15 +161,17 @@ def _advance_tile(
         for slot, is_open in tile.treatment.gates.items():
             needed[slot] = (is_open & tile.is_live).any()
     # The count is traced, so a finished tile runs no update and nothing is compiled again.
-    blocks = jnp.where(tile.is_live.any(), call.blocks, 0)
+    blocks = jnp.where(tile.is_live.any(), jnp.add(call.updates, block - 1) // block, 0)
 
     def run_branch(state: State, treatment: Treatment) -> State:
-        def run_update(state: State, clock: jax.Array) -> tuple[State, None]:
-            return step(group, state, treatment, clock, needed, call.stored), None
+        def run_update(state: State, done: jax.Array) -> tuple[State, None]:
+            stepped = step(group, state, treatment, done + call.clock, needed, call.stored)
+            if block > 1:  # the call may end inside its last block
+                stepped = choose(done < call.updates, stepped, state)
+            return stepped, None
 
         def run_block(index: jax.Array, state: State) -> State:
-            clocks = index * block + jnp.arange(block) + call.clock
-            state, _ = jax.lax.scan(run_update, state, clocks)
+            state, _ = jax.lax.scan(run_update, state, index * block + jnp.arange(block))
             return state
 
         return State(*jax.lax.fori_loop(0, blocks, run_block, state))

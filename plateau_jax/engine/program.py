@@ -1,6 +1,6 @@
 """Compiles a list of branches into one program: seeds from scratch, or the arms of a test.
 
-program = Program(experiment, branches, stops)
+program = Program(experiment, branches)
 state = program.shared_state(params, optimizer_state)
 program.compile(state, first_update)
 placed = program.place(state)
@@ -47,13 +47,12 @@ class Program:
     """Trains all of `branches` in lockstep. Arrays go in and out in the order of `branches`.
 
     Args:
-        stops: Update counts, such as the evaluation interval and the cap. A call to `advance` can
-            end at any sum of their multiples.
         hardware: The devices to compile for. Default: all that JAX sees.
         measures: What every branch measures at each update. Default: what the levers ask for.
 
     Attributes:
-        block: `advance` runs a multiple of this many updates.
+        block: The updates that a device runs without asking the host. A part of a block takes as
+            long as a whole one.
         groups: The sets of branches that can be batched, since their rows have one shape.
         tiles: Where each branch sits.
     """
@@ -62,7 +61,6 @@ class Program:
         self,
         experiment: Experiment,
         branches: Sequence[Branch],
-        stops: Sequence[int],
         hardware: Sequence[Any] = (),
         measures: Iterable[Measure] | None = None,
     ) -> None:
@@ -72,7 +70,7 @@ class Program:
         self._platform = hardware[0].platform
         is_cpu = self._platform == "cpu"
         # A GPU waits for the host at each turn of a loop of traced length, so it runs blocks.
-        self.block = 1 if is_cpu else math.gcd(_LONGEST_BLOCK, *stops)
+        self.block = 1 if is_cpu else block_length(experiment.evaluation.every)
 
         all_levers = [lever for branch in branches for lever in branch.levers]
         self._slots = _name_slots(all_levers)
@@ -172,7 +170,7 @@ class Program:
         Args:
             placed: The state. Its buffers are donated, so it cannot be used again.
             clock: Updates since the branch point.
-            updates: How many to run; a multiple of `block`.
+            updates: How many to run.
             is_live: For each branch, whether it trains.
             is_treated: For each branch, whether its levers are on.
             is_due: For each branch, whether to evaluate it.
@@ -180,10 +178,8 @@ class Program:
         Returns:
             The new state, and each metric by branch. Only a due branch's metrics mean anything.
         """
-        blocks, rest = divmod(updates, self.block)
-        assert rest == 0, f"{updates} updates are not whole blocks of {self.block}"
         tiles = self._tile_inputs(is_live, is_treated, is_due)
-        call = Call(np.int32(clock), np.int32(blocks), *self._placed_rows)
+        call = Call(np.int32(clock), np.int32(updates), *self._placed_rows)
         placed, metrics = self._compiled(placed, tiles, call)
         return placed, self.tiles.join(metrics)
 
@@ -289,6 +285,11 @@ class Program:
         live: Any = self.tiles.split_flags(is_live)
         due: Any = self.tiles.split_flags(is_due)
         return tuple(map(Tile, treatments, live, due))
+
+
+def block_length(every: int) -> int:
+    """Returns the block that cuts an evaluation interval into the fewest equal parts."""
+    return math.ceil(every / math.ceil(every / _LONGEST_BLOCK))
 
 
 def _name_slots(levers: Sequence[Lever]) -> dict[Hashable, str]:

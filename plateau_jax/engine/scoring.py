@@ -119,7 +119,10 @@ def evaluate_once(params: Params, experiment: Experiment) -> dict[str, float]:
     """Evaluates one set of weights outside a job."""
     rows = evaluation_rows(experiment)
     metrics = devices.run_once(
-        lambda params, rows: evaluate(params, experiment, rows), params, rows
+        lambda params, rows: evaluate(params, experiment, rows),
+        params,
+        rows,
+        precision=experiment.matmul_precision,
     )
     return {name: float(value) for name, value in metrics.items()}
 

@@ -381,7 +381,7 @@ def _measure_speed(experiment: Experiment) -> tuple[float, float]:
     say(f"Timing {experiment.task.name}.")
     count = jax.local_device_count() * (1 if devices.is_cpu() else 2 * ORDERS)
     branches = [Branch(key) for key in keys.raw_roots("pilot", range(count))]
-    program = Program(experiment, branches, stops=[experiment.evaluation.every])
+    program = Program(experiment, branches)
     state = program.shared_state(*devices.run_once(lambda: experiment.init(keys.root("weights"))))
     compiling = program.compile(state, 0)
     seconds = time_update(program, state, np.ones(count, bool), 0.3) / count

@@ -152,9 +152,9 @@ def test_a_hook_or_a_measure_that_returns_another_shape_is_named():
         return jnp.stack([seen.metrics["loss"], seen.added_loss])
 
     with pytest.raises(pj.UsageError, match="hook of first_row returns another structure or shape"):
-        Program(tiny(), [branch(1, FirstRow())], stops=[1]).rehearse()
+        Program(tiny(), [branch(1, FirstRow())]).rehearse()
     with pytest.raises(pj.UsageError, match="measure both_losses returns an array"):
-        Program(tiny(), [branch(1)], stops=[1], measures=[both_losses]).rehearse()
+        Program(tiny(), [branch(1)], measures=[both_losses]).rehearse()
 
 
 class Foreign(Model):

@@ -6,11 +6,11 @@ Each kind of test must give that way what it gives a branch at a time. Add new k
 import jax
 import pandas as pd
 import pytest
-from helpers import STUCK, slow_but, tiny
+from helpers import STUCK, slow_but, stop_at, tiny
 
 import plateau_jax as pj
 from benchmarks.any_task import open_example
-from plateau_jax.engine.program import Program
+from plateau_jax.engine.program import Program, block_length
 
 TWO_LENGTHS = {"task.entity_mix": [(2, 3, 3), (4, 6, 1)], "task.words_per_property": 160}
 # The last entry is a threshold that some branches reach, so that they end at different updates.
@@ -23,9 +23,9 @@ KINDS = {
 def as_on_a_card(monkeypatch):
     make = Program.__init__
 
-    def make_for_a_card(program, experiment, branches, stops, **options):
-        make(program, experiment, branches, stops, jax.local_devices()[:1], **options)
-        program.block = 5
+    def make_for_a_card(program, experiment, branches, **options):
+        make(program, experiment, branches, jax.local_devices()[:1], **options)
+        program.block = 4  # it divides neither the evaluation interval nor the cap
 
     def choose_default(*arguments, cpu, default):
         return default(*arguments)
@@ -83,3 +83,25 @@ def test_so_is_one_with_a_loss_of_the_users_own(tmp_path, monkeypatch):
     narrow = curves(1)
     as_on_a_card(monkeypatch)
     pd.testing.assert_frame_equal(curves(6), narrow, rtol=1e-3)
+
+
+def test_a_run_that_a_cpu_stopped_at_an_odd_update_resumes_in_blocks(tmp_path, monkeypatch):
+    def train(out):
+        return pj.train(tiny(**{"evaluation.every": 100}), seeds=[1], cap=137, out=tmp_path / out)
+
+    whole = train("whole")
+    with monkeypatch.context() as patch, pytest.raises(pj.Stopped, match="update 37"):
+        stop_at(patch, 37)
+        train("stopped")
+    make = Program.__init__
+
+    def make_with_blocks(program, experiment, *args, **options):
+        make(program, experiment, *args, **options)
+        program.block = block_length(experiment.evaluation.every)
+        assert program.block == 50
+
+    monkeypatch.setattr(Program, "__init__", make_with_blocks)
+    resumed = train("stopped")
+    assert resumed.result["timing"]["resumed_from"] == [37]
+    assert resumed.to_frame()["update"].tolist() == [0, 100, 137]
+    pd.testing.assert_frame_equal(resumed.to_frame(), whole.to_frame(), rtol=1e-5)

@@ -1,3 +1,4 @@
+import dataclasses
 import pathlib
 import types
 
@@ -162,3 +163,17 @@ def test_hidden_matrices_are_chosen_by_role_even_when_the_width_equals_the_vocab
     names = set(pj.preset("graded", "small").hidden_matrices)
     roles = ("query", "key", "value", "output")
     assert names == {f"block_{layer}/{role}/kernel" for layer in (0, 1) for role in roles}
+
+
+def test_tied_embeddings_are_an_untied_model_whose_two_gradients_add_up():
+    untied, stored = oracle("swiglu")
+    batch = oracle_batch(stored)
+    params = {name: part for name, part in stored["params"].items() if name != "unembed"}
+    copied = params | {"unembed": {"kernel": params["embed"]["embedding"].T}}
+    tied = dataclasses.replace(untied, tied_embeddings=True)
+    assert tied.init(jax.random.key(0), 8, 4).keys() == params.keys()
+    expected_loss, apart = differentiate("tapped", untied, copied, batch)
+    loss, shared = differentiate("in chunks", tied, params, batch)
+    assert float(loss) == pytest.approx(float(expected_loss), rel=1e-5)
+    both = apart["embed"]["embedding"] + apart["unembed"]["kernel"].T
+    np.testing.assert_allclose(shared["embed"]["embedding"], both, atol=1e-5)

@@ -200,6 +200,27 @@ def test_verbatim_counts_as_early_only_by_the_posts_update(accuracies, expected)
     assert decided("adoption.verbatim_early", fields) == expected
 
 
+@pytest.mark.parametrize(
+    ("verbatim", "restatement", "expected"),
+    [(0.85, 0.09, "agrees"), (0.85, 0.39, "disagrees"), (0.7, 0.09, "undecided")],
+)
+def test_the_dip_is_read_once_verbatim_has_passed_its_mark(verbatim, restatement, expected):
+    curve = {"update": [0, 4000], "verbatim_accuracy": [0, verbatim], "accuracy": [0, restatement]}
+    fields = {"branches": [{"arm": "control", "curve": curve}], "scale": {"verbatim": 20_000}}
+    assert decided("adoption.dip", fields) == expected
+
+
+@pytest.mark.parametrize(
+    ("losses", "size", "expected"),
+    [([5.546, 5.544, 4.899], 0.0194, "agrees"), ([4.95, 4.92, 4.88], 0.0205, "disagrees")],
+)
+def test_the_early_loss_and_the_hidden_size_tell_the_two_recipes_apart(losses, size, expected):
+    curve = {"update": [300, 450, 850], "loss": losses}
+    fields = {"branches": [{"arm": "control", "curve": curve, "waited": 850, "hidden_rms": size}]}
+    assert decided("lottery.early_loss", fields) == expected
+    assert decided("lottery.hidden_size", fields) == expected
+
+
 @pytest.mark.parametrize("name", ["adoption.adamw_stalls", "halves.copy_breaks"])
 def test_what_a_shortened_run_did_not_do_decides_nothing(name):
     job = {"adoption": "adoption", "halves": "half_rates"}[name.partition(".")[0]]
@@ -227,7 +248,7 @@ def test_a_figure_with_no_seed_to_show_is_left_out():
 def test_claims_that_an_older_release_stored_show_the_same(preset, tmp_path):
     derived = shutil.ignore_patterns("claims.json", "result.json")  # which a join leaves there
     folder = shutil.copytree(write_reproduction.RESULTS / preset, tmp_path / preset, ignore=derived)
-    (folder / "evidence/repeats.json").unlink()
+    (folder / "evidence/mqar_seeds.json").unlink()
     expected = str(pj.load(folder))
     claims = post.decide(pj.load(folder)._digests, preset)
     for claim in claims:

@@ -99,9 +99,8 @@ def test_every_graded_answer_follows_from_its_row(task, reuse):
     batch = draw(task, reuse_words=reuse)
     for row, (entities, mentions) in zip(each_row(batch), documents(task, batch), strict=True):
         assert len(mentions) == task.mentions
-        assert (
-            [m[0] for m in mentions] == row.slots.tolist() == np.flatnonzero(row.is_answer).tolist()
-        )
+        assert [m[0] for m in mentions] == np.flatnonzero(row.is_answer).tolist()
+        assert {m[0] for m in mentions} <= set(row.slots.tolist())
         for position, name, kind, _ in mentions:
             assert row.tokens[position] == name
             assert [k for k, mask in row.kinds.items() if mask[position]] == [kind]
