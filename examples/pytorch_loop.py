@@ -98,7 +98,7 @@ def run(branch):
     generator = torch.Generator().manual_seed(branch.data_seed)
     for _ in branch:
         if branch.wants_evaluation:
-            branch.report(**evaluate(net))
+            branch.report(**evaluate(net), dose={"lr": optimizer.param_groups[0]["lr"]})
         optimizer.param_groups[0]["lr"] = 3e-3 if branch.is_on("triple_rate") else 1e-3
         train_step(net, optimizer, generator)
 

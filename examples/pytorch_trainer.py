@@ -61,6 +61,7 @@ make_trainer(max_steps=BRANCH_AT).train()  # which saves the stuck checkpoint
 
 def run(branch):
     trainer = make_trainer(max_steps=BRANCH_AT + branch.most_updates)
+    # The callback reports the learning rate that each step used, which is this arm's dose.
     trainer.add_callback(BranchCallback(branch, trainer, rate_factors={"triple_rate": 3}))
     trainer.train(resume_from_checkpoint=f"runs/gpt2/checkpoint-{BRANCH_AT}")
 

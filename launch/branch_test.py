@@ -22,7 +22,12 @@ ACROSS = flags.DEFINE_string(
     "orders (the default) branches from one checkpoint. seeds branches once from each stuck seed, "
     "to see whether a fix holds on others.",
 )
-ORDERS = flags.DEFINE_string("orders", "3", "How many data orders each arm runs on. Default: 3.")
+ORDERS = flags.DEFINE_string(
+    "orders",
+    None,
+    "How many data orders each arm runs on. Default: the fewest at which an arm can pass, "
+    "which is 3 for one arm.",
+)
 FIRST_ORDER = flags.DEFINE_string("first_order", "1", "The first order's number. Default: 1.")
 CAP = flags.DEFINE_string("cap", None, "The most updates of treatment.")
 RETENTION = flags.DEFINE_string(

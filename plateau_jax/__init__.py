@@ -12,7 +12,7 @@ __version__ = "0.3.0"
 _HOMES = {
     "Experiment": "experiment",
     "Lever": "levers.base",
-    "Metric": "analysis.metric",
+    "Metric": "verdict.metric",
     "Model": "models.base",
     "Start": "commands.start",
     "Stopped": "errors",
@@ -67,7 +67,6 @@ __all__ = [
 
 if TYPE_CHECKING:
     from plateau_jax import levers
-    from plateau_jax.analysis.metric import Metric
     from plateau_jax.commands.branch_loop import branch_loop
     from plateau_jax.commands.branch_test import branch_test
     from plateau_jax.commands.check import check
@@ -90,6 +89,7 @@ if TYPE_CHECKING:
     from plateau_jax.paper.two_factors import TwoFactors
     from plateau_jax.tasks.base import Task
     from plateau_jax.tasks.mqar import zoology_mqar
+    from plateau_jax.verdict.metric import Metric
 else:
 
     def __getattr__(name: str) -> Any:

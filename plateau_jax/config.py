@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 from plateau_jax.errors import UsageError, unknown
 
 OPAQUE = "<opaque>"  # stands for a value that JSON cannot hold, such as an optax transform
+LEFT_OUT_IF_NONE = "left_out_if_none"
 _S = TypeVar("_S", bound="Settings")
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -38,6 +39,11 @@ def setting(
     bounds = {"at least": at_least, "above": above, "at most": at_most}
     metadata = {"bounds": bounds, "static": static, "typed": typed, "added": added}
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def optional() -> Any:
+    """Declares a field that only some results have. The JSON leaves it out where it is None."""
+    return dataclasses.field(default=None, metadata={LEFT_OUT_IF_NONE: True})
 
 
 @dataclasses.dataclass(frozen=True)

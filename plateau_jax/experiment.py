@@ -13,8 +13,7 @@ import numpy as np
 import optax
 
 from plateau_jax import config, devices, keys
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.rules import Baseline, Branching, Evaluation, PlateauRule, usual_floor
+from plateau_jax.analysis.rules import Baseline, Branching, Evaluation, PlateauRule
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, users_code
 from plateau_jax.models import probing
@@ -27,6 +26,7 @@ from plateau_jax.optimizers.probe import CLOCKS, Adam, Behaviour, LeafRule
 from plateau_jax.store.run_folder import fingerprint
 from plateau_jax.tasks.base import Batch, Task
 from plateau_jax.tasks.examples import Examples, SampledExamples, StoredExamples
+from plateau_jax.verdict.metric import Metric
 
 _MOST_EVALUATED = 8192  # of a user's held-out examples, by default
 # For each part of an experiment: its allowed types, and an example for the error message.
@@ -210,7 +210,7 @@ class Experiment(Settings):
             accumulate=accumulate,
             metric=metric,
             evaluation=evaluation,
-            test=Branching(retention_floor=usual_floor(metric)),
+            test=Branching(retention_floor=metric.usual_floor),
         )
 
     def override(self, settings: Mapping[str, Any]) -> "Experiment":

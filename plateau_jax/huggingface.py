@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import transformers
@@ -20,20 +20,26 @@ class BranchCallback(transformers.TrainerCallback):
         trainer: A new Trainer, which the callback is then added to. It will save nothing.
         rate_factors: By arm, what the schedule's rate is multiplied by while that arm is on.
             For any other fix, add a callback that asks `branch.is_on` in `on_step_begin`.
+        dose: For such a fix, a function that returns what was used since the last evaluation.
+            The learning rate is reported for you.
     """
 
     def __init__(
-        self, branch: Branch, trainer: Any, rate_factors: Mapping[str, float] | None = None
+        self,
+        branch: Branch,
+        trainer: Any,
+        rate_factors: Mapping[str, float] | None = None,
+        dose: Callable[[], Mapping[str, Any]] | None = None,
     ) -> None:
-        if trainer.args.world_size > 1:
-            raise UsageError("A branch runs in one process. Start it with python, not a launcher.")
         if any(isinstance(each, BranchCallback) for each in trainer.callback_handler.callbacks):
             raise UsageError("This Trainer has run another branch. Build a new one in each call.")
         trainer.remove_callback(transformers.EarlyStoppingCallback)  # a plateau would set it off
         self._branch = branch
         self._trainer = trainer
         self._rate_factors = rate_factors or {}
+        self._dose = dose
         self._scheduled_rates: list[Any] = []
+        self._used_rate: float | None = None
 
         args = trainer.args = copy.copy(trainer.args)  # the baseline may share them
         # The Trainer handed its seed to Accelerate when it was built.
@@ -66,6 +72,7 @@ class BranchCallback(transformers.TrainerCallback):
             if self._branch.is_on(arm):
                 for group in groups:
                     group["lr"] = group["lr"] * factor
+        self._used_rate = max(float(group["lr"]) for group in groups)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         groups = self._trainer.optimizer.param_groups
@@ -82,6 +89,8 @@ class BranchCallback(transformers.TrainerCallback):
             metrics = self._trainer.evaluate()
             vars(control).update(planned)
             single = {k: v for k, v in metrics.items() if isinstance(v, numbers.Real)}
-            self._branch.report({k.removeprefix("eval_"): v for k, v in single.items()})
+            values = {name.removeprefix("eval_"): value for name, value in single.items()}
+            dose = self._dose and self._dose()
+            self._branch.report(values, learning_rate=self._used_rate, dose=dose)
         if self._branch.is_finished:
             control.should_training_stop = True

@@ -17,7 +17,10 @@ shift
 read -ra arms <<<"${ARMS:-}"
 read -ra seeds <<<"${SEEDS//,/ }"
 read -ra test_flags <<<"${TEST_FLAGS:-}"
-orders=${ORDERS:-3} per_task=${ORDERS_PER_TASK:-3} first=${FIRST_ORDER:-1}
+# The fewest orders at which one of so many arms can pass, as launch.branch_test chooses them.
+fewest=$((${#arms[@]} > 3 ? 5 : ${#arms[@]} > 1 ? 4 : 3))
+while ((${#arms[@]} > 12 && 2 ** fewest < 20 * ${#arms[@]})); do ((fewest++)); done
+orders=${ORDERS:-$fewest} per_task=${ORDERS_PER_TASK:-3} first=${FIRST_ORDER:-1}
 [[ ${#arms[@]} -gt 0 ]] || fail 'Name the arms, as in ARMS="repeats muon:lr=1e-3".'
 for count in "$orders" "$per_task" "$first"; do
   [[ $count =~ ^[1-9][0-9]*$ ]] ||
@@ -38,8 +41,6 @@ for flag in "$@"; do
   [[ $flag != --experiment ]] || fail "Write --experiment=FILE.py, with no space."
   [[ $flag != --experiment=* ]] || shared+=("$flag")
 done
-# An optimizer lever restarts the moments of its own job. To be pooled, all jobs must do the same.
-[[ ${#arms[@]} -eq 1 ]] || shared+=(--set=test.fresh_optimizer=true)
 shared+=("${test_flags[@]}")
 
 # Each submission has its own flag files, so it cannot change a task that is still queued.

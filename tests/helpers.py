@@ -13,11 +13,11 @@ from absl import flags
 
 import plateau_jax as pj
 from plateau_jax import devices, keys
-from plateau_jax.analysis.curves import Curve
 from plateau_jax.commands.arms import LEVERS, read_arms, resolve_arms
 from plateau_jax.engine import runner
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.levers.arguments import Evidence
+from plateau_jax.verdict.curves import Curve
 
 TINY = {
     "model.layers": 1,

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.curves import Columns, Curve
 from plateau_jax.analysis.logged_states import diagnose_log
-from plateau_jax.analysis.metric import LoggedMetric
 from plateau_jax.analysis.rules import PlateauRule
+from plateau_jax.verdict.curves import Columns, Curve
+from plateau_jax.verdict.metric import LoggedMetric
 
 RIGHT_STATE = {
     "plateau": "on_plateau",

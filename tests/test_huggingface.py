@@ -69,6 +69,8 @@ def test_each_step_gets_its_rate_and_rows_and_the_baseline_is_left_alone(baselin
     assert rows["high", 1] == rows["control", 1] != rows["control", 2] == rows["high", 2]
     assert test.to_frame()["update"].tolist() == [0, 3, 6, 9] * 4
     assert files() == before
+    used = test.to_frame().query("arm == 'high' and order == 1").learning_rate.tolist()[1:]
+    assert used == pytest.approx([3 * schedule[2], 3 * schedule[5], schedule[8]])
 
 
 def test_a_rate_that_resuming_overrides_is_caught(baseline, tmp_path):
@@ -76,10 +78,8 @@ def test_a_rate_that_resuming_overrides_is_caught(baseline, tmp_path):
         trainer = make_trainer(baseline, learning_rate=RATE * (3 if branch.is_on("high") else 1))
         resume(branch, trainer, baseline)
 
-    with pytest.raises(pj.UsageError, match="did not ask"):
+    with pytest.raises(pj.UsageError, match="equals its control"):
         pj.branch_loop(run, ["high"], out=tmp_path / "first", **LIMITS)
-    with pytest.raises(pj.UsageError, match=r"high equals its control.*update 3,"):
-        pj.branch_loop(run, ["high"], out=tmp_path / "second", **LIMITS | {"retention": 0})
 
 
 def test_a_trainer_that_is_not_resumed_is_named_and_one_used_twice_is_refused(tmp_path, capsys):

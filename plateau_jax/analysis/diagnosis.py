@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from plateau_jax.analysis import halves
-from plateau_jax.analysis.curves import Curve
 from plateau_jax.analysis.halves import Half, Reading, RunReads, Trace
-from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.results import Account, RunState, Status, optional
 from plateau_jax.analysis.rules import ReadRule
 from plateau_jax.analysis.states import Context, classify
-from plateau_jax.analysis.takeoff import status_of
+from plateau_jax.config import optional
+from plateau_jax.verdict.branch import status_of
+from plateau_jax.verdict.curves import Curve
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import Account, RunState, Status
 
 _LAST_STRETCH = 1 / 6  # of the usual wait: the post's 2,000 updates before takeoff
 NO_LOGGED_READS = "the log has no columns forced_lead and preference"
@@ -155,7 +156,7 @@ def diagnose_curve(
     if context.began is None:  # a branch begins on the plateau
         loss_flat_from, plateau_start = plateau.find_onset(curve, context.takeoff)
     second_level = plateau.find_second_level(curve)
-    accuracy = curve.final(context.metric.name)
+    accuracy = curve.last(context.metric.name)
     error = None
     if accuracy is not None and not plateau.stated:
         error = plateau.standard_error(min(accuracy, 1))

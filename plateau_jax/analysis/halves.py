@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.results import Word
 from plateau_jax.analysis.rules import ReadRule
+from plateau_jax.verdict.results import Word
 
 
 class Half(Word):

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from plateau_jax.analysis.curves import TRAIN_LOSS, Curve, first_streak
-from plateau_jax.analysis.metric import SHARE_RETAINED, LoggedMetric
 from plateau_jax.analysis.outline import Outline, Stall, noise_behind
 from plateau_jax.analysis.rules import PlateauRule
+from plateau_jax.verdict.curves import TRAIN_LOSS, Curve, first_streak
+from plateau_jax.verdict.metric import SHARE_RETAINED, LoggedMetric
 
 TRAIN_ACCURACY = "train_accuracy"  # a column of a logged curve
 

@@ -6,14 +6,14 @@ lies well short of the goal. Each run is judged alone.
 
 import numpy as np
 
-from plateau_jax.analysis.curves import TRAIN_LOSS, Curve
 from plateau_jax.analysis.diagnosis import RunDiagnosis
 from plateau_jax.analysis.logged_run import TRAIN_ACCURACY, LoggedRun
-from plateau_jax.analysis.metric import LoggedMetric
-from plateau_jax.analysis.results import RunState
 from plateau_jax.analysis.rules import PlateauRule
 from plateau_jax.analysis.states import Standing
-from plateau_jax.analysis.takeoff import status_of
+from plateau_jax.verdict.branch import status_of
+from plateau_jax.verdict.curves import TRAIN_LOSS, Curve
+from plateau_jax.verdict.metric import LoggedMetric
+from plateau_jax.verdict.results import RunState
 
 _WELL_SHORT = 0.6  # with no stated goal, an accuracy that is flat under this is on a plateau
 _UNSTABLE = 0.1  # of the first loss: a rise by more is a fault
@@ -50,7 +50,7 @@ def diagnose_log(
         threshold=run.unsigned(run.threshold_from(level)),
         memorising=state == RunState.MEMORISING,
         status=status_of(curve, run.takeoff),
-        accuracy=curve.final(metric.column),
+        accuracy=curve.last(metric.column),
         standard_error=run.error if metric.is_accuracy and not curve.diverged else None,
     )
 

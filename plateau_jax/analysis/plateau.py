@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from plateau_jax.analysis.curves import TRAIN_LOSS, Curve, Record, first_streak
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.results import optional
 from plateau_jax.analysis.rules import PlateauRule
+from plateau_jax.config import optional
+from plateau_jax.verdict.curves import TRAIN_LOSS, Curve, Record, first_streak
+from plateau_jax.verdict.metric import Metric
 
 _NOTHING_LEFT = 1e-3  # of the way from untrained weights to the goal
 _CLOSE_IN_SIZE = 0.25  # of the goal itself

@@ -1,27 +1,18 @@
-"""The method's settings, and the rules of a test that follow from them."""
+"""The method's settings."""
 
 import dataclasses
-import math
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from plateau_jax.analysis.curves import RETENTION, TRAINING, TREATMENT, Curve
-from plateau_jax.analysis.metric import SHARE_RETAINED, Metric
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError
+from plateau_jax.verdict.curves import TRAINING, Curve
+from plateau_jax.verdict.legs import Leg, leg_toward
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.rules import Rules
 
-ALPHA = 0.05  # the largest p that passes
-FEWEST_BRANCHES = 3  # with fewer on both sides, p cannot reach ALPHA
-FEWEST_PAIRS = 6  # shared orders, from which on the paired test replaces the rank sum
-BRANCHES_PER_MISS = 5  # one treated branch in so many may miss the retention check
 MOST_UPDATES = 100_000_000  # several of these must add up within an int32
 MOST_BRANCHES = 1024
-MOST_ORDERS = 100  # of one arm, for the exact p
 MOST_INPUT_BYTES = 2 * 10**9  # of all logs, or of unpacked rows
-
-
-def seeds_to_reach(level: float = ALPHA) -> int:
-    """Returns how many seeds it takes for the paired p to be able to reach this level."""
-    return math.ceil(math.log2(1 / level))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +27,7 @@ class Evaluation(Settings):
 
     every: int = setting(250, at_least=1, at_most=MOST_UPDATES)
     rows: int = setting(512, at_least=1, at_most=65_536)
-    hold: int = setting(3, at_least=1, at_most=1000)
+    hold: int = setting(Rules.hold, at_least=1, at_most=1000)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,8 +118,8 @@ class Branching(Settings):
         retention: Updates with the levers off afterwards. Zero skips the check.
         retention_floor: The accuracy that a treated branch must end at. For another metric, the
             share of the way from the stuck level to the goal.
-        fresh_optimizer: Whether every branch restarts its optimizer. None means yes if any arm
-            changes the optimizer.
+        fresh_optimizer: Whether every branch, the controls included, restarts its optimizer's
+            moments, as in the post. By default none does.
         usual_wait: About how long a control waits. Levers' default schedules are shares of it.
         stop: `finished` runs every branch to its end. `decided` stops an arm once no ending
             could change its outcome.
@@ -139,97 +130,26 @@ class Branching(Settings):
 
     cap: int = setting(10_000, at_least=1, at_most=MOST_UPDATES)
     retention: int = setting(2000, at_least=0, at_most=MOST_UPDATES)
-    retention_floor: float = setting(0.95, at_least=0, at_most=1)
+    retention_floor: float = setting(Rules.retention_floor, at_least=0, at_most=1)
     fresh_optimizer: bool | None = None
     usual_wait: int = setting(5000, at_least=1, at_most=MOST_UPDATES)
     stop: Literal["finished", "decided"] = "finished"
     keep_every: int = setting(0, at_least=0, at_most=MOST_UPDATES, added=True)
-    worthwhile: float = setting(1.25, at_least=1, added=True)
+    worthwhile: float = setting(Rules.worthwhile, at_least=1, added=True)
 
+    # Internal: the rules that follow.
 
-def usual_floor(metric: Metric) -> float:
-    """Returns the default `retention_floor` for this metric."""
-    return Branching.retention_floor if metric.is_accuracy else SHARE_RETAINED
-
-
-class Leg(NamedTuple):
-    """What a branch does next: it trains in this phase until its next evaluation."""
-
-    phase: str
-    until: int
-    latest_end: int  # if nothing ends the branch sooner; for the ETA
-
-
-@dataclasses.dataclass(frozen=True)
-class Rules:
-    """The rules of one test, wherever its curves come from. They hold for the controls too.
-
-    A branch is treated until a confirmed takeoff or the cap. Then its levers go off for the
-    retention check.
-
-    Attributes:
-        metric: What decides takeoff.
-        hold: How many evaluations in a row past the threshold make a takeoff.
-        every: The updates between evaluations. None if another loop chose when to evaluate.
-        cap: A takeoff must start by this update.
-        retention: The length of the retention check: 0 for none, and None if it is unknown.
-        retention_floor: What a treated branch must end at, as `Metric.level` reads it.
-        stops_when_decided: Whether an arm ends once nothing can change its outcome.
-        accumulates: How many updates make one step of the optimizer.
-        worthwhile: The largest speed-up that reads as no gain.
-    """
-
-    metric: Metric
-    hold: int = Evaluation.hold
-    every: int | None = None
-    cap: float = math.inf
-    retention: int | None = None
-    retention_floor: float = Branching.retention_floor
-    stops_when_decided: bool = False
-    accumulates: int = 1
-    worthwhile: float = Branching.worthwhile
-
-    @classmethod
-    def from_settings(
-        cls, metric: Metric, evaluation: Evaluation, test: Branching, accumulates: int = 1
-    ) -> "Rules":
-        """Returns the rules of a test that we run."""
-        return cls(
+    def rules(self, metric: Metric, evaluation: Evaluation) -> Rules:
+        return Rules(
             metric,
             hold=evaluation.hold,
             every=evaluation.every,
-            cap=test.cap,
-            retention=test.retention,
-            retention_floor=test.retention_floor,
-            stops_when_decided=test.stop == "decided",
-            accumulates=accumulates,
-            worthwhile=test.worthwhile,
+            cap=self.cap,
+            retention=self.retention,
+            retention_floor=self.retention_floor,
+            stops_when_decided=self.stop == "decided",
+            worthwhile=self.worthwhile,
         )
-
-    def treatment_end(self, curve: Curve) -> int | None:
-        """Returns the update at which the levers go off, or None if that is still to come."""
-        streak = 0
-        for update, is_past in zip(curve.updates, self.metric.is_past(curve), strict=True):
-            streak = streak + 1 if is_past else 0
-            # A streak that is open at the cap runs until it is confirmed or broken.
-            if streak == self.hold or (streak == 0 and update >= self.cap):
-                return int(update)
-        return None
-
-    def next_leg(self, curve: Curve) -> Leg | None:
-        """Returns what a branch does next, or None if it has ended.
-
-        This depends on the curve alone, so a resumed test does what an unbroken one would.
-        """
-        if self.every is None:
-            return None  # we cannot continue another loop's branch
-        retention = self.retention or 0
-        end = self.treatment_end(curve)
-        if end is not None:
-            return _leg(curve, RETENTION, self.every, end + retention, end + retention)
-        now = curve.records[-1]["update"] if curve else 0
-        stop = int(self.cap) if now < self.cap else now + self.every
-        return _leg(curve, TREATMENT, self.every, stop, stop + retention)
 
 
 def training_leg(
@@ -238,7 +158,7 @@ def training_leg(
     """Returns what a run from scratch does next. It goes to its length, takeoff or not."""
     if has_missed(curve, check):
         return None
-    return _leg(curve, TRAINING, every, length, length)
+    return leg_toward(curve, TRAINING, every, length, length)
 
 
 def has_missed(curve: Curve, check: EarlyCheck | None) -> bool:
@@ -246,13 +166,3 @@ def has_missed(curve: Curve, check: EarlyCheck | None) -> bool:
     if check is None or curve.diverged or check.update not in curve.updates:
         return False
     return not (curve.until(check.update)[check.metric] >= check.floor).any()
-
-
-def _leg(curve: Curve, phase: str, every: int, stop: int, latest_end: int) -> Leg | None:
-    if not curve:
-        return Leg(phase, 0, latest_end)  # the evaluation before any training
-    now = curve.records[-1]["update"]
-    if curve.diverged or now >= stop:
-        return None
-    next_on_grid = (now // every + 1) * every
-    return Leg(phase, min(stop, next_on_grid), latest_end)

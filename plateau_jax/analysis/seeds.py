@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from plateau_jax.analysis.curves import Curve, first_streak
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.results import CheckResult, Status, Timing, optional
 from plateau_jax.analysis.rules import EarlyCheck, has_missed
-from plateau_jax.analysis.takeoff import find_takeoff, status_of
+from plateau_jax.config import optional
+from plateau_jax.verdict.branch import find_takeoff, status_of
+from plateau_jax.verdict.curves import Curve, first_streak
+from plateau_jax.verdict.results import CheckResult, Status, Timing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +132,7 @@ def measure_seed(
         loss_flat_from=loss_flat_from,
         plateau_start=plateau_start,
         takeoff=takeoff,
-        final=curve.final(metric.name),
+        final=curve.last(metric.name),
         status=status_of(curve, takeoff),
         stopped_at=int(curve.updates[-1]) if has_missed(curve, check) else None,
         learned_at=None if learned is None else int(curve.updates[learned]),

@@ -6,22 +6,17 @@ branches all go through it. `logged_states.py` has those for another loop's log.
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.curves import STOOD_STILL, TRAIN_LOSS, Curve, Record, updates_stood_still
-from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.results import RunState
-from plateau_jax.analysis.rules import PlateauRule, Rules
-from plateau_jax.analysis.takeoff import find_takeoff
+from plateau_jax.verdict.branch import first_crossing
+from plateau_jax.verdict.curves import STOOD_STILL, TRAIN_LOSS, Curve, Record
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import RunState
 
-# Over the first third of its wait, a steady rise covers a third of the way to the threshold.
-_EARLY_SHARE = 1 / 3
-_MOST_OF_THE_WAY = 0.3
-_CLEAR_RISE = 0.25  # of the way
 _UNSTABLE = 0.5  # how far both losses must have risen, as a share of the first
 
 
@@ -66,7 +61,7 @@ def classify(curve: Curve, plateau: Plateau, context: Context) -> Standing:
 
 def classify_checkpoint(curve: Curve, plateau: Plateau, update: int) -> Standing:
     """Returns where a run from scratch stood at one of its evaluations."""
-    takeoff = find_takeoff(curve, plateau.metric, plateau.hold, by=update)
+    takeoff = first_crossing(curve, plateau.metric, plateau.hold, by=update)
     state, reason = classify(curve, plateau, Context(plateau.metric, takeoff, checkpoint=update))
     # A run whose loss has gone wrong has not reached the plateau either.
     return Standing(RunState.BEFORE_PLATEAU if state == RunState.OTHER else state, reason)
@@ -131,7 +126,7 @@ def _past_the_plateau(curve: Curve, plateau: Plateau, context: Context) -> Stand
 def _by_goal(curve: Curve, plateau: Plateau, context: Context) -> Standing:
     """Classifies a run on a stated metric. Flat and far short of the goal is the plateau."""
     metric, takeoff = context.metric, context.takeoff
-    now = f"{metric.name} is {metric.show(curve.final(metric.name))}"
+    now = f"{metric.name} is {metric.show(curve.last(metric.name))}"
     threshold = metric.show(metric.threshold)
     is_past = metric.is_past(curve)[-1]
     if takeoff is not None and (is_past or context.checkpoint is not None):
@@ -235,65 +230,3 @@ def trusted_state(state: RunState, *, level_is_fitted: bool) -> RunState:
     if state == RunState.MEMORISING or (state == RunState.ON_PLATEAU and level_is_fitted):
         return RunState.UNKNOWN
     return state
-
-
-def unstuck_controls(controls: Sequence[Curve], rules: Rules) -> str | None:
-    """Says how the controls show that their checkpoint was not on a plateau, if they do."""
-    usable = [curve for curve in controls if len(curve) > 1 and not curve.diverged]
-    if not usable:
-        return None
-    early = _EarlyFigures(*np.median([_early_figures(curve, rules) for curve in usable], axis=0))
-    metric = rules.metric
-    threshold = metric.sign * metric.threshold
-    way = threshold - early.first
-    if early.last - early.first > _CLEAR_RISE * way:
-        # Controls that were cut short are held to as much of the way as they went.
-        way = min(way, early.last - early.first)
-    if early.later - early.first > _MOST_OF_THE_WAY * way or early.first > threshold:
-        first, later = (metric.show(metric.sign * value) for value in (early.first, early.later))
-        fix = "branch from an earlier checkpoint, or evaluate more often"
-        if metric.is_stated:
-            fix += ", though this task may have no plateau"
-        return (
-            f"the controls were not stuck: their {metric.name} went from {first} to {later} by "
-            f"update {early.end:,.0f}; {fix}"
-        )
-    if metric.is_stated:  # its plateau needs no flat loss
-        return None
-    fall = early.first_loss - early.later_loss
-    has_levelled_off = fall > 3 * (early.later_loss - early.last_loss)
-    if fall > PlateauRule.least_fall * early.first_loss and has_levelled_off:
-        return (
-            "the controls had not reached the plateau: their loss fell from "
-            f"{early.first_loss:.3g} to {early.later_loss:.3g} before it levelled off; branch "
-            "from a later checkpoint"
-        )
-    return None
-
-
-class _EarlyFigures(NamedTuple):
-    """A control over the first third of its wait."""
-
-    end: float  # the update at which that stretch ends
-    first: float  # the metric at its start, with the sign that makes it rise
-    later: float  # at its end
-    last: float  # and at the end of the wait
-    first_loss: float
-    later_loss: float
-    last_loss: float  # after as many updates again
-
-
-def _early_figures(curve: Curve, rules: Rules) -> _EarlyFigures:
-    updates = curve.updates
-    takeoff = find_takeoff(curve, rules.metric, rules.hold)
-    wait = (updates[-1] if takeoff is None else takeoff) - updates[0]
-    wait -= updates_stood_still(curve, 0, updates[0] + wait)  # or a schedule's end levels it off
-    end = max(updates[1], updates[0] + _EARLY_SHARE * wait)
-    rising = rules.metric.sign * curve[rules.metric.name]
-    values = np.interp([updates[0], end, updates[0] + wait], updates, rising)
-    losses = np.full(3, np.nan)
-    has_loss = np.isfinite(curve["loss"])  # many loops log none at their first step
-    if has_loss.any():
-        ends = [updates[0], end, 2 * end - updates[0]]
-        losses = np.interp(ends, updates[has_loss], curve["loss"][has_loss], right=np.nan)
-    return _EarlyFigures(end, *values, *losses)

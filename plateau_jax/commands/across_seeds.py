@@ -8,8 +8,6 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from plateau_jax.analysis.across import MOST_SEEDS, next_look
-from plateau_jax.analysis.results import BranchPoint
 from plateau_jax.commands.branching import Restored, RunningTest, restore
 from plateau_jax.commands.seed_starts import is_stuck, name_passed_over, require_enough
 from plateau_jax.commands.start import Catalogue, Start
@@ -18,6 +16,8 @@ from plateau_jax.engine import checkpoints
 from plateau_jax.report.progress import say
 from plateau_jax.store.formats import to_json
 from plateau_jax.store.run_folder import RunFolder
+from plateau_jax.verdict.looks import MOST_SEEDS, next_look
+from plateau_jax.verdict.results import BranchPoint
 
 _SEEDS_A_BASELINE = 6
 
@@ -35,7 +35,7 @@ def run_looks(test: RunningTest) -> None:
         _run_look(test, 1, None, test.spec.job["arms"])
         return
     for number in range(1, len(test.looks) + 1):
-        look = next_look(*test.source())
+        look = next_look(test.source())
         if look is None:
             return
         _run_look(test, number, look.seeds - len(test.points), look.arms)

@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.diagnosis import DiagnosisResult, NextStep, RunDiagnosis
 from plateau_jax.analysis.halves import Half
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.results import Result, RunState
 from plateau_jax.commands import flags, jobs, presets
 from plateau_jax.commands.arms import read_arms, resolve_arms
 from plateau_jax.commands.start import Catalogue, Start
@@ -19,6 +17,8 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import FROM_CHECKPOINT
 from plateau_jax.store.provenance import as_flags, shell_command
 from plateau_jax.store.run_folder import RunFolder
+from plateau_jax.verdict.curves import CONTROL
+from plateau_jax.verdict.results import Result, RunState
 
 _FEEDS = {
     Half.MATCH: {

@@ -12,7 +12,6 @@ from typing import Any, cast
 import jax
 
 from plateau_jax import levers
-from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.rules import MOST_BRANCHES
 from plateau_jax.commands import presets
 from plateau_jax.commands.experiments import open_experiment
@@ -26,8 +25,8 @@ from plateau_jax.errors import (
     users_code,
 )
 from plateau_jax.experiment import Experiment
-from plateau_jax.levers.base import HOOKS, OPTIMIZER, Lever, fills
-from plateau_jax.optimizers import state as optimizer_state
+from plateau_jax.levers.base import HOOKS, Lever, fills
+from plateau_jax.verdict.curves import CONTROL
 
 _BUILT_IN = [getattr(levers, name) for name in levers.__all__]
 LEVERS: dict[str, type[Lever]] = dict(sorted((kind.name, kind) for kind in _BUILT_IN))
@@ -107,14 +106,6 @@ def resolve_arms(arms: Sequence[Arm], experiment: Experiment) -> list[Arm]:
             raise UsageError(f"The arms {twin.label} and {arm.label} are the same. Give it once.")
         by_levers[key] = Arm(arm.label, resolved)
     return list(by_levers.values())
-
-
-def changes_optimizer(arms: Sequence[Arm], experiment: Experiment) -> bool:
-    """Returns whether a lever brings fresh moments, so that the control's must restart too."""
-    if any(OPTIMIZER in lever.sets for lever in _levers_of(arms)):
-        return True
-    states = [state for _, state in update_states(arms, experiment)]
-    return bool(optimizer_state.find(states, optimizer_state.holds_optax_arrays))
 
 
 def update_states(arms: Sequence[Arm], experiment: Experiment) -> list[tuple[Lever, Any]]:

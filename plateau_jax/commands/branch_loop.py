@@ -1,25 +1,30 @@
 """`branch_loop`: runs the branch test in a user's own training loop. It needs no JAX."""
 
-import dataclasses
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from plateau_jax.analysis.conclude import conclude
-from plateau_jax.analysis.metric import Metric
+import filelock
+
 from plateau_jax.analysis.rules import Branching, Evaluation
 from plateau_jax.commands.runs import LoopTest, write_run
 from plateau_jax.errors import UsageError
-from plateau_jax.loop import reruns
 from plateau_jax.loop.branch import Branch
-from plateau_jax.loop.kept import EDITED, History, check_kept
+from plateau_jax.loop.kept import check_kept
 from plateau_jax.loop.mistakes import Mistake
 from plateau_jax.loop.plan import Plan
 from plateau_jax.loop.protocol import Protocol
+from plateau_jax.loop.ranks import Ranks
+from plateau_jax.loop.reruns import rerun
 from plateau_jax.loop.runner import Runner
+from plateau_jax.loop.sharing import SharedTest
 from plateau_jax.report.progress import say
-from plateau_jax.store.formats import to_json
-from plateau_jax.store.provenance import provenance
+from plateau_jax.report.reasons import with_reasons
 from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder
+from plateau_jax.verdict.conclude import conclude
+from plateau_jax.verdict.metric import Metric
+
+_SECONDS_BETWEEN_LOOKS = 10  # for a free branch, while other processes have them all
 
 
 def branch_loop(
@@ -44,12 +49,16 @@ def branch_loop(
     """Tests whether fixes end a plateau sooner, in your own training loop and any framework.
 
     It stops at the first evaluation that shows a mistake in the loop. Finished branches are kept,
-    so the same call goes on after a crash, or returns the result if it has finished.
+    so the same call resumes after a crash, or returns the result if it has finished.
+
+    Several processes may make the same call with the same `out`. Each takes the next branch that
+    nobody is running, and all return the verdict. Under `torchrun`, all ranks run each branch
+    together, and rank 0's evaluations count.
 
     Args:
         run: Your function, which is called with a `Branch` for each arm and order. It loads the
-            stuck checkpoint, and trains for as long as the branch lasts. After the first order it
-            is called again briefly for each arm, to check it.
+            stuck checkpoint, and trains for as long as the branch lasts. It is also called to
+            repeat the start of a control, and of each arm that reports no dose.
         arms: The names of your fixes. The control is added.
         every: The updates between two evaluations.
         cap: The most updates of treatment.
@@ -60,7 +69,8 @@ def branch_loop(
         retention_floor: What a treated branch must end at. Default: an accuracy of 0.95, or for
             another metric, 0.9 of the way from the stuck level to the goal.
         worthwhile: An arm reads as `no_gain` once its speed-up is shown to be at most this.
-        orders: How many data orders each arm runs on. Default: 3.
+        orders: How many data orders each arm runs on. Default: the fewest at which an arm can
+            pass, which is 3 for one arm, 4 for up to 3 arms, and 5 for up to 12.
         first_order: The number of the first of them.
         across: With `"seeds"`, each start is another seed's checkpoint, which `branch.seed` names.
         seeds: Across seeds: those that you have. Default: 1, 2, 3 and so on, for as long as the
@@ -80,10 +90,13 @@ def branch_loop(
         >>> import plateau_jax as pj
         >>> def run(branch):
         ...     skill, data = 0.0, random.Random(branch.data_seed)  # the checkpoint, and the rows
+        ...     rate = 1
         ...     for update in branch:
         ...         if branch.wants_evaluation:
-        ...             branch.report(accuracy=0.1 if skill < 200 else 1.0)
-        ...         skill += data.expovariate(1) * (3 if branch.is_on("high_rate") else 1)
+        ...             accuracy = 0.1 if skill < 200 else 1.0
+        ...             branch.report(accuracy=accuracy, loss=2 - skill / 1e4, dose={"lr": rate})
+        ...         rate = 3 if branch.is_on("high_rate") else 1
+        ...         skill += rate * data.expovariate(1)
         >>> test = pj.branch_loop(run, ["high_rate"], every=10, cap=400, retention=30)
         >>> [(verdict.arm, verdict.outcome) for verdict in test.verdicts]
         [('high_rate', 'pass')]
@@ -107,40 +120,67 @@ def branch_loop(
     job = plan.as_job()
     folder = RunFolder(default_folder("-".join(plan.arms), job) if out is None else out)
     folder = RunFolder(folder.path.absolute())  # the user's code may change directory
-    with folder.claim(job):
-        _finish(Runner(run, Protocol(plan, folder.curves(mend=True)), folder), accept_edit)
+    ranks = Ranks()
+    if not ranks.is_first:
+        ranks.follow(run, plan)
+        return LoopTest(folder.path)
+    try:
+        _finish(Runner(run, SharedTest(Protocol(plan), folder), ranks), accept_edit)
+    except BaseException as error:
+        ranks.send("error", str(error))
+        raise
+    ranks.send("done")
     return LoopTest(folder.path)
 
 
 def _finish(runner: Runner, accept_edit: bool) -> None:
     """Checks any kept branches, runs those that are left, and writes the result."""
-    folder, protocol = runner.folder, runner.protocol
-    earlier = None
-    if protocol.curves:
-        earlier = folder.parse(History, folder.require_config().get("history", {}))
-    history = check_kept(runner, earlier, accept_edit=accept_edit)
-    config = provenance("branch_loop", None)
-    config |= {"title": "your loop", "takeoff_kind": None, "job": protocol.plan.as_job()}
+    test, protocol = runner.test, runner.test.protocol
+    with contextlib.ExitStack() as held:
+        with test.locked():
+            has_sound_branches = protocol.curves and not protocol.history.had_mistake
+            check_kept(runner, accept_edit=accept_edit)
+            held.enter_context(test.presence())
+        if protocol.curves and not test.folder.is_finished:
+            say(f"Resuming in {test.folder.path}, with {len(protocol.curves)} finished branches.")
+        try:
+            while _take_a_turn(runner):
+                pass
+        except Mistake as mistake:
+            with test.locked():
+                test.set_aside([mistake.arm] if mistake.arm else [])
+                if not has_sound_branches:
+                    test.record(had_mistake=True)
+            raise
 
-    def record(history: History) -> History:
-        folder.write_json("config.json", config | {"history": to_json(history)})
-        return history
 
-    record(history)
-    if folder.is_finished:
-        return
-    if protocol.curves:
-        say(f"Going on in {folder.path}, with {len(protocol.curves)} finished branches.")
-    try:
-        for name in protocol.waiting():
-            if reruns.is_due(runner, name) and not reruns.check(runner):
-                history = record(dataclasses.replace(history, repeats=False))
-            runner.train(name)
-    except Mistake:
-        if earlier is None or earlier.had_mistake:  # no kept branch is from a sound loop
-            record(dataclasses.replace(history, had_mistake=True))
-        raise
-    notes = [EDITED] if history.was_edited else []
-    source = protocol.source(notes if history.repeats else [*notes, reruns.DOES_NOT_REPEAT])
-    result = conclude(source, protocol.rules())
-    write_run(LoopTest(folder.path), result, list(source.curves.values()))
+def _take_a_turn(runner: Runner) -> bool:
+    """Runs the next branch that nobody else is running. Returns False once the test is over."""
+    test, protocol = runner.test, runner.test.protocol
+    with contextlib.ExitStack() as held:
+        with test.locked():
+            if test.folder.is_finished:
+                return False
+            due = [*protocol.due_reruns(), *protocol.waiting()]
+            if not due:
+                source = protocol.source()
+                result = with_reasons(conclude(source))
+                write_run(LoopTest(test.folder.path), result, list(source.curves.values()))
+                return False
+            free = None
+            for name in due:
+                with contextlib.suppress(filelock.Timeout):
+                    held.enter_context(test.lock_of(name).acquire(timeout=0))
+                    free = name
+                    break
+
+        if free is None:
+            with contextlib.suppress(filelock.Timeout):
+                held.enter_context(test.lock_of(due[0]).acquire(timeout=_SECONDS_BETWEEN_LOOKS))
+        elif free in protocol.curves:
+            shown = rerun(runner, free)
+            with test.locked():
+                test.record(reruns={**protocol.history.reruns, free.arm: shown})
+        else:
+            runner.train(free)
+    return True

@@ -5,10 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.across import useful_looks
-from plateau_jax.analysis.conclude import conclude
-from plateau_jax.analysis.curves import join_curves
-from plateau_jax.analysis.results import BranchPoint, RunState
 from plateau_jax.commands import jobs
 from plateau_jax.commands.across_seeds import run_looks
 from plateau_jax.commands.branching import Restored, RunningTest, restore
@@ -21,10 +17,15 @@ from plateau_jax.engine import checkpoints
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.experiment import Experiment
 from plateau_jax.report.progress import Watcher, say, watcher
+from plateau_jax.report.reasons import with_reasons
 from plateau_jax.report.summary import name_origin
 from plateau_jax.report.text import Preview
 from plateau_jax.store.formats import to_json
 from plateau_jax.store.run_folder import PathLike
+from plateau_jax.verdict.conclude import conclude
+from plateau_jax.verdict.curves import join_curves
+from plateau_jax.verdict.looks import useful_looks
+from plateau_jax.verdict.results import BranchPoint, RunState
 
 
 def branch_test(
@@ -37,7 +38,7 @@ def branch_test(
     settings: Mapping[str, Any] | None = None,
     seeds: Sequence[int] | None = None,
     across: str = "orders",
-    orders: int = 3,
+    orders: int | None = None,
     first_order: int = 1,
     cap: int | None = None,
     retention: int | None = None,
@@ -68,7 +69,8 @@ def branch_test(
         seeds: Those of the baseline, if one is trained. Default: `baseline.seeds`.
         across: `"seeds"` branches once from each stuck seed, to see whether a fix holds on others.
             With no checkpoint and no `seeds`, it trains as many as it takes to tell, up to 18.
-        orders: How many data orders each arm runs on.
+        orders: How many data orders each arm runs on. Default: the fewest at which an arm can
+            pass, which is 3 for one arm, 4 for up to 3 arms, and 5 for up to 12.
         first_order: The number of the first of them.
         cap: The most updates of treatment. Default: `test.cap`.
         retention: Updates of the retention check; 0 skips it. Default: `test.retention`.
@@ -146,8 +148,9 @@ def _run(test: RunningTest) -> None:
         kept = checkpoints.Store(spec.folder.branch_point)
         kept.save(start.point.update, start.arrays, to_json(start.point))
         test.train({start.point.seed: weights}, spec.job["arms"], spec.folder)
-    source, rules = test.source()
-    write_run(BranchTest(spec.folder.path), conclude(source, rules), list(source.curves.values()))
+    source = test.source()
+    result = with_reasons(conclude(source))
+    write_run(BranchTest(spec.folder.path), result, list(source.curves.values()))
 
 
 def _find_branch_point(spec: Spec, stopper: Stopper) -> Restored:

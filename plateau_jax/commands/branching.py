@@ -10,21 +10,7 @@ import jax
 import numpy as np
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.across import least_certain, order_of
-from plateau_jax.analysis.conclude import next_legs
-from plateau_jax.analysis.curves import CONTROL, BranchId, Curve, Record, join_curves
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.results import (
-    ArmInfo,
-    Borrowed,
-    BranchPoint,
-    RunState,
-    SeedStart,
-    Setup,
-    Timing,
-)
-from plateau_jax.analysis.rules import Leg, Rules
-from plateau_jax.analysis.source import Curves, Source
+from plateau_jax.analysis.rules import Leg
 from plateau_jax.analysis.states import trusted_state
 from plateau_jax.commands import experiments, flags, jobs, weights
 from plateau_jax.commands.arms import Arm
@@ -40,6 +26,21 @@ from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.report.progress import Watcher
 from plateau_jax.store.provenance import software
 from plateau_jax.store.run_folder import RunFolder, differences, without_home
+from plateau_jax.verdict.conclude import next_legs
+from plateau_jax.verdict.curves import CONTROL, BranchId, Curve, Record, join_curves
+from plateau_jax.verdict.looks import least_certain, order_of
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import (
+    ArmInfo,
+    Borrowed,
+    BranchPoint,
+    Origin,
+    RunState,
+    SeedStart,
+    Setup,
+    Timing,
+)
+from plateau_jax.verdict.source import Curves, Source
 
 _START_NOTES = {
     RunState.BEFORE_PLATEAU: (
@@ -154,16 +155,16 @@ class RunningTest:
         branches = self._branches(points, arms)
         keep_every = self.spec.experiment.test.keep_every
 
-        def so_far(curves: Sequence[Curve]) -> tuple[Source, Rules]:
+        def so_far(curves: Sequence[Curve]) -> Source:
             return self._as_source(dict(zip(branches, curves, strict=True)), points)
 
         def legs_of(curves: Sequence[Curve]) -> list[Leg | None]:
-            return next_legs(*so_far(curves))
+            return next_legs(so_far(curves))
 
         def keep_weights(log: runner.Log, fetch: Callable[[], State]) -> None:
             if keep_every:
-                source, rules = so_far(log.curves)
-                metrics = [source.rules_of(branch, rules).metric for branch in branches]
+                source = so_far(log.curves)
+                metrics = [source.rules_of(branch).metric for branch in branches]
                 weights.keep(folder, keep_every, metrics, log, fetch)
 
         def show(records: Sequence[Record]) -> None:
@@ -183,16 +184,17 @@ class RunningTest:
             after_save=show,
         )
 
-    def source(self) -> tuple[Source, Rules]:
+    def source(self) -> Source:
         """Returns the branches that have ended, with everything that a result records."""
         spec, plateau = self.spec, self._plateau
         labels = [CONTROL, *spec.job["arms"]]
         curves = dict(sorted(self._curves.items(), key=lambda pair: labels.index(pair[0].arm)))
-        source, rules = self._as_source(curves, self.points)
+        source = self._as_source(curves, self.points)
+        metric = source.rules.metric
         setup = dataclasses.replace(
             source.setup,
-            copy_level=rules.metric.stuck if plateau.is_fitted else plateau.levels.copy,
-            **rules.metric.as_fields(),
+            copy_level=metric.stuck if plateau.is_fitted else plateau.levels.copy,
+            **metric.as_fields(),
             shortcut_level=plateau.shortcut_level,
             level_is_fitted=plateau.is_fitted,
             arms={arm.label: self._describe_arm(arm) for arm in spec.arms},
@@ -203,11 +205,8 @@ class RunningTest:
             takeoff_kind=spec.experiment.task.takeoff_kind,
             timing=Timing.total(self._timings),
         )
-        closing_notes = jobs.setting_notes(spec.experiment)
-        source = dataclasses.replace(
-            source, setup=setup, notes=self._notes(), closing_notes=closing_notes
-        )
-        return source, rules
+        notes = [*self._notes(), *jobs.setting_notes(spec.experiment)]
+        return dataclasses.replace(source, setup=setup, notes=notes)
 
     def _branches(self, seeds: Iterable[Any], arms: Sequence[str]) -> list[BranchId]:
         """Returns each arm on each start and order, the control first."""
@@ -216,34 +215,32 @@ class RunningTest:
             BranchId(arm, order, seed=seed) for arm in (CONTROL, *arms) for seed, order in places
         ]
 
-    def _as_source(self, curves: Curves, points: Points) -> tuple[Source, Rules]:
+    def _as_source(self, curves: Curves, points: Points) -> Source:
         """Returns as much of the source as it takes to say which branches go on."""
         spec, experiment = self.spec, self.spec.experiment
         arms = {arm.label: arm for arm in spec.arms}
         stuck = {seed: self._stuck_level(curves, seed) for seed in points}
         starts = [SeedStart(seed, stuck[seed], point) for seed, point in points.items()]
+        is_fitted = self._plateau.is_fitted
+        states = [trusted_state(p.state, level_is_fitted=is_fitted) for p in points.values()]
+        metric: Metric = self._plateau.metric
+        if stuck:
+            metric = metric.stuck_at(statistics.median(stuck.values()))
         setup = Setup(
             copy_level=None,
             arms=dict.fromkeys(arms, ArmInfo()),
             has_one_order=spec.has_one_order,
             starts=starts if spec.is_across_seeds else None,
             looks=self.looks,
-        )
-        is_fitted = self._plateau.is_fitted
-        states = [trusted_state(p.state, level_is_fitted=is_fitted) for p in points.values()]
-        source = Source(
-            curves=curves,
-            setup=setup,
+            rules=experiment.test.rules(metric, experiment.evaluation),
+            origin=Origin.ENGINE,
             start=least_certain(states),
-            check=lambda arm, ours, theirs: jobs.check_arm(arms[arm], ours, theirs, experiment),
         )
-        metric: Metric = self._plateau.metric
-        if stuck:
-            metric = metric.stuck_at(statistics.median(stuck.values()))
-        rules = Rules.from_settings(
-            metric, experiment.evaluation, experiment.test, spec.accumulates
+        return Source(
+            curves,
+            setup,
+            lambda arm, ours, theirs: jobs.check_arm(arms[arm], ours, theirs, experiment),
         )
-        return source, rules
 
     def _stuck_level(self, curves: Curves, seed: int | None) -> float:
         """Returns the task's copy level, or where that will not do, the start's own value."""

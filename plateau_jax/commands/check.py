@@ -8,8 +8,6 @@ import jax
 import numpy as np
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.curves import CONTROL
-from plateau_jax.analysis.reasons import failed_check
 from plateau_jax.commands import experiments, identity, jobs, presets, validation
 from plateau_jax.commands.arms import Arm, known_levers, read_arms, resolve_arms
 from plateau_jax.commands.jobs import check_arm
@@ -21,9 +19,11 @@ from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import FROM_CHECKPOINT
 from plateau_jax.levers.weights import part_names
+from plateau_jax.report.reasons import failed_check
 from plateau_jax.report.text import Summary, Table
 from plateau_jax.store.run_folder import PathLike
 from plateau_jax.tasks.base import Task
+from plateau_jax.verdict.curves import CONTROL
 
 _UPDATES = 10
 

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from plateau_jax import config
-from plateau_jax.analysis.curves import TRAIN_LOSS, TRAINING
 from plateau_jax.analysis.diagnosis import DiagnosisResult, with_logged_reads
 from plateau_jax.analysis.logged_run import TRAIN_ACCURACY
 from plateau_jax.analysis.logged_states import diagnose_log
-from plateau_jax.analysis.results import RunState
 from plateau_jax.analysis.rules import DiagnosisRules, Evaluation
 from plateau_jax.commands.judge import folder_for_logs
 from plateau_jax.commands.runs import Diagnosis, write_run
@@ -20,6 +18,8 @@ from plateau_jax.errors import UsageError, spell_command, unknown
 from plateau_jax.logs import branches, restarts, series
 from plateau_jax.logs.reader import LogOptions, Logs, as_sources, read_logs
 from plateau_jax.store.run_folder import PathLike
+from plateau_jax.verdict.curves import TRAIN_LOSS, TRAINING
+from plateau_jax.verdict.results import RunState
 
 _NEXT = (
     "To test a fix, save a checkpoint on the plateau, and run at least three treated and three "

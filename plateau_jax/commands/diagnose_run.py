@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from plateau_jax import config, devices
-from plateau_jax.analysis.curves import CONTROL, Curve
 from plateau_jax.analysis.diagnosis import (
     DiagnosisResult,
     RunDiagnosis,
@@ -21,12 +20,9 @@ from plateau_jax.analysis.diagnosis import (
     with_reads,
 )
 from plateau_jax.analysis.halves import Reading
-from plateau_jax.analysis.metric import Metric
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.results import Result, RunState
 from plateau_jax.analysis.rules import DiagnosisRules, EarlyCheck, has_missed
 from plateau_jax.analysis.states import Context
-from plateau_jax.analysis.takeoff import find_takeoff
 from plateau_jax.commands import experiments, jobs, presets
 from plateau_jax.commands.advice import with_advice
 from plateau_jax.commands.runs import Diagnosis, Run, write_run
@@ -40,6 +36,10 @@ from plateau_jax.report.progress import Progress, say
 from plateau_jax.store.formats import to_json
 from plateau_jax.store.provenance import as_flags, as_settings, provenance
 from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder, fingerprint
+from plateau_jax.verdict.branch import find_takeoff
+from plateau_jax.verdict.curves import CONTROL, Curve
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import Result, RunState
 
 _MOST_TOKENS_MAPPED = 256
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from plateau_jax import config
 from plateau_jax.commands import experiments, presets
-from plateau_jax.commands.arms import Arm, changes_optimizer, known_levers
+from plateau_jax.commands.arms import Arm, known_levers
 from plateau_jax.commands.start import IN_MEMORY, Start
 from plateau_jax.experiment import Experiment
 from plateau_jax.store.provenance import as_settings, shell_command
@@ -35,10 +35,7 @@ def for_training(
 def for_test(
     experiment: Experiment, starts: Sequence[Start], arms: Sequence[Arm]
 ) -> list[str] | None:
-    """Returns the flags of `launch.branch_test`, but for its orders. None if no flags can say it.
-
-    They keep a restart of the optimizer that another arm of the experiment's test caused.
-    """
+    """Returns the flags of `launch.branch_test`, but for its orders. None if no flags say it."""
     source = _source_of(experiment)
     is_in_memory = any(start.run == IN_MEMORY for start in starts)
     if source is None or not can_name(arms, experiment) or is_in_memory:
@@ -51,8 +48,7 @@ def for_test(
         usual = experiments.settings_of(starts[0].run, experiment)
     if not usual:
         return None
-    if usual["test.fresh_optimizer"] is None:
-        usual["test.fresh_optimizer"] = changes_optimizer(arms, experiment)
+    usual["test.fresh_optimizer"] = bool(usual["test.fresh_optimizer"])
     unused = ("baseline.", "plateau.") if starts else ()
     changes = config.changes_from(usual, experiment)
     kept = {path: value for path, value in changes.items() if not path.startswith(unused)}
@@ -84,7 +80,7 @@ def command_for_arm(experiment: Experiment, start: Start | None, arm: Arm) -> st
     flags = for_test(experiment, [start] if start else [], [arm])
     if flags:
         return shell_command("branch_test", flags)
-    return _same_call(experiment, arm)
+    return _same_call(arm)
 
 
 def command_across_seeds(
@@ -103,15 +99,11 @@ def command_across_seeds(
     if flags:
         return shell_command("branch_test", flags)
     which = f", seeds={list(seeds)}" if seeds else ""
-    return f"{_same_call(experiment, arm)}, and with across='seeds'{which} and no checkpoint"
+    return f"{_same_call(arm)}, and with across='seeds'{which} and no checkpoint"
 
 
-def _same_call(experiment: Experiment, arm: Arm) -> str:
-    restart = {"test.fresh_optimizer": experiment.test.fresh_optimizer}
-    return (
-        f"the same pj.branch_test call, with only the arm {arm.label}, "
-        f"settings that include {restart} and another out"
-    )
+def _same_call(arm: Arm) -> str:
+    return f"the same pj.branch_test call, with only the arm {arm.label} and another out"
 
 
 def can_name(arms: Sequence[Arm], experiment: Experiment) -> bool:

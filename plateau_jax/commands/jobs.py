@@ -10,9 +10,6 @@ from typing import Any
 import numpy as np
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.conclude import while_treated
-from plateau_jax.analysis.curves import Curve
-from plateau_jax.analysis.results import CheckResult
 from plateau_jax.analysis.rules import training_leg
 from plateau_jax.commands import experiments, presets
 from plateau_jax.commands.arms import Arm
@@ -31,6 +28,9 @@ from plateau_jax.report.text import Preview
 from plateau_jax.store.formats import to_json
 from plateau_jax.store.provenance import provenance, software
 from plateau_jax.store.run_folder import RunFolder, differences, fingerprint
+from plateau_jax.verdict.conclude import while_treated
+from plateau_jax.verdict.curves import Curve
+from plateau_jax.verdict.results import CheckResult
 
 _TIMES = "pilots/times.json"
 _SECONDS_TIMED = 0.5

@@ -6,11 +6,15 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plateau_jax.analysis import reasons
-from plateau_jax.analysis.across import least_certain
-from plateau_jax.analysis.curves import CONTROL, BranchId, Curve
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.results import (
+from plateau_jax.errors import UsageError
+from plateau_jax.report.reasons import family_notes
+from plateau_jax.store.migrations import with_rules
+from plateau_jax.store.run_folder import differences
+from plateau_jax.verdict.comparison import OFF_PLATEAU
+from plateau_jax.verdict.curves import CONTROL, BranchId, Curve
+from plateau_jax.verdict.looks import least_certain
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import (
     ArmInfo,
     BranchPoint,
     CheckResult,
@@ -20,11 +24,8 @@ from plateau_jax.analysis.results import (
     Setup,
     Timing,
 )
-from plateau_jax.analysis.rules import MOST_ORDERS, Branching, Evaluation, Rules, seeds_to_reach
-from plateau_jax.analysis.source import Source
-from plateau_jax.analysis.states import trusted_state
-from plateau_jax.errors import UsageError
-from plateau_jax.store.run_folder import differences
+from plateau_jax.verdict.rules import MOST_ORDERS, fewest_pairs
+from plateau_jax.verdict.source import Source
 
 # These say what a job ran, where it began or how it was laid out, and not what a branch does.
 _UNSHARED = ("arms", "orders", "across", "checkpoint", "first_update", "file", "levers", "preset")
@@ -47,7 +48,7 @@ class Part:
     ) -> "Part":
         seed = result.branch_point and result.branch_point.seed
         named = {BranchId(c.arm, c.number, run, c.records[0].get("seed", seed)): c for c in curves}
-        return cls(run, config, result, named, config["job"].get("levers", {}))
+        return cls(run, config, with_rules(result, config), named, config["job"].get("levers", {}))
 
     @property
     def points(self) -> dict[Any, BranchPoint]:
@@ -67,7 +68,7 @@ class Part:
         if self.result.looks or self.config["job"]["test.stop"] == "decided":
             return False
         points = self.points.values()
-        return all(p.seed is not None and p.state not in reasons.OFF_PLATEAU for p in points)
+        return all(p.seed is not None and p.state not in OFF_PLATEAU for p in points)
 
     def terms(self, beside: "Part", *, across_seeds: bool) -> dict[str, Any]:
         """Returns what must be equal for it to join that test."""
@@ -176,7 +177,7 @@ def _why_apart(part: Part, first: Group) -> str:
     if may_join and not _misfit(part, first.parts, across_seeds=True):
         return (
             "Apart from test 1, since it has another checkpoint or other arms. Tests join across "
-            f"seeds once each of their arms has run on {seeds_to_reach()} seeds."
+            f"seeds once each of their arms has run on {fewest_pairs()} seeds."
         )
     misfit = _misfit(part, first.parts, across_seeds=may_join and first.is_across_seeds)
     return f"Apart from test 1, since {misfit}."
@@ -188,12 +189,12 @@ def _with_enough_seeds(parts: list[Part]) -> list[Part]:
     for part in parts:
         for branch in part.curves:
             seeds[branch.arm].add(branch.seed)
-    rare = {arm for arm, own in seeds.items() if len(own) < seeds_to_reach()}
+    rare = {arm for arm, own in seeds.items() if len(own) < fewest_pairs()}
     kept = [part for part in parts if not rare & part.result.arms.keys()]
     return parts if len(kept) == len(parts) else _with_enough_seeds(kept)
 
 
-def as_source(group: Group) -> tuple[Source, Rules]:
+def as_source(group: Group) -> Source:
     """Joins tests as if one job had run them. Where they repeat a branch, the first counts."""
     parts = group.parts
     arms = dict.fromkeys(arm for part in parts for arm in part.result.arms)
@@ -208,10 +209,11 @@ def as_source(group: Group) -> tuple[Source, Rules]:
     def check(arm: str, *_: Sequence[Curve]) -> list[CheckResult]:
         """Returns the lines of the first job in which the arm failed, or else of the first job."""
         each = [[c for c in p.result.checks if c.arm == arm] for p in owners[arm].values()]
-        return next(filter(reasons.failed_check, each), each[0])
+        return next((own for own in each if any(c.delivered is False for c in own)), each[0])
 
     first = parts[0]
-    rules = _rules(first)
+    rules = first.result.rules
+    assert rules
     starts = _starts(parts) if group.is_across_seeds else None
     if starts:
         usual = statistics.median(start.stuck for start in starts)
@@ -236,34 +238,20 @@ def as_source(group: Group) -> tuple[Source, Rules]:
         duplicates=duplicates,
         starts=starts,
         looks=first.result.looks,
+        rules=rules,
+        origin=first.result.origin,
+        # Runs of different lengths may have read one checkpoint differently.
+        start=least_certain([part.result.start for part in parts]),
     )
     if starts and len(parts) > 1:  # no job knows which seeds the others have used
         fresh = "the same jobs on twice as many fresh seeds, pooled apart from these"
         infos = {a: dataclasses.replace(i, across_command=fresh) for a, i in setup.arms.items()}
         setup = dataclasses.replace(setup, arms=infos)
-    # Runs of different lengths may have read one checkpoint differently.
-    points = [point for part in parts for point in part.points.values()]
     # Each job's note on its number of arms gives way to the pool's.
-    outdated = {note for part in parts for note in reasons.family_notes(part.result)}
-    source = Source(
-        curves=dict(sorted(controls.items(), key=lambda pair: _place_of(pair[0]))) | treated,
-        setup=setup,
-        start=least_certain([trusted_state(p.state, level_is_fitted=is_fitted) for p in points]),
-        check=check,
-        notes=_remarks(parts, duplicates),
-        closing_notes=[n for part in parts for n in part.result.notes if n not in outdated],
-    )
-    return source, rules
-
-
-def _rules(part: Part) -> Rules:
-    def under(prefix: str) -> dict[str, Any]:
-        job = part.config["job"]
-        return {k.removeprefix(prefix): v for k, v in job.items() if k.startswith(prefix)}
-
-    evaluation = Evaluation(**under("evaluation."))
-    test = Branching(**under("test."))
-    return Rules.from_settings(Metric.of(part.result), evaluation, test, part.result.accumulates)
+    outdated = {note for part in parts for note in family_notes(part.result)}
+    notes = [note for part in parts for note in part.result.notes if note not in outdated]
+    curves = dict(sorted(controls.items(), key=lambda pair: _place_of(pair[0]))) | treated
+    return Source(curves, setup, check, [*_remarks(parts, duplicates), *notes])
 
 
 def _starts(parts: Sequence[Part]) -> list[SeedStart]:

@@ -6,16 +6,18 @@ from typing import Any
 
 import pandas as pd
 
-from plateau_jax.analysis.conclude import conclude
-from plateau_jax.analysis.curves import Curve
-from plateau_jax.analysis.results import Result
+from plateau_jax.commands.judge_again import stored_test
 from plateau_jax.commands.runs import Judgement, Run, write_run
 from plateau_jax.config import idle_additions
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs.branches import as_test
 from plateau_jax.logs.reader import LogOptions, LogSource, as_sources, read_logs
+from plateau_jax.report.reasons import with_reasons
 from plateau_jax.store.provenance import as_flags, as_settings, provenance
 from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder, without_home
+from plateau_jax.verdict.conclude import conclude
+from plateau_jax.verdict.curves import Curve
+from plateau_jax.verdict.results import Result
 
 
 def judge(
@@ -43,7 +45,7 @@ def judge(
 
     Args:
         logs: Files, folders or pandas DataFrames, of curves or of takeoff times. Or the result
-            of a test, which is judged again with whatever rules you change.
+            of a test, which is judged again by its own rules, but for any that you change.
         metric: The column that decides takeoff: an accuracy, a loss or any other metric.
         goal: The metric's value once the task is learned. Default: 1 for an accuracy, and for
             any other metric the level that the runs settled at.
@@ -146,6 +148,9 @@ def _conclude_logs(
     sources: Sequence[LogSource], options: LogOptions, *, drops_doubtful: bool
 ) -> tuple[Result, list[Curve], Sequence[str]]:
     """Returns the result, the curves, and the files whose last line may have been cut short."""
-    logs = read_logs(sources, options.step, options.name_pattern, drops_doubtful=drops_doubtful)
-    source, rules = as_test(logs, options)
-    return conclude(source, rules), list(source.curves.values()), logs.doubtful
+    source = stored_test(sources, options)
+    doubtful: Sequence[str] = ()
+    if source is None:
+        logs = read_logs(sources, options.step, options.name_pattern, drops_doubtful=drops_doubtful)
+        source, doubtful = as_test(logs, options), logs.doubtful
+    return with_reasons(conclude(source)), list(source.curves.values()), doubtful

@@ -5,14 +5,15 @@ import pathlib
 from collections.abc import Sequence
 from typing import Any
 
-from plateau_jax.analysis.conclude import conclude
-from plateau_jax.analysis.curves import BranchId, Curve
-from plateau_jax.analysis.results import PoolInput, PoolResult
 from plateau_jax.commands.joining import Group, Part, as_source, join
 from plateau_jax.commands.runs import RUN_TYPES, BranchTest, Pooled, Run, write_run
 from plateau_jax.errors import UsageError
+from plateau_jax.report.reasons import with_reasons
 from plateau_jax.store.provenance import provenance
 from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder, without_home
+from plateau_jax.verdict.conclude import conclude
+from plateau_jax.verdict.curves import BranchId, Curve
+from plateau_jax.verdict.results import PoolInput, PoolResult
 
 
 def pool(runs: Sequence[Run[Any] | PathLike], *, out: PathLike | None = None) -> Pooled:
@@ -40,8 +41,8 @@ def pool(runs: Sequence[Run[Any] | PathLike], *, out: PathLike | None = None) ->
     tests = []
     curves = []
     for number, group in enumerate(groups, 1):
-        source, rules = as_source(group)
-        tests.append(conclude(source, rules))
+        source = as_source(group)
+        tests.append(with_reasons(conclude(source)))
         for branch in tests[-1].branches:
             curve = source.curves[BranchId(branch.arm, branch.order, branch.run, branch.seed)]
             where = {"test": number, "run": without_home(branch.run)}

@@ -8,10 +8,7 @@ import pathlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from plateau_jax.analysis.curves import Curve, join_curves
 from plateau_jax.analysis.diagnosis import DiagnosisResult, shown_metric
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.results import BranchResult, PoolResult, Result, Verdict
 from plateau_jax.analysis.seeds import TrainResult
 from plateau_jax.errors import UsageError, printable, unknown
 from plateau_jax.report import effects, figures, summary, text
@@ -19,6 +16,9 @@ from plateau_jax.report.diagnosis import summarise_diagnosis
 from plateau_jax.report.text import Summary
 from plateau_jax.store.formats import marks_of_arm, to_json
 from plateau_jax.store.run_folder import OWN_RUN, TEST_KINDS, PathLike, RunFolder, without_home
+from plateau_jax.verdict.curves import NO_TEST, UPDATES, Curve, join_curves
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import BranchResult, Cause, PoolResult, Result, Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from plateau_jax.experiment import Experiment
 
 _Result = TypeVar("_Result")
+_SEEN_IN_CURVES = (
+    *(Cause.STILL_IN_WAIT, Cause.STILL_IN_RETENTION, Cause.FIX_STAYED_ON, Cause.NEEDS_DOSE),
+    *(Cause.CONFLICT, Cause.NEEDS_GOAL),
+)
 
 
 def write_run(
@@ -485,4 +489,9 @@ def _levels(result: Result | TrainResult | DiagnosisResult) -> dict[str, Any]:
 
 
 def _marked_branches(test: Result) -> list[BranchResult]:
-    return [dataclasses.replace(b, **marks_of_arm(test, b.arm)) for b in test.branches]
+    """Adds to each branch what a table of them would not show, if it were judged in turn."""
+    marks = {verdict.arm: marks_of_arm(test, verdict.arm) for verdict in test.verdicts}
+    for verdict in test.verdicts:
+        if verdict.cause in _SEEN_IN_CURVES or verdict.unit != UPDATES:
+            marks[verdict.arm].setdefault(NO_TEST, f"it needs its curves: {verdict.reason}")
+    return [dataclasses.replace(b, **marks.get(b.arm, {})) for b in test.branches]

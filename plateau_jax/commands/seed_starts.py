@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from plateau_jax.analysis.across import fewest_seeds
-from plateau_jax.analysis.results import RunState
 from plateau_jax.commands import presets
 from plateau_jax.commands.runs import TrainRun
 from plateau_jax.commands.start import (
@@ -20,6 +18,8 @@ from plateau_jax.engine import checkpoints
 from plateau_jax.errors import UsageError, blaming, spell_argument
 from plateau_jax.experiment import Experiment
 from plateau_jax.store.run_folder import PathLike
+from plateau_jax.verdict.looks import fewest_seeds
+from plateau_jax.verdict.results import RunState
 
 Checkpoint = Start | TrainRun | PathLike
 Checkpoints = Checkpoint | Sequence[Checkpoint] | None

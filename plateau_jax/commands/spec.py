@@ -3,17 +3,15 @@
 import dataclasses
 import functools
 import pathlib
+import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from plateau_jax.analysis.across import LOOKS, useful_looks
-from plateau_jax.analysis.curves import CONTROL, Record
-from plateau_jax.analysis.rules import MOST_BRANCHES, MOST_ORDERS, EarlyCheck
+from plateau_jax.analysis.rules import MOST_BRANCHES, EarlyCheck
 from plateau_jax.commands import experiments, flags, identity, presets, validation
 from plateau_jax.commands.arms import (
     Arm,
     ArmLike,
-    changes_optimizer,
     default_task,
     known_levers,
     read_arms,
@@ -39,9 +37,11 @@ from plateau_jax.models import probing
 from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.store.run_folder import PathLike, RunFolder
 from plateau_jax.tasks.examples import count_examples, take
+from plateau_jax.verdict.curves import CONTROL, Record
+from plateau_jax.verdict.looks import LOOKS, useful_looks
+from plateau_jax.verdict.rules import MOST_ORDERS, fewest_orders
 
 Arms = Sequence[ArmLike] | str | Lever
-_USUAL_ORDERS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,9 +140,21 @@ class Spec:
 
 @dataclasses.dataclass(frozen=True)
 class _Orders(Settings):
-    orders: int = setting(at_least=1, at_most=MOST_ORDERS)
+    orders: int | None = setting(at_least=1, at_most=MOST_ORDERS)
     first_order: int = setting(at_least=0, at_most=1_000_000_000)
     across: Literal["orders", "seeds"] = "orders"
+
+    def validate(self) -> None:
+        if self.across == "seeds" and (self.orders, self.first_order) != (None, 1):
+            raise UsageError(
+                "Across seeds, each seed has one data order of its own. Leave out "
+                f"{spell_argument('orders')} and {spell_argument('first_order')}."
+            )
+
+    def numbers(self, arms: int) -> range | None:
+        """Returns the data orders of a test from one checkpoint, and None across seeds."""
+        end = self.first_order + (self.orders or fewest_orders(arms))
+        return range(self.first_order, end) if self.across == "orders" else None
 
 
 def specify_test(
@@ -154,23 +166,24 @@ def specify_test(
     preset: str | None = None,
     settings: Mapping[str, Any] | None = None,
     across: str = "orders",
-    orders: int = _USUAL_ORDERS,
+    orders: int | None = None,
     first_order: int = 1,
     out: PathLike | None = None,
 ) -> Spec:
     """Checks the arguments of `branch_test`, and returns the job that they describe."""
     settings = settings or {}
-    numbers = _read_orders(across, orders, first_order)
-    named = list_checkpoints(checkpoint, is_across_seeds=not numbers)
+    asked = _Orders(orders, first_order, typing.cast(Any, across))
+    named = list_checkpoints(checkpoint, is_across_seeds=asked.across == "seeds")
     from_elsewhere = any(map(is_foreign, named))
     starts: list[Start] = []
     passed_over: list[Start] = []
-    if not from_elsewhere and numbers:
+    if not from_elsewhere and asked.across == "orders":
         starts = [open_start(each) for each in named]
     elif not from_elsewhere:
         starts, passed_over = open_seeds(named)
     given = _given_experiment(experiment, next(iter([*starts, *passed_over]), None), task)
     typed_arms = _read_test_arms(arms, given)
+    numbers = asked.numbers(len(typed_arms))
     if from_elsewhere and not (given or task):
         what = "in memory" if isinstance(named[0], Start) else "an Orbax checkpoint from elsewhere"
         raise UsageError(
@@ -202,11 +215,12 @@ def specify_test(
         if any({OPTIMIZER, DECAY} & {*lever.sets} for arm in typed_arms for lever in arm.levers):
             experiment = _with_saved_hyperparameters(experiment, starts)
 
+    restarts = bool(experiment.test.fresh_optimizer)
+    experiment = experiment.override({"test.fresh_optimizer": restarts})
     usual_update = experiment.next_checkpoint(experiment.baseline.branch_at)
     branch_at = starts[0].update if starts else usual_update
     resolved = resolve_arms(typed_arms, experiment.override({"baseline.branch_at": branch_at or 1}))
     validation.require_no_second_schedule(experiment, resolved)
-    experiment = _decide_restart(experiment, resolved)
 
     labels = [arm.label for arm in resolved]
     job: dict[str, Any] = {"kind": "branch_test", "arms": labels}
@@ -221,7 +235,7 @@ def specify_test(
         job["looks"] = list(LOOKS)
     job |= experiment.identity()
     job |= identity.code_of(experiment, resolved, with_file=True)
-    job |= identity.rule_of(experiment, resolved, restarts=bool(experiment.test.fresh_optimizer))
+    job |= identity.rule_of(experiment, resolved, restarts=restarts)
     if from_elsewhere:
         job["first_update"] = updates[0] if numbers else updates
     job, folder = identity.find_folder(job, experiment, resolved, name="-".join(labels), out=out)
@@ -302,19 +316,6 @@ def _choose_experiment(
     return given
 
 
-def _read_orders(across: Any, orders: int, first_order: int) -> range | None:
-    """Returns the data orders of a test from one checkpoint, and None for a test across seeds."""
-    counted = _Orders(orders, first_order, across)
-    if counted.across == "orders":
-        return range(counted.first_order, counted.first_order + counted.orders)
-    if (counted.orders, counted.first_order) != (_USUAL_ORDERS, 1):
-        raise UsageError(
-            "Across seeds, each seed has one data order of its own. Leave out "
-            f"{spell_argument('orders')} and {spell_argument('first_order')}."
-        )
-    return None
-
-
 def _read_test_arms(arms: Arms, experiment: Experiment | None) -> list[Arm]:
     read = read_arms(arms, FROM_CHECKPOINT, experiment)
     if not read:
@@ -377,16 +378,6 @@ def _saved_hyperparameters(state: Any) -> dict[str, Any]:
         if len(nodes) == 1 and name not in getattr(nodes[0], "hyperparams_states", ()):
             stated[name] = float(f"{nodes[0].hyperparams[name]:.6g}")
     return stated
-
-
-def _decide_restart(experiment: Experiment, arms: Sequence[Arm]) -> Experiment:
-    """Restarts every branch's optimizer if an arm brings fresh moments, unless the user chose."""
-    if experiment.test.fresh_optimizer is not None:
-        return experiment
-    restarts = changes_optimizer(arms, experiment)
-    if restarts:
-        validation.require_restartable(experiment)
-    return experiment.override({"test.fresh_optimizer": restarts})
 
 
 def _require_borrowed_weights(spec: Spec) -> None:

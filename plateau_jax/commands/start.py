@@ -13,9 +13,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.results import RunState
 from plateau_jax.analysis.rules import MOST_UPDATES
 from plateau_jax.analysis.states import choose_checkpoint, classify_checkpoint
 from plateau_jax.commands import experiments, presets
@@ -28,6 +26,8 @@ from plateau_jax.models.base import by_path
 from plateau_jax.models.losses import trainable, untrained
 from plateau_jax.store.run_folder import PathLike, RunFolder
 from plateau_jax.tasks.base import Finite
+from plateau_jax.verdict.curves import CONTROL
+from plateau_jax.verdict.results import RunState
 
 IN_MEMORY = pathlib.Path("<memory>")  # stands for the folder of a `Start` that has none
 _PAST_THE_PLATEAU = (RunState.TOOK_OFF, RunState.DIVERGED)

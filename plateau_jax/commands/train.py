@@ -16,8 +16,6 @@ import jax
 import numpy as np
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.curves import CONTROL, Curve, join_curves
-from plateau_jax.analysis.results import Timing
 from plateau_jax.analysis.rules import training_leg
 from plateau_jax.analysis.seeds import SeedResult, TrainResult, measure_recipe, measure_seed
 from plateau_jax.commands import experiments, jobs, presets
@@ -36,6 +34,8 @@ from plateau_jax.levers.weights import movement, weight_rms
 from plateau_jax.report.progress import Watcher, say, watcher
 from plateau_jax.report.text import Preview
 from plateau_jax.store.run_folder import PathLike, fingerprint
+from plateau_jax.verdict.curves import CONTROL, Curve, join_curves
+from plateau_jax.verdict.results import Timing
 
 
 def train(

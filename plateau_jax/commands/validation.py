@@ -5,24 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from plateau_jax import devices, fingerprints
-from plateau_jax.analysis.curves import (
-    ACTED,
-    ACTED_AT_START,
-    MARKS,
-    STOOD_STILL,
-    TRAIN_LOSS,
-    TRAIN_TOKENS,
-)
-from plateau_jax.analysis.metric import Metric
 from plateau_jax.commands.arms import Arm, update_states
 from plateau_jax.commands.experiments import fresh_metrics
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.scoring import ORDINARY, evaluation_rows, metric_names
-from plateau_jax.errors import UsageError, blaming, spell_setting, users_code
+from plateau_jax.errors import UsageError, blaming, users_code
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers import is_ours
 from plateau_jax.levers.arguments import Observation
@@ -31,10 +21,30 @@ from plateau_jax.levers.base import Lever, fills
 from plateau_jax.models import probing
 from plateau_jax.models.transformer import Transformer
 from plateau_jax.optimizers import state as optimizer_state
+from plateau_jax.verdict.curves import (
+    ACTED,
+    ACTED_AT_START,
+    LEARNING_RATE,
+    MARKS,
+    STOOD_STILL,
+    TRAIN_EXAMPLES,
+    TRAIN_LOSS,
+    TRAIN_TOKENS,
+)
+from plateau_jax.verdict.metric import Metric
 
 _RESERVED_NAMES = (
     *("arm", "order", "seed", "update", "phase", "format", "diverged", "rate_share"),
-    *(TRAIN_LOSS, TRAIN_TOKENS, ACTED, ACTED_AT_START, STOOD_STILL, *MARKS),
+    *(
+        TRAIN_LOSS,
+        TRAIN_TOKENS,
+        TRAIN_EXAMPLES,
+        LEARNING_RATE,
+        ACTED,
+        ACTED_AT_START,
+        STOOD_STILL,
+        *MARKS,
+    ),
 )
 _TRACING_HINT = "Inside a hook, doses and arrays are traced: choose with jnp.where, not with if."
 
@@ -119,17 +129,6 @@ def require_no_second_schedule(experiment: Experiment, arms: Sequence[Arm]) -> N
                 "the branch point, while the control's goes on. To change what the optimizer is "
                 "given, use the hook `gradients`. To schedule a rate, go by seen.update."
             )
-
-
-def require_restartable(experiment: Experiment) -> None:
-    """Refuses an optimizer with moments of a kind that we cannot restart."""
-    unknown = optimizer_state.unknown_leaves(experiment.shapes[1])
-    if any(leaf.ndim and jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in unknown):
-        raise UsageError(
-            "The optimizer keeps state of a kind that cannot be restarted, so the control would "
-            "keep its moments beside an arm with fresh ones. If that is the test that you want, "
-            f"pass {spell_setting('test.fresh_optimizer', False)}."
-        )
 
 
 def require_own_names(experiment: Experiment, arms: Sequence[Arm]) -> None:

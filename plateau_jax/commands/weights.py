@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from plateau_jax.analysis.across import LOOKS
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.results import BranchResult
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.runner import Log
 from plateau_jax.engine.step import State
 from plateau_jax.errors import UsageError, spell_setting, unknown
 from plateau_jax.store.run_folder import RunFolder
+from plateau_jax.verdict.looks import LOOKS
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import BranchResult
 
 
 def keep(

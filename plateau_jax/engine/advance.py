@@ -18,9 +18,11 @@ from jax.typing import ArrayLike
 from plateau_jax.engine.gating import Treatment, choose
 from plateau_jax.engine.scoring import EvaluationRows, Metrics, evaluate
 from plateau_jax.engine.step import Group, State, step
+from plateau_jax.verdict.curves import STOOD_STILL, TRAIN_LOSS
 
 AXIS = "branches"
 _WIDEST = 16  # the most branches in a tile, unless the experiment sets `tile_width`
+_LEAST_LOSS = 1e-5  # at a smaller loss, weights that do not move have merely converged
 _SPARE = -1  # marks a seat that no branch has
 
 
@@ -174,7 +176,11 @@ def _advance_tile(
             state, _ = jax.lax.scan(run_update, state, index * block + jnp.arange(block))
             return state
 
-        return State(*jax.lax.fori_loop(0, blocks, run_block, state))
+        trained = State(*jax.lax.fori_loop(0, blocks, run_block, state))
+        is_same = jax.tree.leaves(jax.tree.map(jnp.array_equal, trained.params, state.params))
+        still = jnp.array([jnp.stack(is_same).all(), 1], jnp.float32) * call.updates
+        readings = {**trained.readings, STOOD_STILL: still + trained.readings[STOOD_STILL]}
+        return trained._replace(readings=readings)
 
     state = vmap(run_branch)(start, tile.treatment)
     state = jax.vmap(choose)(tile.is_live, state, start)
@@ -195,7 +201,8 @@ def _report(group: Group, state: State, rows: EvaluationRows) -> Metrics:
     arrays = [metrics["loss"], *jax.tree.leaves(state.params)]
     is_finite = jnp.stack([state.finite, *(jnp.isfinite(array).all() for array in arrays)]).all()
     means = jax.tree.map(lambda sum_and_count: jnp.divide(*sum_and_count), state.readings)
-    return metrics | means | {"diverged": ~is_finite}
+    stood_still = (means[STOOD_STILL] == 1) & (abs(means[TRAIN_LOSS]) > _LEAST_LOSS)
+    return metrics | means | {STOOD_STILL: stood_still, "diverged": ~is_finite}
 
 
 def _vmap_of_one(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,8 +16,6 @@ import jax
 import numpy as np
 
 from plateau_jax import devices
-from plateau_jax.analysis.curves import RETENTION, TREATMENT, Curve, Record
-from plateau_jax.analysis.rules import Leg
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.program import Placed, Program
 from plateau_jax.engine.scoring import evaluation_cost
@@ -26,6 +24,8 @@ from plateau_jax.engine.stopping import Stopper
 from plateau_jax.report.progress import Progress, duration, say
 from plateau_jax.report.text import span
 from plateau_jax.store.run_folder import RunFolder
+from plateau_jax.verdict.curves import RETENTION, TREATMENT, Curve, Record
+from plateau_jax.verdict.legs import Leg
 
 # Short calls keep progress live and stops prompt. They also bound memory, which some versions of
 # XLA's CPU backend only give back when a call returns. Results do not depend on their length.
@@ -68,15 +68,25 @@ class Log:
     compile_seconds: float = 0.0
     resumed_from: list[int] = dataclasses.field(default_factory=list)  # the clock at each resume
 
-    @property
+    @functools.cached_property
     def curves(self) -> list[Curve]:
+        """The same records. A curve keeps the columns that were read, so none is built twice."""
         return [Curve(tuple(records)) for records in self.records]
+
+    def add(self, branch: int, record: Record) -> None:
+        self.curves[branch] = self.curves[branch].extended(record)
+        self.records[branch].append(record)
+
+    def as_fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @property
     def timing(self) -> dict[str, Any]:
         """The fields that a result reports as its timing."""
         return {
-            name: value for name, value in vars(self).items() if name not in ("records", "clock")
+            name: value
+            for name, value in self.as_fields().items()
+            if name not in ("records", "clock")
         }
 
 
@@ -93,7 +103,7 @@ def run(job: Job, start: State, folder: RunFolder, stopper: Stopper) -> tuple[St
     state, log = _resume_or_start(job, start, saves)
 
     def save(state: State) -> None:
-        saves.save(log.clock, state, vars(log))
+        saves.save(log.clock, state, log.as_fields())
         records = [record for branch in log.records for record in branch]
         folder.write_records(records)
         job.after_save(records)
@@ -189,7 +199,7 @@ def _call(
         if leg and is_due[index]:
             when = {"update": log.clock, "phase": leg.phase}
             values = {name: _to_json(column[index]) for name, column in metrics.items()}
-            log.records[index].append(job.names[index] | when | values)
+            log.add(index, job.names[index] | when | values)
     return placed, bool(is_due.any())
 
 

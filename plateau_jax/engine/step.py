@@ -14,14 +14,6 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from plateau_jax.analysis.curves import (
-    ACTED,
-    ACTED_AT_START,
-    LEAST_LOSS,
-    STOOD_STILL,
-    TRAIN_LOSS,
-    TRAIN_TOKENS,
-)
 from plateau_jax.engine.gating import (
     Gated,
     Treatment,
@@ -51,6 +43,15 @@ from plateau_jax.levers.base import Lever
 from plateau_jax.models.base import Model, Params, Scores, attend
 from plateau_jax.models.transformer import Transformer
 from plateau_jax.tasks.base import Batch, Knobs, Task, pad_like
+from plateau_jax.verdict.curves import (
+    ACTED,
+    ACTED_AT_START,
+    LEARNING_RATE,
+    STOOD_STILL,
+    TRAIN_EXAMPLES,
+    TRAIN_LOSS,
+    TRAIN_TOKENS,
+)
 
 _Now = Callable[[Gated], Moment]  # builds the `now` argument of a lever's hooks
 
@@ -104,11 +105,10 @@ def start_branch(
     first_readings = {}
     for measure in group.start_measures:
         first_readings[measure.__name__] = _sum_and_count(_call_measure(measure, seen))
-    names = [TRAIN_LOSS, *(measure.__name__ for measure in group.measures)]
-    if experiment.has_rows:
-        names.append(TRAIN_TOKENS)
-    if experiment.metric:
-        names.append(STOOD_STILL)
+    names = [TRAIN_LOSS, STOOD_STILL, *(measure.__name__ for measure in group.measures)]
+    names.append(TRAIN_TOKENS if experiment.has_rows else TRAIN_EXAMPLES)
+    if callable(experiment.learning_rate):
+        names.append(LEARNING_RATE)
     if group.is_watched:
         names.append(ACTED)
         first_readings[ACTED_AT_START] = _sum_and_count(has_changed([trail]))
@@ -190,9 +190,12 @@ def _train(
     values[TRAIN_LOSS] = seen.metrics["loss"]
     if experiment.has_rows:
         values[TRAIN_TOKENS] = jnp.concatenate([rows.is_real for rows in batch], axis=None).sum()
-    if experiment.metric:  # near a saddle the loss repeats to the last digit, so it cannot tell
-        is_same = jax.tree.leaves(jax.tree.map(jnp.array_equal, params, state.params))
-        values[STOOD_STILL] = jnp.stack(is_same).all() & (abs(seen.metrics["loss"]) > LEAST_LOSS)
+    else:
+        values[TRAIN_EXAMPLES] = jnp.float32(group.batch_size)
+    if callable(experiment.learning_rate):
+        values[LEARNING_RATE] = jnp.float32(
+            experiment.learning_rate(update // experiment.accumulate)
+        )
     if group.is_watched:
         values[ACTED] = has_acted(levers, seen, [rows_key, knobs, gradients, updates])
     readings = dict(state.readings)

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self
 import jax
 import optax
 
-from plateau_jax.analysis.curves import Curve
 from plateau_jax.analysis.rules import MOST_UPDATES
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, unknown
@@ -26,6 +25,7 @@ from plateau_jax.levers.arguments import (
 )
 from plateau_jax.models.base import Params
 from plateau_jax.tasks.base import Knobs, Task
+from plateau_jax.verdict.curves import Curve
 
 OPTIMIZER = "the optimizer"
 DECAY = "the weight decay"

@@ -150,7 +150,9 @@ def examples_per_batch(seen: Observation) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class BatchSize(Lever):
-    """Trains on batches of `size` examples, at the same rate. Takeoff still counts updates.
+    """Trains on batches of `size` examples, at the same learning rate.
+
+    With a larger batch, the verdict compares the examples or tokens that takeoff needed.
 
     Attributes:
         size: The batch size. By default, twice the experiment's.

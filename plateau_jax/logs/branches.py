@@ -1,15 +1,20 @@
 """Logs as a source of curves: a test's branches and rules, and what speaks against a test."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from plateau_jax.analysis.curves import (
-    COPY_OF,
+from plateau_jax.analysis.states import trusted_state
+from plateau_jax.errors import UsageError, spell_argument, spell_command
+from plateau_jax.logs import columns, goals, histories
+from plateau_jax.logs.reader import LogOptions, Logs, Piece, choose_control
+from plateau_jax.logs.series import read_curves
+from plateau_jax.logs.takeoffs import read_takeoffs
+from plateau_jax.store.run_folder import TEST_KINDS, RunFolder
+from plateau_jax.verdict.curves import (
     NO_TEST,
     NOT_DELIVERED,
     RETENTION,
@@ -18,42 +23,23 @@ from plateau_jax.analysis.curves import (
     Columns,
     Curve,
 )
-from plateau_jax.analysis.metric import LoggedMetric, Metric, falls_by_name
-from plateau_jax.analysis.reasons import Remedies
-from plateau_jax.analysis.results import Account, ArmInfo, FileAccount, Result, Setup
-from plateau_jax.analysis.rules import MOST_ORDERS, Rules, usual_floor
-from plateau_jax.analysis.source import Source
-from plateau_jax.analysis.states import trusted_state
-from plateau_jax.errors import UsageError, spell_argument, spell_command
-from plateau_jax.logs import columns, goals, histories
-from plateau_jax.logs.reader import LogOptions, Logs, Piece, choose_control
-from plateau_jax.logs.series import read_curves
-from plateau_jax.logs.takeoffs import read_takeoffs
-from plateau_jax.store.run_folder import TEST_KINDS, RunFolder
-
-_REMEDIES = Remedies(
-    more_branches="log more, or check how the runs were named",
-    longer_runs="run them for longer",
-    retention="train on with the fix off, and pass --retention_from or log a column `phase`",
-    longer_retention="train on for longer",
-    evener_runs="train them for longer, and evaluate them on the same steps",
-    other_rows="seed each branch's data by its order, after loading the checkpoint",
-)
+from plateau_jax.verdict.metric import LoggedMetric, Metric, falls_by_name
+from plateau_jax.verdict.results import Account, ArmInfo, FileAccount, Origin, Result, Setup
+from plateau_jax.verdict.rules import MOST_ORDERS, Rules
+from plateau_jax.verdict.source import Source
 
 
-def as_test(logs: Logs, typed: LogOptions) -> tuple[Source, Rules]:
+def as_test(logs: Logs, typed: LogOptions) -> Source:
     """Returns the test that these logs hold. Options that were not typed are inferred."""
     options = with_recorded_rules(typed, logs.own_run)
     logs, control = _control_first(logs, options.control)
     own = _own_test(logs)
     if logs.is_takeoff_table:
-        source, rules = _from_takeoffs(logs, options, control)
+        source = _from_takeoffs(logs, options, control)
     else:
         _require_retention_start(logs, typed)
-        source, rules = _from_curves(logs, options, control, own)
-    if options.retention_floor is not None:
-        rules = dataclasses.replace(rules, retention_floor=options.retention_floor)
-    return _with_recorded_findings(source, logs, own), rules
+        source = _from_curves(logs, options, control, own)
+    return _with_recorded_findings(source, logs, own)
 
 
 def with_recorded_rules(options: LogOptions, own_run: RunFolder | None) -> LogOptions:
@@ -167,7 +153,7 @@ def _own_test(logs: Logs) -> Result | None:
     return own
 
 
-def _from_takeoffs(logs: Logs, options: LogOptions, control: str) -> tuple[Source, Rules]:
+def _from_takeoffs(logs: Logs, options: LogOptions, control: str) -> Source:
     options.require_for_takeoffs()
     branch_at = options.branch_at or 0
     has_finals = options.retention_floor is not None
@@ -178,20 +164,18 @@ def _from_takeoffs(logs: Logs, options: LogOptions, control: str) -> tuple[Sourc
         arms={ending.arm: ArmInfo() for ending in endings if ending.arm != control},
         branch_at=branch_at,
         read=account_for(logs),
-    )
-    source = Source(
-        curves={},
-        table={BranchId(ending.arm, ending.order): ending for ending in endings},
-        setup=setup,
-        remedies=_REMEDIES._replace(retention="add a column `final`, and pass --retention_floor"),
+        rules=Rules(
+            Metric.accuracy(options.copy_level),
+            retention=None if has_finals else 0,
+            retention_floor=options.retention_floor or 0.0,
+        ),
+        origin=Origin.TABLE,
         has_orders=all("order" in piece.run.labels for piece in logs.pieces),
     )
-    return source, Rules(Metric.accuracy(options.copy_level), retention=None if has_finals else 0)
+    return Source({}, setup, table={BranchId(each.arm, each.order): each for each in endings})
 
 
-def _from_curves(
-    logs: Logs, options: LogOptions, control: str, own: Result | None
-) -> tuple[Source, Rules]:
+def _from_curves(logs: Logs, options: LogOptions, control: str, own: Result | None) -> Source:
     logged_metric, logged, remarks = read_curves(logs, options)
     branch_at = options.branch_at
     if branch_at is None:
@@ -204,10 +188,8 @@ def _from_curves(
     remarks += inferred
     hold = options.hold or Rules.hold
     histories.require_stuck(logged, branch_at, control, metric)
-    copies = {}
     if logs.own_run is None:  # under a slow rate, our own branches may be slow to part
         histories.require_parted(logged, branch_at)
-        copies = {BranchId(*name): order for name, order in histories.find_copies(tables).items()}
 
     curves = {}
     for (arm, order), table in tables.items():
@@ -216,33 +198,27 @@ def _from_curves(
         curves[BranchId(arm, order)] = as_curve(
             table, logged_metric, arm=arm, order=order, phase=phases
         )
-    unchecked = _without_retention(curves, control, hold)
 
     no_test = histories.earlier_takeoff(logged, branch_at, metric, hold)
     if not (own and own.branch_point):  # whose levers may have acted before the first evaluation
         no_test = no_test or histories.unshared_start(logged, branch_at, control, metric)
-    arms = {}
-    for arm in dict.fromkeys(arm for arm, _ in tables if arm != control):
-        arms[arm] = ArmInfo(
-            not_delivered=histories.why_not_delivered(tables, arm, control), no_test=no_test
-        )
+    floor = metric.usual_floor if options.retention_floor is None else options.retention_floor
     setup = Setup(
         copy_level=metric.stuck,
         level_is_fitted=options.copy_level is None,
         control=control,
-        arms=arms,
+        arms={arm: ArmInfo(no_test=no_test) for arm, _ in tables if arm != control},
         accumulates=own.accumulates if own else 1,
         branch_at=branch_at,
         metric=logged_metric.name,
         goal=metric.goal if metric.is_stated else None,
         read=account_for(logs, remarks),
+        rules=Rules(
+            metric, hold, cap=options.cap, retention=options.retention, retention_floor=floor
+        ),
+        origin=Origin.LOGS,
     )
-    remedies = _remedies(curves, unchecked, control)
-    source = Source(curves, setup, remedies=remedies, copies=copies, without_retention=unchecked)
-    retention = _retention_length(curves, unchecked, control, options.retention)
-    cap = options.cap or math.inf
-    rules = Rules(metric, hold, cap=cap, retention=retention, accumulates=setup.accumulates)
-    return source, dataclasses.replace(rules, retention_floor=usual_floor(metric))
+    return Source(curves, setup)
 
 
 def _require_retention_start(logs: Logs, typed: LogOptions) -> None:
@@ -279,41 +255,6 @@ def _in_retention(table: pd.DataFrame, options: LogOptions, pieces: Sequence[Pie
     return is_late | logged
 
 
-def _looks_in_retention(curve: Curve) -> int:
-    """Counts the evaluations with the fix off. None count if it was on again at the end."""
-    return 0 if curve.is_treated[-1] else int((~curve.is_treated).sum())
-
-
-def _without_retention(curves: Mapping[BranchId, Curve], control: str, hold: int) -> list[BranchId]:
-    looks = {branch: _looks_in_retention(curve) for branch, curve in curves.items()}
-    # One look just after the fix went off shows little, unless the controls had no more.
-    most_of_a_control = max(count for branch, count in looks.items() if branch.arm == control)
-    enough = max(1, min(hold, most_of_a_control))
-    return [branch for branch, count in looks.items() if count < enough]
-
-
-def _retention_length(
-    curves: Mapping[BranchId, Curve], unchecked: Sequence[BranchId], control: str, typed: int | None
-) -> int | None:
-    """Returns the shortest retention check of a treated branch, if any had one."""
-    lengths = [typed] if typed else []
-    for branch, curve in curves.items():
-        if branch.arm != control and branch not in unchecked:
-            lengths.append(int(curve.updates[-1]) - curve.treated_until)
-    return min(lengths, default=None)
-
-
-def _remedies(
-    curves: Mapping[BranchId, Curve], unchecked: Sequence[BranchId], control: str
-) -> Remedies:
-    short = [branch for branch in unchecked if branch.arm != control]
-    if not (short and any(map(_looks_in_retention, curves.values()))):
-        return _REMEDIES
-    log = f"the log of {short[0].arm}, order {short[0].order},"
-    remedy = f"{log} ends too soon after the fix went off, so {_REMEDIES.longer_retention}"
-    return _REMEDIES._replace(retention=remedy)
-
-
 def _with_recorded_findings(source: Source, logs: Logs, own: Result | None) -> Source:
     """Adds what a run of ours found beside its curves, which holds when they are judged again."""
     kind = logs.own_run.kind if logs.own_run else None
@@ -332,19 +273,12 @@ def _with_recorded_findings(source: Source, logs: Logs, own: Result | None) -> S
             not_delivered=not_delivered.get(arm) or info.not_delivered,
             no_test=never_a_test or no_test.get(arm) or info.no_test,
         )
-    copies = {branch: int(order) for branch, order in _marks(logs, COPY_OF).items()}
-    start = source.start
+    start = source.setup.start
     if own and own.branch_point:
         start = trusted_state(own.branch_point.state, level_is_fitted=own.level_is_fitted)
     stored = logs.own_run and logs.own_run.read_json("result.json")  # of any kind
-    return dataclasses.replace(
-        source,
-        setup=dataclasses.replace(source.setup, arms=arms),
-        start=start,
-        copies={**(source.copies or {}), **copies},
-        notes=stored.get("notes", ()) if stored else (),
-        is_unproven=kind != "branch_test",
-    )
+    setup = dataclasses.replace(source.setup, arms=arms, start=start)
+    return dataclasses.replace(source, setup=setup, notes=stored.get("notes", ()) if stored else ())
 
 
 def _marks(logs: Logs, column: str) -> dict[BranchId, str]:

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from plateau_jax.analysis.metric import SHARE_RETAINED, LoggedMetric, Metric, falls_by_name
 from plateau_jax.analysis.outline import noise_behind
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs import metrics
 from plateau_jax.logs.reader import Branch, LogOptions
+from plateau_jax.verdict.metric import SHARE_RETAINED, LoggedMetric, Metric, falls_by_name
 
 HIGHEST_FRACTION = 1.001  # rounding may lift an accuracy just above 1
 _CLEAR_RISE = 0.2  # of an accuracy

@@ -1,29 +1,23 @@
 """Comparing the curves of logged branches with each other.
 
 Branches that left one checkpoint agree to the digit until the branch point, and differ after it.
-That locates the branch point. It also exposes logs that share no checkpoint, runs that are copies
-of each other, and a fix that was never on.
+That locates the branch point. It also exposes logs that share no checkpoint.
 """
-
-import itertools
 
 import numpy as np
 import pandas as pd
 
-from plateau_jax.analysis.curves import first_streak
-from plateau_jax.analysis.metric import Metric
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs import metrics
 from plateau_jax.logs.reader import Branch
 from plateau_jax.logs.series import Tables
+from plateau_jax.verdict.curves import first_streak
+from plateau_jax.verdict.metric import Metric
 
 _ROUNDING = 1e-6  # between a value that was saved as float32, and the same value as text
 _FLOAT32_TOLERANCE = 2e-7  # relative, for one number that was stored twice
-_RERUN_TOLERANCE = 1e-5  # relative, for a number that was computed again on a GPU
 # Flat curves agree by chance. Curves that agree on so many distinct values do not.
 _DISTINCT_VALUES = 4
-_DISTINCT_VALUES_IF_SMOOTH = 6
-_MOST_ROWS_COMPARED = 100_000
 
 
 def infer_branch_point(tables: Tables) -> int:
@@ -198,76 +192,16 @@ def _evaluation_noise(
     return float(np.fmax(3 * jitter, least))
 
 
-def find_copies(tables: Tables) -> dict[Branch, int]:
-    """Maps each branch that repeats an earlier one of its arm to that one's order."""
-    copies: dict[Branch, int] = {}
-    for earlier, later in itertools.combinations(tables, 2):
-        if earlier[0] != later[0] or earlier in copies or later in copies:
-            continue
-        if _is_same_run(tables[earlier], tables[later], may_drift=True):
-            copies[later] = earlier[1]
-    return copies
-
-
-def why_not_delivered(tables: Tables, arm: str, control: str) -> str | None:
-    """Returns why the arm's fix was not on, if one of its curves equals a control's."""
-    treated_branches = [branch for branch in tables if branch[0] == arm]
-    control_branches = [branch for branch in tables if branch[0] == control]
-    for treated, untreated in itertools.product(treated_branches, control_branches):
-        if _is_same_run(tables[treated], tables[untreated], may_drift=False):
-            return (
-                f"the curve of {_name(treated)} is that of {_name(untreated)}, to the last "
-                "digit, so the fix was not on"
-            )
-    return None
-
-
-def _is_same_run(one: pd.DataFrame, other: pd.DataFrame, *, may_drift: bool) -> bool:
-    """Returns whether two curves agree by more than chance.
-
-    With `may_drift`, a long enough start will do, since reruns on a GPU drift apart.
-    """
-    one = one.iloc[:_MOST_ROWS_COMPARED]
-    other = other.iloc[:_MOST_ROWS_COMPARED]
-    steps, rows, other_rows = np.intersect1d(one.step, other.step, return_indices=True)
-    tolerance = _RERUN_TOLERANCE if may_drift else _FLOAT32_TOLERANCE
-    agreeing = _count_agreeing(one, other, rows, other_rows, tolerance)
-    shared = {name: one[name].to_numpy(float)[rows[:agreeing]] for name in _compared(one, other)}
-    distinct = max(len(np.unique((values / _unit(values)).round(4))) for values in shared.values())
-    if agreeing == len(steps):
-        return distinct >= _DISTINCT_VALUES
-    changes = np.diff(shared["value"])
-    has_jitter = (changes < 0).any() and (changes > 0).any()
-    needed = _DISTINCT_VALUES if has_jitter else _DISTINCT_VALUES_IF_SMOOTH
-    return may_drift and distinct >= needed
-
-
-def _unit(values: np.ndarray) -> float:
-    """Returns 1, or less for a metric so small that four decimals would hide its changes."""
-    return min(1.0, 100 * float(np.nanmax(np.abs(values), initial=0))) or 1.0
-
-
-def _count_agreeing(
-    one: pd.DataFrame,
-    other: pd.DataFrame,
-    rows: np.ndarray | slice = slice(None),
-    other_rows: np.ndarray | slice = slice(None),
-    tolerance: float = _FLOAT32_TOLERANCE,
-) -> int:
+def _count_agreeing(one: pd.DataFrame, other: pd.DataFrame) -> int:
     """Counts the pairs of rows that agree, up to the first that does not."""
-    agrees = one.step.to_numpy()[rows] == other.step.to_numpy()[other_rows]
-    for name in _compared(one, other):
-        values = one[name].to_numpy(float)[rows]
-        other_values = other[name].to_numpy(float)[other_rows]
-        is_close = np.isclose(values, other_values, rtol=tolerance, atol=0)
+    agrees = one.step.to_numpy() == other.step.to_numpy()
+    for name in {"value", "loss"} & {*one} & {*other}:
+        values, other_values = one[name].to_numpy(float), other[name].to_numpy(float)
+        is_close = np.isclose(values, other_values, rtol=_FLOAT32_TOLERANCE, atol=0)
         if name == "loss":  # it may not have been logged yet
             is_close |= np.isnan(values - other_values)
         agrees &= is_close
     return int(np.argmin(np.append(agrees, False)))
-
-
-def _compared(one: pd.DataFrame, other: pd.DataFrame) -> list[str]:
-    return [name for name in ("value", "loss") if name in one and name in other]
 
 
 def _interval(table: pd.DataFrame) -> float:

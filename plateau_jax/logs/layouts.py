@@ -13,10 +13,10 @@ from typing import Any
 
 import pandas as pd
 
-from plateau_jax.analysis.curves import CONTROL, RETENTION, TRAINING, TREATMENT
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs import columns, metrics
 from plateau_jax.logs.paths import Place, split_name
+from plateau_jax.verdict.curves import CONTROL, RETENTION, TRAINING, TREATMENT
 
 CONTROL_NAMES = {CONTROL, "controls", "ctrl", "baseline"}
 _LABELS = {"arm": columns.ARM, "order": columns.ORDER, "run": columns.RUN, "id": columns.RUN_ID}

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from plateau_jax.analysis.metric import FALLING, RISING, falls_by_name, words_in
 from plateau_jax.errors import UsageError, spell_argument, unknown
 from plateau_jax.logs import columns
+from plateau_jax.verdict.metric import FALLING, RISING, falls_by_name, words_in
 
 NAMELESS = "value"  # a metric that its file does not name
 

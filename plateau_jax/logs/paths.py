@@ -5,9 +5,9 @@ import pathlib
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from plateau_jax.analysis.metric import falls_by_name, words_in
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs import columns, metrics
+from plateau_jax.verdict.metric import falls_by_name, words_in
 
 _SPLITS = metrics.HELD_OUT | metrics.TRAINING
 _OF_A_METRIC = metrics.KNOWN_WORDS | _SPLITS

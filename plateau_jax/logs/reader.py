@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, TypeAlias
 import pandas as pd
 
 from plateau_jax import grants
-from plateau_jax.analysis.curves import CONTROL, join_curves
 from plateau_jax.analysis.rules import MOST_INPUT_BYTES
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, blaming, spell_argument, unknown
 from plateau_jax.logs import columns, files, layouts, loggers, paths
 from plateau_jax.store.run_folder import OWN_RUN, PathLike, RunFolder
+from plateau_jax.verdict.curves import CONTROL, join_curves
 
 LogSource: TypeAlias = PathLike | pd.DataFrame
 _Input: TypeAlias = pathlib.Path | pd.DataFrame

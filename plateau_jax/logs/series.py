@@ -12,17 +12,30 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from plateau_jax.analysis.curves import MARKS, STOOD_STILL, TRAIN_TOKENS, find_logged_standstill
 from plateau_jax.analysis.logged_run import TRAIN_ACCURACY
-from plateau_jax.analysis.metric import LoggedMetric
 from plateau_jax.errors import UsageError, blaming, spell_argument
 from plateau_jax.logs import columns, goals, metrics
 from plateau_jax.logs.goals import HIGHEST_FRACTION
 from plateau_jax.logs.reader import Branch, LogOptions, Logs, Piece
+from plateau_jax.verdict.curves import (
+    DOSE,
+    EXAMPLES,
+    LEARNING_RATE,
+    MARKS,
+    STOOD_STILL,
+    TOKENS,
+    TRAIN_EXAMPLES,
+    TRAIN_TOKENS,
+)
+from plateau_jax.verdict.metric import LoggedMetric
 
 Tables = Mapping[Branch, pd.DataFrame]
 
-_OPTIONAL_METRICS = (TRAIN_TOKENS, "forced_lead", "preference")
+_OPTIONAL_METRICS = (TRAIN_TOKENS, TRAIN_EXAMPLES, "forced_lead", "preference")
+_SPENT = {
+    TOKENS: ("tokens", "tokens_seen", "num_tokens", "num_input_tokens_seen"),
+    EXAMPLES: ("examples", "examples_seen", "samples", "samples_seen", "batch_size"),
+}
 _CLOSE = 0.05  # of a metric's size: two values that are this near tell the same story
 _IMPROVED = 0.2  # of its size: a model that ends so much better than it began has finite weights
 _TRUE = f"^({'|'.join(columns.TRUE)})$"
@@ -288,7 +301,6 @@ def _complete(
     """Adds the `others` and `stood_still` to each table, and ends it where its run diverged."""
     # For each branch, the steps at which some sign says that it diverged. Infinity is never.
     signs = {b: [_flagged_divergence(logs.branches[b], table)] for b, table in tables.items()}
-    is_still = {b: _stood_still(logs, b, table.step, names) for b, table in tables.items()}
     for name in names:
         if metrics.is_loss(name) and name not in (metric.name, *others.values()):
             for branch in tables:
@@ -303,29 +315,38 @@ def _complete(
             values = _finite(logged.pop(branch)).set_index("step").value.astype(float)
             steps = table.step.to_numpy()
             table[role] = values.reindex(steps, method="ffill").to_numpy()
-            if role == "loss":
-                losses = values.reindex(steps).to_numpy()
-                is_still[branch] |= find_logged_standstill(table.value.to_numpy(), losses)
 
     by_value = _value_divergences(logs, metric, tables)
     curves = {}
     for branch, table in tables.items():
         end = min(*signs[branch], by_value[branch])
-        curves[branch] = _end_at(table.assign(**{STOOD_STILL: is_still[branch]}), end)
+        curves[branch] = _end_at(table.assign(**_effort(logs, branch, table.step, names)), end)
     return curves
 
 
-def _stood_still(logs: Logs, branch: Branch, steps: pd.Series, names: Sequence[str]) -> np.ndarray:
-    """Marks each evaluation that the log flags so, or before which every learning rate was 0."""
-    rates_are_zero = []
-    for name in filter(metrics.is_learning_rate, names):
-        rows = _read_metric(logs, branch, name)
-        if len(rows):
-            rate = rows.set_index("step").value.reindex(steps, method="ffill")
-            rates_are_zero.append(rate == 0)
-    is_zero = np.all(rates_are_zero, axis=0) if rates_are_zero else np.zeros(len(steps), bool)
-    is_flagged = np.isin(steps, _steps_matching(logs.branches[branch], [STOOD_STILL], _TRUE))
-    return np.asarray(is_flagged | np.append(False, is_zero[1:] & is_zero[:-1]))
+def _effort(
+    logs: Logs, branch: Branch, steps: pd.Series, names: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """Returns the rate, doses and data that the log shows since each previous evaluation."""
+    sources = {name: [name] for name in names if name.startswith(DOSE)}
+    sources[LEARNING_RATE] = [n for n in names if metrics.is_learning_rate(n) and n not in sources]
+    for unit, spellings in _SPENT.items():
+        sources[unit] = columns.find_all(names, spellings)[:1]
+    found = {
+        STOOD_STILL: np.isin(steps, _steps_matching(logs.branches[branch], [STOOD_STILL], _TRUE))
+    }
+    for role, logged in sources.items():
+        values = []
+        for name in logged:
+            try:
+                rows = _finite(_read_metric(logs, branch, name))
+            except UsageError:  # a dose in words
+                continue
+            evaluation = np.searchsorted(steps, rows.step)
+            values.append(rows.value.groupby(evaluation).last().reindex(range(len(steps))))
+        if values:
+            found[role] = pd.concat(values, axis=1).max(axis=1).to_numpy(float)
+    return found
 
 
 def _steps_matching(pieces: Sequence[Piece], names: Sequence[str], pattern: str) -> np.ndarray:

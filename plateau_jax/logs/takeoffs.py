@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from plateau_jax.analysis.results import BranchResult, Status
 from plateau_jax.errors import UsageError, blaming, spell_argument
 from plateau_jax.logs import columns
 from plateau_jax.logs.reader import Logs
+from plateau_jax.verdict.results import BranchResult, Skill, Status
 
 _Cells = Mapping[str, pd.Series]  # one row: a single cell for each column
 
@@ -24,7 +24,7 @@ _STATUSES: dict[str, Status | None] = {
     "diverged": Status.DIVERGED,
 }
 # The table of branches in our own results has these too.
-_OPTIONAL_COUNTS = ("fell_at", "earliest", "still_in_wait", "still_in_retention")
+_OPTIONAL_COUNTS = ("fell_at", "earliest", "copy_of")
 
 
 class _Row(NamedTuple):
@@ -93,7 +93,11 @@ def _read_row(cells: _Cells, branch_at: int, with_final: bool) -> _Row:
         )
     final = _final_accuracy(cells) if with_final and status != Status.DIVERGED else None
     counts = {name: _count_in(cells, name) for name in _OPTIONAL_COUNTS}
-    given_counts = {name: count for name, count in counts.items() if count is not None}
+    given_counts: dict[str, Any] = {
+        name: count for name, count in counts.items() if count is not None
+    }
+    if _word(cells, "skill") in (Skill.LOST, Skill.UNFINISHED):
+        given_counts["skill"] = Skill(_word(cells, "skill"))
     return _Row(None if time is None else time - branch_at, status, final, given_counts)
 
 

@@ -5,13 +5,17 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from plateau_jax.analysis.curves import CONTROL, MARKS, TREATMENT, BranchId, Record
 from plateau_jax.analysis.rules import Leg
 from plateau_jax.errors import UsageError
 from plateau_jax.loop.plan import Plan
+from plateau_jax.verdict.curves import CONTROL, DOSE, MARKS, TREATMENT, BranchId, Record
 
 _OUR_COLUMNS = ("arm", "order", "seed", "update", "phase", "format", "run", "test", *MARKS)
 FULL_BATCH = "Full-batch training has no orders, so test it with across='seeds'."
+
+
+class Enough(BaseException):
+    """Leaves the user's function, past its `except Exception` and what it does after its loop."""
 
 
 class Branch:
@@ -44,7 +48,6 @@ class Branch:
         self._knows_its_order = False
         self._knows_its_seed = name.seed is None
         self._has_begun = False
-        self._has_asked = False  # whether its fix is on, since the last evaluation
         self._acts_once = False
 
     @property
@@ -81,7 +84,7 @@ class Branch:
 
         Args:
             arm: The name of an arm.
-            once: Whether the fix acts once and is never undone, as a reset of some weights does.
+            once: Whether the fix acts once, as a reset of some weights does. Report a `dose` too.
 
         Returns:
             True in a branch of that arm until its retention check, or with `once`, at update 0.
@@ -90,19 +93,25 @@ class Branch:
             return False
         if once:
             self._acts_once = True
-            # A brief branch goes without it, and so differs from the arm, as a sound one must.
-            return self.update == 0 and not self._is_brief
-        if self._has_begun and not self.wants_evaluation:
-            self._has_asked = True
-        if self._is_brief:
+        if once or self._is_brief:
             return self.update == 0
         return self._leg is not None and self._leg.phase == TREATMENT
 
-    def report(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+    def report(
+        self,
+        values: Mapping[str, Any] | None = None,
+        /,
+        *,
+        dose: Mapping[str, Any] | None = None,
+        **named: Any,
+    ) -> None:
         """Takes an evaluation. Score the same rows each time, with dropout and any fix off.
 
         Args:
             values: A dictionary, in place of keywords or beside them.
+            dose: What the loop really used since the last evaluation, as numbers or text, such as
+                `{"lr": optimizer.param_groups[0]["lr"]}`. Report it in every branch. It must differ
+                from the control's while the fix is on, and equal it in the retention check.
             named: Numbers or tensors of one element, by name: the metric, and any others to log.
                 Give the evaluation's `loss` too, unrounded. It exposes mistakes at once, and a
                 branch has diverged if it or the metric is not finite.
@@ -119,17 +128,20 @@ class Branch:
                 f"{self} wants no evaluation at update {self.update:,}. Call branch.report once "
                 "when branch.wants_evaluation is true, with all the values together."
             )
-        self._require_that_it_asked()
+        self._require_its_seeds()
         where: Record = {"arm": self.arm, "order": self._name.order}
         if self._name.seed is not None:
             where["seed"] = self._name.seed
         where |= {"update": self.update, "phase": self._leg.phase}
         columns = _as_columns({**(values or {}), **named}, self._plan.metric.name)
+        if not isinstance(dose, Mapping | None):
+            dose = {"value": dose}
+        for name, value in (dose or {}).items():
+            columns[f"{DOSE}{name}"] = value if isinstance(value, str) else _as_number(name, value)
         self._leg = self._take(where | columns)
-        self._has_asked = False
 
-    def _require_that_it_asked(self) -> None:
-        """Refuses a loop that ignores a seed, or its fix's end. Its curves need not show that."""
+    def _require_its_seeds(self) -> None:
+        """Refuses a loop that ignores a seed. Its curves need not show that."""
         if not self._knows_its_seed:
             raise UsageError(f"{self} never read branch.seed. Load that seed's stuck checkpoint.")
         if self.update and self._name.seed is None and not self._knows_its_order:
@@ -137,13 +149,6 @@ class Branch:
                 f"The orders do not differ: {self} trained, and never read branch.data_seed. Draw "
                 "the data with it, after loading the checkpoint, which may restore a random state. "
                 + FULL_BATCH
-            )
-        must_ask = self.arm != CONTROL and self._plan.retention and not self._acts_once
-        if self.update and must_ask and not self._has_asked:
-            raise UsageError(
-                f"{self} did not ask branch.is_on({self.arm!r}) since its last evaluation, so its "
-                "fix could not go off for the retention check. Ask by that name in each turn, "
-                "after any report. For a fix that acts once, pass is_on once=True."
             )
 
     def __iter__(self) -> Self:

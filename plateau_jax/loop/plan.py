@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from plateau_jax.analysis.across import MOST_SEEDS, fewest_seeds
-from plateau_jax.analysis.curves import CONTROL
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.rules import MOST_ORDERS, Branching, Evaluation, Rules, usual_floor
+from plateau_jax.analysis.rules import Branching, Evaluation
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError
+from plateau_jax.verdict.curves import CONTROL
+from plateau_jax.verdict.looks import MOST_SEEDS, fewest_seeds
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.rules import MOST_ORDERS, Rules, fewest_orders
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,7 +79,9 @@ class Plan(Settings):
     @property
     def order_numbers(self) -> Sequence[int]:
         """The data orders of a test from one checkpoint."""
-        return range(self.first_order, self.first_order + (self.orders or 3))
+        return range(
+            self.first_order, self.first_order + (self.orders or fewest_orders(len(self.arms)))
+        )
 
     @property
     def seeds_to_try(self) -> Sequence[int]:
@@ -93,10 +96,10 @@ class Plan(Settings):
         """Returns the rules of a start with this stuck level."""
         floor = self.retention_floor
         if floor is None:
-            floor = usual_floor(self.metric)
+            floor = self.metric.usual_floor
         limits = Branching(self.cap, self.retention, floor, worthwhile=self.worthwhile)
         metric = dataclasses.replace(self.metric, stuck=stuck)
-        return Rules.from_settings(metric, Evaluation(self.every, hold=self.hold), limits)
+        return limits.rules(metric, Evaluation(self.every, hold=self.hold))
 
     def as_job(self) -> dict[str, Any]:
         """Returns what must be the same for a call to go on in an earlier one's folder."""

@@ -1,70 +1,85 @@
-"""The protocol of a test in a user's loop: which branch runs next, and by which rules."""
+"""The protocol of a test in a user's loop: which branches are still to run, and by which rules."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 
-from plateau_jax.analysis import across
-from plateau_jax.analysis.curves import CONTROL, STOOD_STILL, BranchId, Curve, Record
-from plateau_jax.analysis.reasons import Remedies
-from plateau_jax.analysis.results import ArmInfo, SeedStart, Setup
-from plateau_jax.analysis.rules import PlateauRule, Rules
-from plateau_jax.analysis.source import Source
+from plateau_jax.analysis.rules import PlateauRule
 from plateau_jax.errors import UsageError
-from plateau_jax.loop import mistakes
 from plateau_jax.loop.branch import describe
 from plateau_jax.loop.plan import Plan, has_reached
+from plateau_jax.verdict import looks
+from plateau_jax.verdict.curves import CONTROL, BranchId, Curve, Record
+from plateau_jax.verdict.results import ArmInfo, Origin, SeedStart, Setup
+from plateau_jax.verdict.rules import Rules
+from plateau_jax.verdict.source import Source
 
-_REMEDIES = Remedies(
-    more_branches="raise `orders`",
-    longer_runs="raise `cap`",
-    retention="set `retention` above 0",
-    longer_retention="lengthen `retention`",
-    other_floor="choose another `retention_floor`",
+_EDITED = (
+    "The loop was edited after some branches had run. Those were kept, so the verdict holds only "
+    "if the edit changed nothing later in a branch."
+)
+DOES_NOT_REPEAT = (
+    "A control gave other values when it was run again, which is usual on a GPU. So nothing has "
+    "checked that each call loads the optimizer and the scheduler anew, from a file or a deep copy."
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class History:
+    """What `config.json` records of the calls so far."""
+
+    code: str = ""  # the hash of the latest call's function
+    was_edited: bool = False  # whether some kept branches come from other code
+    had_mistake: bool = False  # whether all of them come from a loop that was found faulty
+    # By arm, what its reruns showed: that the control repeats, or that a fix goes on and off.
+    reruns: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+    passed_over: Mapping[str, str] = dataclasses.field(default_factory=dict)  # why, by seed
+
+
 class Protocol:
-    """A test in a user's loop, as far as it has got.
+    """A test in a user's loop, as far as it has got."""
 
-    Attributes:
-        curves: Those of the finished branches.
-        passed_over: Across seeds: why a seed was not stuck.
-    """
-
-    def __init__(self, plan: Plan, kept: Iterable[Curve]) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.curves: dict[BranchId, Curve] = {}
-        self.passed_over: dict[int | None, str] = {}
-        for curve in kept:
-            name = BranchId(curve.arm, curve.number, seed=curve.records[0].get("seed"))
-            self.curves[name] = curve
+        self.curves: dict[BranchId, Curve] = {}  # of the finished branches
+        self.history = History()
 
-    def waiting(self) -> Iterator[BranchId]:
-        """Yields the branches still to run. Each must have ended before the next is asked for.
+    def waiting(self) -> list[BranchId]:
+        """Returns the branches that are known to be needed, and have not finished.
 
         An order's arms come before the next order, so that a mistake in any shows early.
         """
-        if self.plan.across == "seeds":
-            names = self._across_seeds()
-        else:
-            pairs = itertools.product(self.plan.order_numbers, (CONTROL, *self.plan.arms))
-            names = (BranchId(arm, order) for order, arm in pairs)
-        return (name for name in names if name not in self.curves)
+        plan = self.plan
+        if plan.across == "orders":
+            names = [
+                BranchId(a, order) for order in plan.order_numbers for a in (CONTROL, *plan.arms)
+            ]
+            return [name for name in names if name not in self.curves]
 
-    def _across_seeds(self) -> Iterator[BranchId]:
-        taken: list[int] = []
-        look = across.NextLook(0, self.plan.arms)
-        for seed in self.plan.seeds_to_try:
-            if self.plan.seeds is None and len(taken) == look.seeds:
-                following = across.next_look(self._source_of(taken), self.rules())
-                if following is None:
-                    return
-                look = following
-            order = across.order_of(seed)
-            yield BranchId(CONTROL, order, seed=seed)
-            if seed not in self.passed_over:
-                yield from (BranchId(arm, order, seed=seed) for arm in look.arms)
-                taken.append(seed)
+        stuck = [seed for seed in plan.seeds_to_try if str(seed) not in self.history.passed_over]
+        taken = 0
+        while taken < len(stuck):
+            look: looks.NextLook | None = looks.NextLook(len(stuck), plan.arms)
+            if plan.seeds is None:
+                look = looks.next_look(self._source_of(stuck[:taken]))
+            if look is None:
+                break
+            names = [
+                BranchId(arm, looks.order_of(seed), seed=seed)
+                for seed in stuck[taken : look.seeds]
+                for arm in (CONTROL, *look.arms)
+            ]
+            if not self.curves.keys() >= set(names):
+                return [name for name in names if name not in self.curves]
+            taken = look.seeds
+        return []
+
+    def due_reruns(self) -> list[BranchId]:
+        """Returns the first branch of each arm that has not yet been run again."""
+        ordered = [name for name, _ in self._ordered() if name._replace(arm=CONTROL) in self.curves]
+        if len({name.arm for name in ordered}) <= len(self.plan.arms):
+            return []  # any state that leaks from a call should have had the chance to
+        firsts = {name.arm: name for name in reversed(ordered)}
+        return [name for arm, name in firsts.items() if arm not in self.history.reruns]
 
     def rules(self, seed: int | None = None, first: Record | None = None) -> Rules:
         """Returns a seed's rules, or else the first start's.
@@ -91,10 +106,7 @@ class Protocol:
                 f"{describe(name)} reports an {metric.name} of {value:g}. Report it from 0 to 1, "
                 f"or for percent pass metric=pj.Metric({metric.name!r}, goal=100)."
             )
-        if "loss" in record and STOOD_STILL not in record:
-            is_still = bool(curve) and mistakes.stood_still(curve.records[-1], record, metric)
-            record = record | {STOOD_STILL: is_still}
-        return Curve((*curve.records, record))
+        return curve.extended(record)
 
     def why_not_stuck(self, first: Record) -> str | None:
         """Says how a start's first evaluation shows that it is past its plateau, if it does."""
@@ -107,15 +119,19 @@ class Protocol:
             return f"{begins}, {metric.beyond} the threshold of {metric.show(metric.threshold)}"
         return None
 
-    def source(self, notes: Sequence[str] = ()) -> Source:
+    def source(self) -> Source:
         """Returns the finished test, for `conclude`."""
+        history = self.history
         if not self.curves:
-            seed, why = next(iter(self.passed_over.items()))
+            seed, why = next(iter(history.passed_over.items()))
             raise UsageError(f"No seed was stuck. For seed {seed}, {why}. Use earlier checkpoints.")
+        notes = [
+            f"Seed {seed} was passed over: {why}." for seed, why in history.passed_over.items()
+        ]
+        notes += [_EDITED] * history.was_edited
+        notes += [] if history.reruns.get(CONTROL) else [DOES_NOT_REPEAT]
         seeds = [name.seed for name, _ in self._ordered() if name.arm == CONTROL]
-        passed = [f"Seed {seed} was passed over: {why}." for seed, why in self.passed_over.items()]
-        taken = [seed for seed in seeds if seed is not None]
-        return self._source_of(taken, [*passed, *self._doubts(), *notes])
+        return self._source_of([seed for seed in seeds if seed is not None], notes)
 
     def _source_of(self, seeds: Sequence[int], notes: Sequence[str] = ()) -> Source:
         plan = self.plan
@@ -126,19 +142,22 @@ class Protocol:
             level_is_fitted=plan.copy_level is None,
             arms={arm: self._describe_arm(arm) for arm in plan.arms},
             starts=starts if is_across else None,
-            looks=across.LOOKS if is_across and plan.seeds is None else None,
+            looks=looks.LOOKS if is_across and plan.seeds is None else None,
+            rules=self.rules(),
+            origin=Origin.LOOP,
             **plan.metric.as_fields(),
         )
         curves = {name: curve for name, curve in self._ordered() if name.seed in (None, *seeds)}
-        # Copies have been refused, on better evidence than one equal loss.
-        return Source(curves, setup, notes=notes, remedies=_REMEDIES, copies={})
+        return Source(curves, setup, notes=notes)
 
     def _describe_arm(self, arm: str) -> ArmInfo:
         call = f"the same pj.branch_loop call, with only the arm {arm} and another out"
-        if self.plan.across == "seeds":
-            return ArmInfo(command=call)
-        each_seed = "across='seeds', and the stuck checkpoint of each branch.seed"
-        return ArmInfo(command=call, across_command=f"{call}, with {each_seed}")
+        each_seed = f"{call}, with across='seeds', and the stuck checkpoint of each branch.seed"
+        return ArmInfo(
+            command=call,
+            across_command=None if self.plan.across == "seeds" else each_seed,
+            rerun_shows_dose=self.history.reruns.get(arm),
+        )
 
     def _ordered(self) -> list[tuple[BranchId, Curve]]:
         """Returns the curves by arm, the control first, and then as orders or seeds are taken."""
@@ -149,14 +168,3 @@ class Protocol:
             return arms.index(name.arm), turn
 
         return [(name, self.curves[name]) for name in sorted(self.curves, key=place)]
-
-    def _doubts(self) -> list[str]:
-        """Returns a note if two branches were equal throughout, though chance could explain it."""
-        for (one, ours), (other, theirs) in itertools.combinations(self._ordered(), 2):
-            should_differ = one.arm in (other.arm, CONTROL) and not ours.diverged
-            if should_differ and mistakes.agree(ours, theirs, self.plan.metric):
-                return [
-                    f"{describe(one)} and {describe(other)} never differed, which may be chance. "
-                    "To rule out that they are one run, report an unrounded loss."
-                ]
-        return []

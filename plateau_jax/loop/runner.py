@@ -1,73 +1,65 @@
 """Calls the user's function for one branch, and watches what it reports."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from plateau_jax.analysis.curves import CONTROL, BranchId, Curve, Record, join_curves
-from plateau_jax.analysis.rules import Leg, Rules
-from plateau_jax.analysis.takeoff import measure_branch
 from plateau_jax.errors import UsageError
 from plateau_jax.loop import mistakes
-from plateau_jax.loop.branch import Branch, describe
-from plateau_jax.loop.protocol import Protocol
+from plateau_jax.loop.branch import Branch, Enough, describe
+from plateau_jax.loop.ranks import Ranks
+from plateau_jax.loop.sharing import SharedTest
 from plateau_jax.report.progress import say
-from plateau_jax.store.run_folder import RunFolder
+from plateau_jax.verdict.branch import measure_branch
+from plateau_jax.verdict.curves import CONTROL, BranchId, Curve, Record
+from plateau_jax.verdict.legs import Leg, next_leg
+from plateau_jax.verdict.rules import Rules
+from plateau_jax.verdict.validity import varies
 
 
-class _Enough(BaseException):
-    """Leaves the user's function, past its `except Exception` and what it does after its loop."""
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Runner:
-    """The user's function, its test, and the claimed folder that keeps the finished branches."""
+    """The user's function, and the test that it serves."""
 
     run: Callable[[Branch], Any]
-    protocol: Protocol
-    folder: RunFolder
+    test: SharedTest
+    ranks: Ranks
+    acts_once: bool = False  # whether the latest branch asked `is_on` with once=True
 
     def train(self, name: BranchId) -> None:
         """Runs one branch, and keeps it as soon as it has ended."""
-        curves = self.protocol.curves
+        protocol = self.test.protocol
 
         def look(curve: Curve, rules: Rules, is_over: bool) -> None:
-            mistakes.check(name, curve, curves, rules.metric, is_over=is_over)
-            if len(curve) == 1 and name.arm == CONTROL:
-                self._require_stuck(name, curve.records[0])
-            if is_over:
-                self.folder.write_records(join_curves([*curves.values(), curve]))
-                curves[name] = curve
-                say(f"{describe(name)}: {_describe_ending(name, curve, rules)}.")
+            if not is_over:
+                mistakes.check(name, curve, protocol.curves, rules.metric, is_over=False)
+                if len(curve) == 1:
+                    self._require_stuck(name, curve.records[0])
+                return
+            with self.test.locked():
+                mistakes.check(name, curve, protocol.curves, rules.metric, is_over=True)
+                protocol.curves[name] = curve
+                self.test.write_curves()
+            say(f"{describe(name)}: {_describe_ending(name, curve, rules)}.")
 
         self._call(name, look)
 
     def repeat(
         self, name: BranchId, earlier: Curve, *, to_its_end: bool = False, is_brief: bool = False
     ) -> Curve:
-        """Runs a branch again until it differs from a curve, or has agreed by more than chance."""
+        """Runs a branch again until it differs from a curve, or its loss has moved alike."""
 
         def look(curve: Curve, rules: Rules, is_over: bool) -> None:
             if len(curve) == len(earlier) or not mistakes.agree(curve, earlier, rules.metric):
-                raise _Enough
-            if not to_its_end and mistakes.is_same_run(curve, earlier, rules.metric, is_over=False):
-                raise _Enough
+                raise Enough
+            if not to_its_end and varies(curve, ["loss"]):
+                raise Enough
 
         return self._call(name, look, is_brief=is_brief)
 
-    def set_aside(self, arms: Sequence[str]) -> None:
-        """Takes these arms' branches out of the test, so that they are run again."""
-        if not arms:
-            return
-        say(f"The curves of {' and '.join(arms)} are now in set_aside/, and no longer count.")
-        curves = self.protocol.curves
-        self.folder.set_curves_aside()
-        for name in [name for name in curves if name.arm in arms]:
-            del curves[name]
-        self.folder.write_records(join_curves(curves.values()))
-
     def _require_stuck(self, name: BranchId, first: Record) -> None:
-        why = self.protocol.why_not_stuck(first)
+        protocol = self.test.protocol
+        why = protocol.why_not_stuck(first)
         if why and name.seed is None:
             raise UsageError(
                 f"The checkpoint is not stuck: {why}. Branch from an earlier one, or check "
@@ -75,33 +67,43 @@ class Runner:
             )
         if why:
             say(f"Passing over seed {name.seed}: {why}.")
-            self.protocol.passed_over[name.seed] = why
-            raise _Enough
+            with self.test.locked():
+                self.test.record(passed_over={**protocol.history.passed_over, str(name.seed): why})
+            raise Enough
 
     def _call(
         self, name: BranchId, look: Callable[[Curve, Rules, bool], None], *, is_brief: bool = False
     ) -> Curve:
         """Returns the branch's curve. `look` gets it at each evaluation, and whether it is over."""
+        protocol = self.test.protocol
         curve = Curve()
 
         def take(record: Record) -> Leg | None:
             nonlocal curve
-            curve = self.protocol.extend(name, curve, record)
-            rules = self.protocol.rules(name.seed, curve.records[0])
-            leg = rules.next_leg(curve)
-            look(curve, rules, leg is None)
+            curve = protocol.extend(name, curve, record)
+            rules = protocol.rules(name.seed, curve.records[0])
+            leg = next_leg(curve, rules, name.arm == CONTROL)
+            try:
+                look(curve, rules, leg is None)
+            except Enough:
+                self.ranks.send("enough")
+                raise
+            self.ranks.send("leg", leg)
             return leg
 
-        branch = Branch(name, self.protocol.plan, take, is_brief=is_brief)
+        branch = Branch(name, protocol.plan, take, is_brief=is_brief)
+        self.ranks.send("run", [name, is_brief])
         try:
             self.run(branch)
-        except _Enough:
+        except Enough:
             return curve
         except BaseException as error:
             if not isinstance(error, UsageError):
-                kept = f"{len(self.protocol.curves)} finished branches are in {self.folder.path}"
-                error.add_note(f"This was in {branch}. {kept}, and the same call goes on.")
+                kept = f"{len(protocol.curves)} finished branches are in {self.test.folder.path}"
+                error.add_note(f"This was in {branch}. {kept}, and the same call resumes.")
             raise
+        finally:
+            self.acts_once = branch._acts_once
         if not branch.is_finished:
             raise UsageError(
                 f"Your function returned at update {branch.update:,} of {branch}, before the "
@@ -112,7 +114,7 @@ class Runner:
 
 
 def _describe_ending(name: BranchId, curve: Curve, rules: Rules) -> str:
-    ending = measure_branch(name, curve, [], rules)
+    ending = measure_branch(name, curve, rules)
     if curve.diverged:
         return f"diverged by update {curve.updates[-1]:,}"
     end = f"ended with {rules.metric.name} {rules.metric.show(ending.final)}"

@@ -32,12 +32,6 @@ def is_moments(node: Any) -> bool:
     return is_known and bool(held) and held <= _MOMENTS
 
 
-def holds_optax_arrays(node: Any) -> bool:
-    """Returns whether this is an optax state with more than scalars in it."""
-    is_state = type(node).__module__.startswith("optax.") or is_moments(node)
-    return is_state and any(leaf.ndim for leaf in jax.tree.leaves(node))
-
-
 def is_injected(node: Any) -> bool:
     """Returns whether this is the state of `optax.inject_hyperparams`."""
     return "hyperparams" in _fields(node)

@@ -15,9 +15,6 @@ import numpy as np
 import optax
 
 from plateau_jax import config, devices, keys
-from plateau_jax.analysis.across import fewest_seeds
-from plateau_jax.analysis.curves import Record, join_curves, split_curves
-from plateau_jax.analysis.results import Timing
 from plateau_jax.commands import presets
 from plateau_jax.commands.branch_test import run_test
 from plateau_jax.commands.diagnose_run import diagnose_run
@@ -55,6 +52,9 @@ from plateau_jax.report.progress import duration, say
 from plateau_jax.report.text import Table
 from plateau_jax.store.formats import to_json
 from plateau_jax.store.run_folder import RunFolder, differences, fingerprint
+from plateau_jax.verdict.curves import Record, join_curves, split_curves
+from plateau_jax.verdict.looks import fewest_seeds
+from plateau_jax.verdict.results import Timing
 
 ORDERS = 3
 _SEEDS_OF_A_FIX = range(1, 13)  # a fixed number, so that every arm has all of them, and one look
@@ -135,7 +135,12 @@ class Campaign:
         else:
             across = "seeds" if checkpoint and self._seeds_across(job) else "orders"
             specify = functools.partial(
-                specify_test, checkpoint, arms, experiment=experiment, across=across
+                specify_test,
+                checkpoint,
+                arms,
+                experiment=experiment,
+                across=across,
+                orders=ORDERS if across == "orders" else None,
             )
         return self._placed(specify(out=self._work(job)))
 

@@ -12,18 +12,18 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from plateau_jax.analysis.curves import CONTROL, Record, split_curves
-from plateau_jax.analysis.results import BranchResult
 from plateau_jax.config import parse_value
 from plateau_jax.report.text import Json
 from plateau_jax.store.formats import from_json
+from plateau_jax.verdict.curves import CONTROL, Record, split_curves
+from plateau_jax.verdict.results import BranchResult
 
 _CONFIG_FIELDS = ("title", "device", "versions", "git_commit")
 _RESULT_FIELDS = ("copy_level", "threshold", "updates", "timing")
 _START_FIELDS = ("seed", "update", "checksum")
 _VERDICT_FIELDS = (
     *("outcome", "reason", "separated", "retained", "p_value", "gain", "finals"),
-    *("reading", "speedup", "confidence"),
+    *("reading", "speedup", "confidence", "no_test"),
 )
 _DIAGNOSIS_FIELDS = ("seed", "state", "plateau_start", "takeoff", "slow_half", "update")
 
@@ -124,6 +124,9 @@ class Reads:
 
 
 Job = Seeds | Test | Reads
+
+# The post restarts every branch's optimizer wherever an arm brings a new one.
+RESTART = {"test.fresh_optimizer": "true"}
 
 MQAR = Seeds("mqar_seeds", "mqar", 8, curves=("accuracy", "loss"))
 GRADED = Seeds("graded_seeds", "graded", 3, curves=("accuracy", "verbatim_accuracy"))

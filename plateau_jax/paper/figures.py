@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plateau_jax.analysis.curves import CONTROL
-from plateau_jax.analysis.results import Speedup
 from plateau_jax.paper import graded_fixes, mqar_fixes
 from plateau_jax.paper.evidence import GRADED, MQAR, Digest, Job, value_at
 from plateau_jax.paper.plateaus import GRADED_READS, MQAR_READS, seeds_read_on_plateau
@@ -16,6 +14,8 @@ from plateau_jax.paper.two_factors import TwoFactors
 from plateau_jax.report import canvas, effects
 from plateau_jax.report.canvas import COLOURS, GREY, WIDTH
 from plateau_jax.report.text import Json
+from plateau_jax.verdict.curves import CONTROL
+from plateau_jax.verdict.results import Speedup
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

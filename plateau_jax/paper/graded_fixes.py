@@ -3,7 +3,6 @@
 import math
 import statistics
 
-from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.paper import (
     AT_PAPER_SIZE,
     Claim,
@@ -18,6 +17,7 @@ from plateau_jax.paper import (
 from plateau_jax.paper.evidence import (
     GRADED,
     GRADED_START,
+    RESTART,
     Digest,
     Seeds,
     Start,
@@ -33,6 +33,7 @@ from plateau_jax.paper.readings import (
     require_verdict,
 )
 from plateau_jax.report.text import Json, count, span
+from plateau_jax.verdict.curves import CONTROL
 
 MUON = "Muon"
 MATCHED = "matched AdamW"
@@ -42,13 +43,14 @@ RESCUE = Test(
     "graded_rescue",
     _LATER_START,
     arms={"more mentions": "more_mentions", "Muon": "muon"},
-    settings={"test.cap": "{0.6*cap}"},
+    settings=RESTART | {"test.cap": "{0.6*cap}"},
 )
 FAST_MUON = Test(
     "graded_fast_muon",
     _LATER_START,
     arms={f"Muon {n}x": f"muon:lr={{{n}*rate}}" for n in (10, 30)},
-    settings={"test.cap": "{0.25*cap}", "test.retention": "0", "optimizer.weight_decay": "0"},
+    settings=RESTART
+    | {"test.cap": "{0.25*cap}", "test.retention": "0", "optimizer.weight_decay": "0"},
     curves=("weight_rms",),
 )
 AIMED = Test(

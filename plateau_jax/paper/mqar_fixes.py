@@ -1,8 +1,7 @@
 """The post's branch tests on a stuck MQAR model."""
 
-from plateau_jax.analysis.verdict import median_wait
 from plateau_jax.paper import Claim, Finding, Study, Undecided, rule
-from plateau_jax.paper.evidence import MQAR_START, Digest, Seeds, Start, Test
+from plateau_jax.paper.evidence import MQAR_START, RESTART, Digest, Seeds, Start, Test
 from plateau_jax.paper.readings import (
     against_controls,
     final_accuracies,
@@ -16,6 +15,7 @@ from plateau_jax.paper.readings import (
     sooner,
 )
 from plateau_jax.report.text import span
+from plateau_jax.verdict.waits import median_wait
 
 FIRST_TEST = Test("repeats", MQAR_START, arms={"repeats": "repeats"}, curves=("accuracy",))
 DOSES = Test(
@@ -35,6 +35,7 @@ RATES = Test(
     MQAR_START,
     arms={f"Muon {n}x": f"muon:lr={{{n}*rate}}" for n in (1, 3, 10)}
     | {"AdamW 3x": "fresh_adamw:lr={3*rate}"},
+    settings=RESTART,
 )
 LENGTHS = Test(
     "curricula",
@@ -43,7 +44,9 @@ LENGTHS = Test(
     | {"staged": "staged_length"},
 )
 # One arm each, since at the post's size a CPU cannot afford the whole of those two tests.
-MUON_TIMING = Test("muon_timing", MQAR_START, arms={"Muon 3x": RATES.arms["Muon 3x"]})
+MUON_TIMING = Test(
+    "muon_timing", MQAR_START, arms={"Muon 3x": RATES.arms["Muon 3x"]}, settings=RESTART
+)
 RAMP_TIMING = Test("ramp_timing", MQAR_START, arms={"ramp": LENGTHS.arms["ramp"]})
 EASY = Test(
     "easy_batches",
@@ -69,7 +72,7 @@ SHAKEN = Test(
         "attention dropout": "attention_dropout",
         "shrink and perturb": "shrink_perturb",
     },
-    settings={"test.fresh_optimizer": "true"},
+    settings=RESTART,
 )
 HALF_RATES = Test(
     "half_rates",

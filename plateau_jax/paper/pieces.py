@@ -12,14 +12,10 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plateau_jax.analysis import reading
-from plateau_jax.analysis.curves import CONTROL, Record
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.rules import Branching
-from plateau_jax.analysis.verdict import Comparison
 from plateau_jax.paper.evidence import Digest, Job, Test
 from plateau_jax.report.text import Json
 from plateau_jax.store.run_folder import FORMAT, RunFolder, fingerprint
+from plateau_jax.verdict.curves import Record
 
 
 def store(
@@ -67,7 +63,7 @@ def stored(folder: RunFolder, jobs: Sequence[Job]) -> dict[str, Digest]:
         pieces = list(_pieces(folder, job).values())
         pieces = [piece for piece in pieces if "problem" not in piece] or pieces[:1]
         if pieces and (isinstance(job, Test) or "problem" in pieces[0]):
-            digests[job.name] = _with_readings(Digest(max(pieces, key=_thoroughness)))
+            digests[job.name] = Digest(max(pieces, key=_thoroughness))
         elif pieces:
             digests[job.name] = _join_seeds(pieces)
     return digests
@@ -151,20 +147,3 @@ def _join_recipe(arm: str, branches: Sequence[Json], pieces: Sequence[Json]) -> 
         "seconds_per_learned": seconds / learned if learned else None,
         "movement": statistics.mean(recipe["movement"] or math.nan for recipe in recipes),
     }
-
-
-def _with_readings(digest: Digest) -> Digest:
-    """Works out the readings, from the takeoffs, for evidence that was stored without them."""
-    verdicts = dict(digest.fields.get("verdicts", {}))
-    for arm, verdict in verdicts.items():
-        if "reading" in verdict:
-            continue
-        treated, control = digest.endings(arm), digest.endings(CONTROL)
-        waits = [branch.waited for branch in (*treated, *control)]
-        has_no_takeoff = any(branch.takeoff is None for branch in (*treated, *control))
-        cap = max(waits) if has_no_takeoff else math.inf
-        comparison = Comparison(treated, control, Metric.accuracy(None), floor=None, cap=cap)
-        speedup = reading.measure_speedup(comparison, interval=math.gcd(*waits))
-        found = reading.read(comparison, speedup, verdict["p_value"], Branching.worthwhile)
-        verdicts[arm] = verdict | {"reading": found, "speedup": vars(speedup), "confidence": 0.9}
-    return Digest({**digest.fields, "verdicts": verdicts})

@@ -1,17 +1,20 @@
 """The rules for claims about a lever. They go by each verdict's reading.
 
+From one checkpoint they keep the post's own rule: an arm helps if all of its takeoffs come before
+all of the controls', and keeps the skill if it is at 0.95 when the stated retention ends.
+
 An arm that reads as `unclear` supports no claim and refutes none. Each function here raises
 `Undecided` if the evidence lacks its answer.
 """
 
 from collections.abc import Collection, Sequence
 
-from plateau_jax.analysis.results import Outcome, Reading, Speedup
-from plateau_jax.analysis.rules import BRANCHES_PER_MISS
 from plateau_jax.paper import Finding, Rule, Undecided
 from plateau_jax.paper.evidence import Digest, Test
 from plateau_jax.report.text import Json, span
 from plateau_jax.report.verdicts import describe_reading
+from plateau_jax.verdict.results import Outcome, Reading, Speedup
+from plateau_jax.verdict.rules import BRANCHES_PER_MISS
 
 DOES_NOT_HELP = (Reading.HARMS, Reading.NO_GAIN)
 _FLOOR = 0.95
@@ -24,10 +27,12 @@ def passes(test: Test, *arms: str) -> Rule:
         ours = against_controls(digest, arms)
         verdicts = [require_verdict(digest, arm) for arm in arms]
         for verdict in verdicts:
-            lost_it = (verdict["reading"], verdict["outcome"]) == (Reading.HELPS, Outcome.FAIL)
+            lost_it = verdict["reading"] == Reading.HELPS and verdict["retained"] is False
             if lost_it or verdict["reading"] in DOES_NOT_HELP:
                 return ours, False
-        if any(verdict["outcome"] != Outcome.PASS for verdict in verdicts):
+        if not all(
+            verdict["reading"] == Reading.HELPS and verdict["retained"] for verdict in verdicts
+        ):
             raise Undecided(ours)
         return ours, True
 
@@ -78,7 +83,18 @@ def require_verdict(digest: Digest, arm: str) -> Json:
     if verdict["outcome"] in (Outcome.VOID, Outcome.NOT_DELIVERED):
         outcome = verdict["outcome"].replace("_", " ")
         raise Undecided(f"{outcome}: {verdict['reason'].partition(';')[0]}")
-    return verdict
+    if digest.seeds or not verdict["separated"] or verdict.get("no_test"):
+        return verdict
+    ends = _after_retention(digest, arm)
+    return {**verdict, "reading": Reading.HELPS, "retained": min(ends) >= _FLOOR if ends else None}
+
+
+def _after_retention(digest: Digest, arm: str) -> list[float]:
+    """Returns the accuracy of each branch that took off when the stated retention ended."""
+    had_check = digest["verdicts"][arm]["retained"] is not None
+    took_off = [branch for branch in digest.branches(arm) if branch["takeoff"] is not None]
+    ends = [b.get("after_retention") or (b["final"] if had_check else None) for b in took_off]
+    return [] if None in ends else [end or 0.0 for end in ends]
 
 
 def is_sooner(digest: Digest, arm: str) -> bool:
@@ -113,11 +129,11 @@ def final_accuracies(digest: Digest, arm: str) -> list[float]:
 
 def keeps_the_skill(digest: Digest, arm: str) -> Finding:
     """Finds whether, of the branches that took off, at most one in five ended under 0.95."""
-    pairs = zip(digest.branches(arm), final_accuracies(digest, arm), strict=True)
-    finals = [final for branch, final in pairs if branch["takeoff"] is not None]
-    if not finals:
+    require_verdict(digest, arm)
+    if not digest.count_takeoffs(arm):
         raise Undecided("no branch took off, so none had the skill to lose")
-    if require_verdict(digest, arm)["retained"] is None:
+    finals = _after_retention(digest, arm)
+    if not finals:
         raise Undecided(f"{arm} had no retention check to go by")
     misses = sum(final < _FLOOR for final in finals)
     ours = f"the {len(finals)} that took off end at {span(finals)}, {misses} under {_FLOOR}"

@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.errors import printable
+from plateau_jax.verdict.curves import CONTROL
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from plateau_jax.analysis.curves import CONTROL
 from plateau_jax.analysis.diagnosis import (
     NO_LOGGED_READS,
     DiagnosisResult,
@@ -12,8 +11,9 @@ from plateau_jax.analysis.diagnosis import (
     shown_metric,
 )
 from plateau_jax.analysis.halves import Half, RunReads
-from plateau_jax.analysis.metric import Metric
 from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read
+from plateau_jax.verdict.curves import CONTROL
+from plateau_jax.verdict.metric import Metric
 
 _HALVES = {
     Half.MATCH: "The match is slow",

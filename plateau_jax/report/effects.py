@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from plateau_jax.analysis.results import BranchResult, Reading, Result, Speedup, Status
 from plateau_jax.errors import UsageError, printable, spell_argument
 from plateau_jax.report import canvas
 from plateau_jax.report.canvas import COLOURS, GREY
+from plateau_jax.verdict.results import BranchResult, Reading, Result, Speedup, Status
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.curves import CONTROL, TRAIN_LOSS, Curve
 from plateau_jax.analysis.diagnosis import DiagnosisResult, RunDiagnosis
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.results import BranchResult, Status
 from plateau_jax.analysis.seeds import SeedResult
 from plateau_jax.errors import printable
 from plateau_jax.report import canvas
 from plateau_jax.report.canvas import COLOURS, GREY
 from plateau_jax.report.diagnosis import name_of
 from plateau_jax.report.text import Json, level_name
+from plateau_jax.verdict.curves import CONTROL, TRAIN_LOSS, Curve
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import BranchResult, Status
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,9 +10,9 @@ from typing import Self
 import rich.console
 import rich.progress
 
-from plateau_jax.analysis.curves import Record, split_curves
 from plateau_jax.errors import UsageError, printable, spell_argument
 from plateau_jax.store.run_folder import RunFolder, safe_name
+from plateau_jax.verdict.curves import Record, split_curves
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -4,9 +4,14 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 
-from plateau_jax.analysis.curves import TREATMENT, Curve
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.results import (
+from plateau_jax.analysis.seeds import RecipeResult, SeedResult, TrainResult
+from plateau_jax.report import effects
+from plateau_jax.report.progress import duration
+from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read, number
+from plateau_jax.report.verdicts import next_commands, state_verdict
+from plateau_jax.verdict.curves import TREATMENT, Curve
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import (
     Bounds,
     BranchPoint,
     BranchResult,
@@ -18,11 +23,6 @@ from plateau_jax.analysis.results import (
     Status,
     Verdict,
 )
-from plateau_jax.analysis.seeds import RecipeResult, SeedResult, TrainResult
-from plateau_jax.report import effects
-from plateau_jax.report.progress import duration
-from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read, number
-from plateau_jax.report.verdicts import next_commands, state_verdict
 
 _NO_VERDICT = (
     "Recipes from scratch get no verdict, since each seed draws its own wait. A model's cost "
@@ -98,7 +98,7 @@ def summarise_unfinished(
     for curve in curves:
         last = curve.records[-1]
         when = [count(last["update"]), last["phase"]]
-        rows.append([curve.arm, str(curve.number), *when, metric.show(curve.final(metric.name))])
+        rows.append([curve.arm, str(curve.number), *when, metric.show(curve.last(metric.name))])
     table = Table("Latest evaluations", ["arm", counted_by, "update", "phase", metric.name], rows)
     tables = [table] if rows else []
     return Summary(title, [], tables, ["Not finished. Repeat the command to go on."])

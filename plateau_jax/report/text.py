@@ -8,11 +8,11 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.results import Account
 from plateau_jax.errors import printable
 from plateau_jax.report.canvas import to_pdf, to_png
 from plateau_jax.store.run_folder import RunFolder
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import Account
 
 Json = Mapping[str, Any]
 _WIDTH = 100

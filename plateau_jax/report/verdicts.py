@@ -2,7 +2,8 @@
 
 import math
 
-from plateau_jax.analysis.results import Cause, Outcome, Reading, Speedup, Verdict
+from plateau_jax.verdict.curves import UPDATES
+from plateau_jax.verdict.results import Cause, Outcome, Reading, Speedup, Verdict
 
 
 def state_verdict(verdict: Verdict) -> str:
@@ -16,7 +17,8 @@ def state_verdict(verdict: Verdict) -> str:
     if verdict.reading and verdict.speedup and verdict.cause != Cause.ARM_DIVERGED:
         reading = describe_reading(verdict.reading, verdict.speedup, verdict.confidence)
         over_seeds = f", over {verdict.seeds} seeds" if verdict.seeds else ""
-        sentences.insert(0, f"{reading}{over_seeds}.")
+        unit = "" if verdict.unit == UPDATES else f", counted in {verdict.unit}"
+        sentences.insert(0, f"{reading}{unit}{over_seeds}.")
     return " ".join([f"{verdict.arm}:", *sentences])
 
 

@@ -8,16 +8,10 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from plateau_jax.analysis.curves import (
-    COPY_OF,
-    NO_TEST,
-    NOT_DELIVERED,
-    STOOD_STILL,
-    Curve,
-    mark_repeats,
-)
-from plateau_jax.analysis.reasons import OFF_PLATEAU
-from plateau_jax.analysis.results import LEFT_OUT_IF_NONE, Outcome, PoolResult, Result
+from plateau_jax.config import LEFT_OUT_IF_NONE
+from plateau_jax.verdict.comparison import OFF_PLATEAU
+from plateau_jax.verdict.curves import NO_TEST, NOT_DELIVERED, Curve
+from plateau_jax.verdict.results import Outcome, PoolResult, Result
 
 _T = TypeVar("_T")
 _field_types = functools.cache(typing.get_type_hints)
@@ -75,36 +69,18 @@ def _parse(kind: Any, stored: Any) -> Any:
 def marks_of_arm(test: Result, arm: str) -> dict[str, Any]:
     """Returns what a test found wrong with an arm that its curves do not show, by column."""
     marks = {}
-    off_plateau = test.branch_point and OFF_PLATEAU.get(test.branch_point.state)
+    no_test = test.branch_point and OFF_PLATEAU.get(test.branch_point.state)
+    if test.has_one_order and not test.starts:
+        no_test = no_test or "every data order trained on the same rows; test across seeds"
     for verdict in test.verdicts:
         if verdict.arm == arm and verdict.outcome == Outcome.NOT_DELIVERED:
             marks[NOT_DELIVERED] = verdict.reason
-        if verdict.arm == arm and (verdict.no_test or off_plateau):
-            marks[NO_TEST] = verdict.no_test or off_plateau or ""
-    return marks
-
-
-def marks_of_curve(test: Result, curve: Curve) -> dict[str, Any]:
-    """Returns the marks of a curve's arm, and the order that it is a copy of."""
-    marks = marks_of_arm(test, curve.arm)
-    name = curve.arm, curve.number
-    for branch in test.branches:
-        if (branch.arm, branch.order) == name and branch.copy_of is not None:
-            marks[COPY_OF] = branch.copy_of
+        if verdict.arm == arm and (verdict.no_test or no_test):
+            marks[NO_TEST] = verdict.no_test or no_test or ""
     return marks
 
 
 def with_marks(test: Result, curve: Curve) -> Curve:
-    """Adds the marks to each record, so that they hold when the curve is judged again.
-
-    The curves of a sound test get none.
-    """
-    marks = marks_of_curve(test, curve)
-    records = [record | marks for record in curve.records]
-    name = curve.arm, curve.number
-    endings = [branch for branch in test.branches if (branch.arm, branch.order) == name]
-    if any(ending.still_in_wait or ending.still_in_retention for ending in endings):
-        is_repeat = mark_repeats(curve["accuracy"], curve["loss"])
-        for record, stood_still in zip(records, is_repeat.tolist(), strict=True):
-            record.setdefault(STOOD_STILL, stood_still)
-    return Curve(tuple(records))
+    """Adds the marks to each record, so that they hold in a CSV file that is made from it."""
+    marks = marks_of_arm(test, curve.arm)
+    return Curve(tuple(record | marks for record in curve.records)) if marks else curve

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import filelock
 import numpy as np
 
-from plateau_jax.analysis.curves import Columns, Curve, Record, split_curves
-from plateau_jax.analysis.results import PoolResult, Result
 from plateau_jax.analysis.seeds import TrainResult
 from plateau_jax.errors import Damaged, UsageError, spell_argument
 from plateau_jax.store import formats
+from plateau_jax.verdict.curves import Columns, Curve, Record, split_curves
+from plateau_jax.verdict.results import PoolResult, Result
 
 FORMAT = 1
 OWN_RUN = "plateau_jax_run"  # in the `attrs` of a DataFrame: the folder that it came from
@@ -28,7 +28,7 @@ _METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 _PARTIAL = ".partial"
 _RESTORE = "Restore it, or use another folder."
-_BEFORE_WORK = ("config.json", "experiment.py", _LOCK, _PARTIAL)
+_BEFORE_WORK = ("config.json", "experiment.py", "locks", _LOCK, _PARTIAL)
 _ROWS_A_WRITE = 20_000
 _T = TypeVar("_T")
 
@@ -43,6 +43,7 @@ class RunFolder:
         self.final_weights = self.checkpoints / "final"
         self.kept_weights = self.checkpoints / "kept"
         self.saves = self.path / "resume"
+        self.locks = self.path / "locks"  # of the processes that share a user's loop
         self.pilots = self.path / "pilots"
         self.own_baseline = self.path / "baseline"
 
@@ -172,9 +173,10 @@ class RunFolder:
         every = job["evaluation.every"]
         if any(np.diff(curve.updates, prepend=-every).max() > every for curve in curves):
             return False
-        finals = [curve.final(stored.get("metric", "accuracy")) for curve in curves]
+        finals = [curve.last(stored.get("metric", "accuracy")) for curve in curves]
         if job["kind"] == "branch_test":
-            return finals == [branch.final for branch in self.parse(Result, stored).branches]
+            ended = [branch.final for branch in self.parse(Result, stored).branches]
+            return "lines" in stored or finals == ended  # release 0.1.0 counted no lines
         training = self.parse(TrainResult, stored)
         trained = sum(int(curve.updates[-1]) for curve in curves)
         is_as_long = trained == training.timing.branch_updates
@@ -194,7 +196,7 @@ class RunFolder:
         def lines() -> Iterator[str]:
             for curve in curves:
                 if isinstance(curve.records, Columns):
-                    marks = formats.marks_of_curve(tests[0], curve) if tests else {}
+                    marks = formats.marks_of_arm(tests[0], curve.arm) if tests else {}
                     yield from _as_lines(curve.records, marks)
                 else:
                     yield from map(_as_line, _with_marks(curve, tests).records)
@@ -226,12 +228,15 @@ class RunFolder:
         self.write_json("config.json", config)
 
     @contextlib.contextmanager
-    def claim(self, job: Mapping[str, Any]) -> Iterator[None]:
-        """Holds the folder for `job`. Refuses one that is not ours, is busy or has another job."""
+    def claim(self, job: Mapping[str, Any], *, wait: bool = False) -> Iterator[None]:
+        """Holds the folder for `job`. Refuses one that is not ours, or has another job.
+
+        A folder that is busy is refused too, or with `wait`, waited for.
+        """
         self.check(job)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
+            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=-1 if wait else 0)
         except filelock.Timeout:
             raise UsageError(
                 f"Another job is running in {self.path}. "

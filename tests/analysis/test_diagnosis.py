@@ -8,7 +8,7 @@ from plateau_jax.analysis.diagnosis import diagnose_curve, stuck_stretch
 from plateau_jax.analysis.plateau import Levels, Plateau
 from plateau_jax.analysis.rules import PlateauRule
 from plateau_jax.analysis.states import Context
-from plateau_jax.analysis.takeoff import find_takeoff
+from plateau_jax.verdict.branch import find_takeoff
 
 PLATEAU = Plateau(Levels(0.1, 0.15, 900), PlateauRule(), hold=2, prerequisites={}, ordinary_from=0)
 FALL, CLIMB = [5.5, 5.1, *[4.85] * 5], [0, 0.02, 0.05, *[0.1] * 4]

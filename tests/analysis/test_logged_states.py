@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import shapes
 
-from plateau_jax.analysis.curves import Columns, Curve
 from plateau_jax.analysis.logged_states import diagnose_log
-from plateau_jax.analysis.metric import LoggedMetric
 from plateau_jax.analysis.rules import PlateauRule
+from plateau_jax.verdict.curves import Columns, Curve
+from plateau_jax.verdict.metric import LoggedMetric
 
 NOISE = np.random.default_rng(0).standard_normal(200)
 TIME = np.arange(40)

@@ -16,7 +16,7 @@ from plateau_jax.commands.spec import specify_test
 ARM = "rate:factor=3"
 SEEDS = [1, 2, 3, 4, 5]
 SHORT = {"test.cap": 100, "test.retention": 50, "evaluation.hold": 1, "tile_width": 1}
-THRESHOLD = "plateau_jax.analysis.metric.Metric.threshold"
+THRESHOLD = "plateau_jax.verdict.metric.Metric.threshold"
 
 
 @pytest.fixture(scope="module")

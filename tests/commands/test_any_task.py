@@ -279,3 +279,44 @@ def test_a_start_must_fit_its_experiment():
         pj.branch_test(pj.Start(params, update=1), "rate")
     with pytest.raises(pj.UsageError, match="update=2000"):
         pj.Start(params, moments)
+
+
+def noisy_weight(loss, optimizer, **more):
+    return pj.Experiment.from_loss(
+        init=lambda key: {"w": jnp.zeros((2, 2))},
+        loss=loss,
+        sample=jax.random.normal,
+        optimizer=optimizer,
+        metric=pj.Metric("accuracy", goal=1.0),
+        **more,
+    ).override({"evaluation.every": 20, "test.cap": 2000, "test.retention": 100})
+
+
+def at_zero(experiment):
+    return pj.Start(experiment.init(jax.random.key(0))[0], update=0)
+
+
+def test_a_larger_batch_is_charged_for_its_examples(tmp_path):
+    def loss(params, batch, key):
+        weight = params["w"].mean()
+        noise = 30 * batch.mean() * (weight - jax.lax.stop_gradient(weight))
+        return 9 - weight + noise, {"accuracy": 0.1 + 0.9 * jax.nn.sigmoid(20 * (weight - 1.5))}
+
+    experiment = noisy_weight(loss, optax.adam(1e-2), batch_size=16)
+    test = pj.branch_test(
+        at_zero(experiment), "batch_size:size=256", experiment=experiment, out=tmp_path
+    )
+    (verdict,) = test.verdicts
+    assert verdict.separated and (verdict.unit, verdict.reading) == ("examples", "harms")
+
+
+def test_a_fresh_optimizer_is_compared_with_the_run_left_alone(tmp_path):
+    def loss(params, batch, key):  # an early burst of gradient leaves Adam's steps small
+        weight = params["w"].mean()
+        pull = (1 + batch.mean()) * weight + 100 * jnp.minimum(weight, 0.1)
+        return 20 - pull, {"accuracy": 0.1 + 0.9 * jax.nn.sigmoid(20 * (weight - 2))}
+
+    experiment = noisy_weight(loss, optax.adam(1e-2, b2=0.9999), learning_rate=1e-2)
+    start = pj.train(experiment, seeds=[1], cap=100, out=tmp_path / "run").checkpoint(1, 100)
+    test = pj.branch_test(start, "fresh_adamw:lr=5e-3", out=tmp_path / "test")
+    assert test.verdicts[0].outcome == "pass" and not test.details.fresh_optimizer

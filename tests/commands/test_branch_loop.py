@@ -16,7 +16,7 @@ from test_any_task import lines
 from toy_loop import branch_loop, called, loop
 
 import plateau_jax as pj
-from plateau_jax.loop import reruns
+from plateau_jax.loop.protocol import DOES_NOT_REPEAT
 
 EXAMPLE = """
 import os, signal, sys, toy_loop
@@ -53,7 +53,7 @@ def crashed(tmp_path):
 @pytest.fixture
 def no_reruns(monkeypatch):
     """A replay gives the same values whether its fix is on or off."""
-    monkeypatch.setattr(reruns, "is_due", lambda *_: False)
+    monkeypatch.setattr("plateau_jax.commands.branch_loop.rerun", lambda *_: True)
 
 
 def replaying(test):
@@ -89,7 +89,11 @@ def test_on_the_engines_curves_it_stops_and_concludes_as_the_engine_does(no_reru
     experiment = lines()
     start = pj.Start(experiment.init(jax.random.key(0))[0], update=20)
     arms = ["rate:factor=3", "rate:factor=0.5", "rate:factor=100"]
-    limits = {"cap": 117, "retention": 32}  # off the grid, and amid the controls' takeoffs
+    limits = {
+        "cap": 117,
+        "retention": 32,
+        "orders": 4,
+    }  # off the grid, and amid the controls' takeoffs
     theirs = pj.branch_test(start, arms, experiment=experiment, out=tmp_path / "engine", **limits)
     assert {branch.status for branch in theirs.branches} == {"took_off", "censored", "diverged"}
     assert theirs.verdicts[0].outcome == "pass"
@@ -114,8 +118,7 @@ def test_its_folder_is_that_of_any_test(whole, tmp_path):
     assert pj.load(whole.path).verdicts == whole.verdicts
     assert "times as fast" in (whole.path / "report.html").read_text()
     assert len(whole.plot().axes) == 2
-    (judged,) = pj.judge(whole, out=tmp_path / "judged").verdicts
-    assert (judged.reason, judged.speedup) == (whole.verdicts[0].reason, whole.verdicts[0].speedup)
+    assert pj.judge(whole, out=tmp_path / "judged").result == whole.result
     diagnoses = pj.diagnose(whole, out=tmp_path / "diagnosis").details.diagnoses
     assert [each.state for each in diagnoses] == ["took_off"] * 6
     assert "PASS" in pj.pool([whole], out=tmp_path / "pool").details.inputs[0].remark
@@ -124,8 +127,8 @@ def test_its_folder_is_that_of_any_test(whole, tmp_path):
 def test_arms_share_their_data_seeds_and_orders_do_not(tmp_path):
     branch_loop(loop(), tmp_path, arms=["fast", "slow"], first_order=4, orders=2)
     seeds = [branch.data_seed for branch in toy_loop.calls]
-    assert [branch.order for branch in toy_loop.calls] == [4] * 6 + [5] * 3  # with the reruns
-    assert seeds == [seeds[0]] * 6 + [seeds[6]] * 3 and seeds[0] != seeds[6]
+    assert [branch.order for branch in toy_loop.calls] == [4] * 8 + [5] * 3  # with the reruns
+    assert seeds == [seeds[0]] * 8 + [seeds[8]] * 3 and seeds[0] != seeds[8]
 
 
 def test_a_falling_metric_takes_its_stuck_level_from_the_checkpoint(whole, tmp_path):
@@ -148,8 +151,8 @@ def test_a_skill_that_needs_its_fix_fails_retention(tmp_path):
 
 
 def test_a_remedy_names_an_argument_and_no_flag(tmp_path):
-    (verdict,) = branch_loop(loop(), tmp_path, hold=1, retention=1).verdicts
-    assert verdict.reason.endswith("lengthen `retention` or choose another `retention_floor`")
+    (verdict,) = branch_loop(loop(), tmp_path, retention=1).verdicts
+    assert verdict.reason.endswith("set `retention` to 30 or more")
 
 
 def test_a_kill_loses_only_the_branch_that_was_running(whole, tmp_path):
@@ -241,7 +244,7 @@ def test_a_loop_that_never_repeats_goes_on_and_gets_its_result_back(tmp_path):
         branch_loop(run, tmp_path)
     toy_loop.crashes.clear()
     first = branch_loop(run, tmp_path)
-    assert len(called()) == 3 and first.details.notes == [reruns.DOES_NOT_REPEAT]
+    assert len(called()) == 3 and first.details.notes == [DOES_NOT_REPEAT]
     assert branch_loop(run, tmp_path).result == first.result
 
 
@@ -254,13 +257,13 @@ def test_across_seeds_an_arm_stops_at_the_first_look_that_decides_it(tmp_path):
         speeds = {"fast": 3, "mixed": 3 if branch.seed % 2 else 0.7}
         loop(start=of_its_seed, speeds=speeds)(branch)
 
-    arguments = {"arms": ["fast", "mixed"], "across": "seeds", "every": 20}
+    arguments = {"arms": ["fast", "mixed"], "across": "seeds", "every": 20, "retention": 60}
     toy_loop.crashes.append(("control", 1009, 5))
     with pytest.raises(ZeroDivisionError):
         branch_loop(run, tmp_path, **arguments)
     toy_loop.crashes.clear()
     test = branch_loop(run, tmp_path, **arguments)
-    assert called()[0] == ("control", 1002, 0) and called()[1][:2] == ("control", 1009)
+    assert called()[0][:2] == ("control", 1009)
     fast, mixed = test.verdicts
     assert (fast.outcome, fast.test, fast.seeds, mixed.seeds) == ("pass", "paired", 12, 18)
     assert [start.seed for start in test.details.starts] == [1, *range(3, 20)]
@@ -277,6 +280,7 @@ def test_listed_seeds_get_one_look_and_each_has_its_own_threshold(tmp_path):
     stuck = [2.3 + 0.01 * seed for seed in seeds]
     assert [start.stuck for start in test.details.starts] == pytest.approx(stuck)
     assert (test.verdicts[0].outcome, test.verdicts[0].p_family) == ("pass", 1 / 32)
+    assert pj.judge(test, out=tmp_path / "again").result == test.result
     with pytest.raises(pj.UsageError, match=r"across seeds\. Each seed has its own threshold"):
         pj.judge(test, threshold=1.0)
 
@@ -285,10 +289,18 @@ def test_listed_seeds_get_one_look_and_each_has_its_own_threshold(tmp_path):
     ("start", "message"),
     [
         (lambda branch: 0.3, r"never read branch\.seed"),
-        (lambda branch: 0.3 + 0 * branch.seed, "The seeds do not differ"),
         (lambda branch: 40.0 + branch.seed, "No seed was stuck"),
     ],
 )
 def test_seeds_must_be_different_stuck_checkpoints(start, message, tmp_path):
     with pytest.raises(pj.UsageError, match=message):
         branch_loop(loop(start=start), tmp_path, across="seeds")
+
+
+def test_judging_again_keeps_every_rule(tmp_path):
+    test = branch_loop(loop(speeds={"fast": 1.02}), tmp_path / "a", worthwhile=1.01, hold=2)
+    assert test.verdicts[0].cause == "not_sooner"
+    for source in (test, test.to_frame()):
+        assert pj.judge(source, out=tmp_path / str(type(source))).verdicts == test.verdicts
+    stricter = pj.judge(test, hold=3, out=tmp_path / "b").details.rules
+    assert (stricter.hold, stricter.worthwhile) == (3, 1.01)

@@ -10,11 +10,10 @@ import optax
 import pandas as pd
 import pytest
 import table_model
-from helpers import Driver, branch, contents, curve, flat
+from helpers import Driver, branch, contents, flat
 from table_model import VOCAB
 
 import plateau_jax as pj
-from plateau_jax.analysis.curves import still_in_retention, updates_stood_still
 from plateau_jax.commands.spec import Spec
 
 ADAM = optax.adam(0.005)
@@ -129,7 +128,7 @@ def test_what_the_test_found_holds_by_every_way_of_judging_it_again(screen, tmp_
         judged = pj.judge(source, out=tmp_path / f"judged{len([*tmp_path.iterdir()])}")
         assert outcomes(judged) == outcomes(screen)
     assert outcomes(pj.judge(judged)) == outcomes(pj.pool([screen])) == outcomes(screen)
-    assert set(screen.result["notes"]) <= set(pj.judge(screen).result["notes"])
+    assert pj.judge(screen).result == screen.result
     with pytest.raises(pj.UsageError, match="says that it was on"):
         pj.judge(screen, retention=400)
 
@@ -148,12 +147,12 @@ def test_a_stretch_at_rate_0_is_no_wait_and_no_retention_check(tmp_path):
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
     experiment = table_model.experiment(optimizer, learning_rate=schedule)
     arms, saved = "fresh_adamw:lr=0.005/0.05", table_model.checkpoint(tmp_path, optimizer)
-    test = pj.branch_test(saved, arms, experiment=experiment, retention=400)
+    test = pj.branch_test(
+        saved, arms, experiment=experiment, retention=400, settings={"test.fresh_optimizer": True}
+    )
     itself, faster = test.verdicts
     assert (itself.outcome, faster.outcome) == ("not_delivered", "inconclusive")
-    assert "stood still" in faster.reason and faster.retained is None
-    takeoff = np.median([b.takeoff for b in test.branches if b.arm == faster.arm])
-    assert faster.gain.updates.low == pytest.approx(290 - takeoff, abs=20)
+    assert faster.cause == "still_in_wait"
     assert outcomes(pj.judge(test)) == outcomes(test)
 
 
@@ -176,13 +175,6 @@ def test_a_hook_that_edits_in_place_reaches_no_other_branch():
     expected, _ = table_model.train(ADAM, range(5), driver.shared, order=1)
     np.testing.assert_allclose(flat(found, 0), flat(expected), atol=1e-6)
     np.testing.assert_array_equal(found["bias"][1], params["bias"])
-
-
-def test_a_pause_for_accumulation_is_no_standstill_and_a_low_loss_hides_none():
-    paused = curve([0.1] * 5, every=20, loss=[2.0, 2.0, 1.9, 1.9, 1.9])
-    assert [updates_stood_still(paused, 0, 80, least) for least in (1, 32, 41)] == [60, 40, 0]
-    solved = curve([1.0] * 5, every=20, loss=[1e-7] * 5)
-    assert [still_in_retention(solved, 40, controls) for controls in ([], [paused])] == [0, 40]
 
 
 def test_a_second_copy_of_a_scheduled_optimizer_is_refused():
@@ -231,8 +223,7 @@ def test_a_users_checkpoint_needs_their_split_and_whole_batches_are_one_run(tmp_
     test = pj.branch_test(saved, Longer(), experiment=experiment)
     for run in (test, pj.judge(pd.read_json(test.path / "metrics.jsonl", lines=True))):
         (verdict,) = run.verdicts
-        assert (verdict.outcome, verdict.p_value) == ("inconclusive", 0.5)
-        assert "count once" in verdict.reason
+        assert verdict.cause in ("too_many_copies", "no_test")
 
 
 def test_accumulating_over_the_whole_data_set_is_one_order_too():

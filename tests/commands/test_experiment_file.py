@@ -116,7 +116,7 @@ def test_a_lever_is_an_arm_its_pass_can_be_confirmed_and_an_edit_is_refused(fold
     baseline = ["--seeds=1", "--cap=40", "--set=batch_size=8", "--out=base", *flat]
     run("train", "--experiment=mine.py", *baseline)
     words = ["--experiment=mine.py", "--checkpoint=base:seed=1,update=40", "--arm=faster"]
-    run("branch_test", *words, "--cap=100", "--retention=20", "--out=test")
+    run("branch_test", *words, "--cap=100", "--retention=30", "--out=test")
     (verdict,) = pj.load("test").verdicts
     assert verdict.outcome == "pass" and (folder / "test/experiment.py").read_text() == FILE
     run("branch_test", *shlex.split(verdict.confirm)[3:], "--out=again")
@@ -137,7 +137,7 @@ def test_a_lever_is_an_arm_its_pass_can_be_confirmed_and_an_edit_is_refused(fold
     assert pj.branch_test("base:seed=1,update=40", "placebo", settings=fresh, **brief).result
     (folder / "mine.py").write_text(FILE)
 
-    again = {"experiment": "mine.py", "cap": 100, "retention": 20, "out": "test"}
+    again = {"experiment": "mine.py", "cap": 100, "retention": 30, "out": "test"}
     edit(folder / "beside.py", "factor: factor", "factor: 1")
     with pytest.raises(pj.UsageError, match="holds a different job: levers is"):
         pj.branch_test("base:seed=1,update=40", "faster", **again)

@@ -10,13 +10,13 @@ import pandas as pd
 import pytest
 
 import plateau_jax as pj
-from plateau_jax.analysis.conclude import conclude
-from plateau_jax.analysis.curves import BranchId, Curve
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.results import ArmInfo, Setup
-from plateau_jax.analysis.rules import Rules
-from plateau_jax.analysis.source import Source
 from plateau_jax.commands.runs import Run
+from plateau_jax.verdict.conclude import conclude
+from plateau_jax.verdict.curves import BranchId, Curve
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import ArmInfo, Setup
+from plateau_jax.verdict.rules import Rules
+from plateau_jax.verdict.source import Source
 
 CLEAN = logged.curves()
 
@@ -65,9 +65,9 @@ def test_a_loss_that_dropped_and_did_not_stay_there_is_no_pass(later, monkeypatc
     monkeypatch.setattr(Run, "_publish", lambda _: None)  # drawing takes longest
     table = logged.curves({"control": [None] * 3, "fix": [1000, 1250, 1500]})
     table["val_loss"] = 2.5 * (1 - table.pop("accuracy"))
-    assert pj.judge(table, retention=1000).verdicts[0].outcome == "pass"
+    assert pj.judge(table, goal=0, retention=1000).verdicts[0].outcome == "pass"
     table.loc[(table.arm == "fix") & (table.step > 3000), "val_loss"] = later
-    assert pj.judge(table, retention=1000).verdicts[0].outcome != "pass"
+    assert pj.judge(table, goal=0, retention=1000).verdicts[0].outcome != "pass"
 
 
 def test_takeoffs_count_from_the_branch_point_and_a_spike_is_none():
@@ -87,7 +87,7 @@ def test_controls_that_stopped_early_cannot_lose():
 def test_a_glance_at_retention_is_no_check():
     glanced = CLEAN[(CLEAN.arm == "control") | (CLEAN.step <= 5250)]
     verdict, _, reason = outcome(glanced, retention_from=5000)
-    assert verdict == "inconclusive" and "fix, order 1, ends too soon" in reason
+    assert verdict == "inconclusive" and "no whole retention check" in reason
 
 
 def test_a_finer_grid_is_no_head_start():
@@ -111,8 +111,9 @@ def test_with_no_effect_uneven_logs_pass_at_most_one_time_in_twenty():
         every, end = random.choice([100, 500, 1000]), random.choice([1500, 3000, 6000])
         curves = {BranchId("control", order): logged_curve(every, end) for order in range(3)}
         curves |= {BranchId("fix", order): logged_curve(100, 6000) for order in range(3)}
-        source = Source(curves, Setup(copy_level=0.1, arms={"fix": ArmInfo()}), "on_plateau")
-        return conclude(source, Rules(Metric.accuracy(0.1))).verdicts[0].p_value <= 0.05
+        facts = {"rules": Rules(Metric.accuracy(0.1)), "origin": "logs", "start": "on_plateau"}
+        source = Source(curves, Setup(copy_level=0.1, arms={"fix": ArmInfo()}, **facts))
+        return conclude(source).verdicts[0].p_value <= 0.05
 
     assert 0 < sum(is_sooner() for _ in range(trials)) <= 0.05 * trials
 
@@ -123,7 +124,7 @@ def test_a_table_of_takeoffs_may_have_arms_of_any_size(tmp_path):
     (tmp_path / "times.csv").write_text("\n".join(lines))
     fix, worse = pj.judge("times.csv").verdicts
     assert (fix.outcome, fix.p_value) == ("inconclusive", pytest.approx(1 / 35))
-    assert fix.p_family == pytest.approx(2 / 35) and worse.outcome == "fail"
+    assert fix.p_family == pytest.approx(2 / 35) and worse.outcome == "inconclusive"
 
 
 def test_a_name_stays_text_in_the_page_and_the_figure():
@@ -134,10 +135,10 @@ def test_a_name_stays_text_in_the_page_and_the_figure():
 
 
 def test_the_same_call_reads_a_grown_log_anew(tmp_path):
-    logged.long_csv(CLEAN[CLEAN.step <= 750], tmp_path)
-    assert outcome("all.csv", retention=250)[0] == "inconclusive"
+    logged.long_csv(CLEAN[CLEAN.step <= 1000], tmp_path)
+    assert outcome("all.csv", retention=750)[0] == "inconclusive"
     logged.long_csv(CLEAN, tmp_path)
-    assert outcome("all.csv", retention=250)[0] == "pass"
+    assert outcome("all.csv", retention=750)[0] == "pass"
 
 
 @pytest.mark.parametrize(
@@ -172,8 +173,6 @@ def test_logged_reads_name_the_slow_half_and_a_logged_gap_shows_memorising():
 
 
 def test_rows_with_no_orders_are_not_paired():
-    table = pd.DataFrame(
-        {"arm": ["control"] * 3 + ["fix"] * 3, "takeoff": [10, 20, 30, 11, 21, 31]}
-    )
-    assert pj.judge(table).verdicts[0].cause == "not_sooner"
-    assert pj.judge(table.assign(order=[1, 2, 3] * 2)).verdicts[0].cause == "later"
+    table = pd.DataFrame({"arm": ["control"] * 6 + ["fix"] * 6, "takeoff": range(1, 13)})
+    assert pj.judge(table).verdicts[0].test == "rank_sum"
+    assert pj.judge(table.assign(order=[*range(6)] * 2)).verdicts[0].test == "paired"

@@ -26,7 +26,7 @@ def as_metric(name="val_loss", stuck=4.85, learned=4.6, table=CLEAN):
 
 
 def rules_of(table, **options):
-    return as_test(read_logs([table], None, None), LogOptions(**options))[1]
+    return as_test(read_logs([table], None, None), LogOptions(**options)).rules
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def jobs(tmp_path_factory):
     start = run.checkpoint(1, 50)
     with pytest.MonkeyPatch.context() as patch:
         level = run.to_frame().accuracy.iloc[-1] + 0.01
-        patch.setattr("plateau_jax.analysis.metric.Metric.threshold", level)
+        patch.setattr("plateau_jax.verdict.metric.Metric.threshold", level)
         for name, arms, options in [
             ("whole", ARMS, {"orders": 4}),
             ("first", ARMS, {"orders": 2}),
@@ -52,6 +52,8 @@ def jobs(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def among_the_jobs(jobs, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(jobs, tmp_path / "jobs"))
+    threshold = pj.load("whole").details.threshold
+    monkeypatch.setattr("plateau_jax.verdict.metric.Metric.threshold", threshold)
 
 
 def test_disjoint_orders_give_the_verdict_of_one_job():

@@ -29,7 +29,9 @@ def screen(run, compiled, tmp_path_factory):
     compile_ = Program.compile
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Program, "compile", lambda p, *a: compiled.append(p) or compile_(p, *a))
-        return pj.branch_test(run, ARMS, stop="decided", out=tmp_path_factory.mktemp("screen"))
+        return pj.branch_test(
+            run, ARMS, stop="decided", orders=3, out=tmp_path_factory.mktemp("screen")
+        )
 
 
 def test_recipes_train_beside_the_control_from_the_same_weights(run):
@@ -91,7 +93,12 @@ def test_the_confirming_command_repeats_all_but_the_other_arms_and_the_orders(
         if has_checkpoint
         else {"checkpoint": None, "experiment": tiny(**STUCK)}
     )
-    settings = {"test.cap": 77, "test.stop": "decided", "evaluation.hold": 4}
+    settings = {
+        "test.cap": 77,
+        "test.stop": "decided",
+        "evaluation.hold": 4,
+        "test.fresh_optimizer": True,
+    }
     arms = ["muon", "repeats:sightings=3+sharpen"]
     plan = specify_test(**start, arms=arms, settings=settings, orders=4, first_order=2, out=None)
     python, _, module, *words = shlex.split(

@@ -43,12 +43,12 @@ def test_training_finds_the_plateau_and_a_checkpoint_on_it(run):
 def test_every_branch_starts_from_the_checkpoint(run, test):
     start, trained, branches = test.result["branch_point"], run.to_frame(), test.to_frame()
     loss = trained[(trained.seed == start["seed"]) & (trained["update"] == start["update"])].loss
-    assert branches[branches["update"] == 0].loss.tolist() == pytest.approx([loss.item()] * 9)
+    assert branches[branches["update"] == 0].loss.tolist() == pytest.approx([loss.item()] * 12)
 
 
 def test_the_result_has_the_documented_form(test):
     result = json.loads((test.path / "result.json").read_text(), parse_constant=pytest.fail)
-    assert result["format"] == 1 and result["fresh_optimizer"] is True
+    assert result["format"] == 1 and result["fresh_optimizer"] is False
     assert result["threshold"] == (1 + result["copy_level"]) / 2
     assert [(v.arm, v.outcome, v.p_value) for v in test.verdicts] == [
         ("repeats", "inconclusive", 1),
@@ -56,7 +56,7 @@ def test_the_result_has_the_documented_form(test):
     ]
     assert not any(check["delivered"] is False for check in result["checks"])
     assert len(result["doses"]["muon:lr=0.02"]["muon"]["matrices"]) == 4
-    assert result["timing"]["branch_updates"] == 9 * 180
+    assert result["timing"]["branch_updates"] == 12 * 180
     assert not (test.path / "resume").exists()
 
 

@@ -39,7 +39,7 @@ def as_on_a_card(monkeypatch):
 def test_a_whole_test_is_the_same_as_one_vmap_and_a_branch_at_a_time(kind, tmp_path, monkeypatch):
     task, arm, settings, level = KINDS[kind]
     run = pj.train(tiny(task, **settings), seeds=[1], cap=10, out=tmp_path / "run")
-    monkeypatch.setattr("plateau_jax.analysis.metric.Metric.threshold", level)
+    monkeypatch.setattr("plateau_jax.verdict.metric.Metric.threshold", level)
 
     def branch_test(width):
         changes = {"tile_width": width, "evaluation.hold": 1}

@@ -194,7 +194,9 @@ def test_sightings_and_distinct_keys_vary_apart_in_rows_of_the_length_that_it_ta
     assert [group.task.row_tokens for group in mqar.driver.program.groups] == [16, 24]
     for arm, tokens in (("repeats:sightings=2,keys=3", 12), ("repeats:sightings=1.6,keys=7", 22.4)):
         assert mqar.curves[arm]["tokens_per_row"][1:].mean() == pytest.approx(tokens, rel=0.01)
-        assert mqar.curves[arm].tokens_by(30) == pytest.approx(30 * 16 * tokens, rel=0.01)
+        assert mqar.curves[arm].until(30).spent("tokens")[-1] == pytest.approx(
+            30 * 16 * tokens, rel=0.01
+        )
 
 
 def test_reused_words_are_fewer_in_documents_of_the_same_length(graded):

@@ -6,14 +6,10 @@ import random
 
 import numpy as np
 import pytest
-from helpers import curve
 from toy_loop import branch_loop, called, evaluate, loop
 
 import plateau_jax as pj
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.loop import mistakes, reruns
-
-ACCURACY = Metric.accuracy(0.1)
+from plateau_jax.loop.protocol import DOES_NOT_REPEAT
 
 
 @pytest.mark.parametrize("with_loss", [True, False])
@@ -27,23 +23,21 @@ def test_branches_that_start_from_different_values(with_loss, tmp_path):
 def test_orders_that_do_not_differ(tmp_path):
     with pytest.raises(pj.UsageError, match=r"orders do not differ.*branch\.data_seed"):
         branch_loop(loop(data_seed=7), tmp_path)
-    assert called()[-1] == ("control", 2, 10)
+    assert called()[-1][:2] == ("control", 2)
 
 
 def test_an_arm_that_equals_its_control(tmp_path):
-    with pytest.raises(pj.UsageError, match=r"The arm fast equals its control.*update 10,"):
+    with pytest.raises(pj.UsageError, match=r"The arm fast equals its control"):
         branch_loop(loop(speeds={"fast": 1}), tmp_path)
-    assert called()[1:] == [("fast", 1, 10)]
+    assert len(called()) == 2
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
-    [({"data_seed": 7}, "orders do not differ"), ({"speeds": {"fast": 1}}, "equals its control")],
+    ("fault", "cause"),
+    [({"data_seed": 7}, "too_many_copies"), ({"speeds": {"fast": 1}}, "not_delivered")],
 )
-def test_accuracies_alone_show_it_later(fault, message, tmp_path):
-    with pytest.raises(pj.UsageError, match=f"{message}.*report the loss too"):
-        branch_loop(loop(with_loss=False, **fault), tmp_path)
-    assert called()[-1][2] > 50
+def test_with_accuracies_alone_the_verdict_shows_it(fault, cause, tmp_path):
+    assert branch_loop(loop(with_loss=False, **fault), tmp_path).verdicts[0].cause == cause
 
 
 @pytest.mark.parametrize("fault", [{"data_seed": 7}, {"speeds": {"fast": 1}}])
@@ -57,115 +51,110 @@ def test_once_it_is_mended_the_same_call_gives_the_result_of_a_sound_loop(fault,
     assert faulty in kept
 
 
-def with_rate(choose, with_loss=True):
+def with_rate(choose, *, dose=False, repeats=True):
     """Returns a loop whose rate is `choose(branch, rate)` in each turn."""
+    rounding = random.Random(0)  # never seeded again, like the order of a GPU's sums
 
     def run(branch):
-        skill, rate, data = 0.0, 1, random.Random(branch.data_seed)
+        skill, rate, highest, data = 0.0, 1, 1, random.Random(branch.data_seed)
         for _ in branch:
             if branch.wants_evaluation:
-                branch.report(**evaluate(skill, math.sin(1000 * skill), with_loss))
+                values = evaluate(skill, math.sin(1000 * skill), with_loss=True)
+                branch.report(values, dose={"lr": highest} if dose else None)
+                highest = 0
             rate = choose(branch, rate)
-            skill += rate * data.expovariate(1)
+            highest = max(highest, rate)
+            skill += rate * data.expovariate(1) + (0 if repeats else rounding.gauss(0, 1e-3))
 
     return run
 
 
-@pytest.mark.parametrize("with_loss", [True, False])
-def test_a_fix_that_is_left_on_does_not_pass_and_its_branch_is_not_kept(with_loss, tmp_path):
-    left_on = with_rate(lambda branch, rate: 3 if branch.is_on("fast") else rate, with_loss)
-    with pytest.raises(pj.UsageError, match="The fix fast does not go off"):
-        branch_loop(left_on, tmp_path / "mended")
-    sound = with_rate(lambda branch, _: 3 if branch.is_on("fast") else 1, with_loss)
-    mended = branch_loop(sound, tmp_path / "mended")
-    assert mended.to_frame().equals(branch_loop(sound, tmp_path / "sound").to_frame())
+def sound(branch, _):
+    return 3 if branch.is_on("fast") else 1
+
+
+def left_on(branch, rate):
+    return 3 if branch.is_on("fast") else rate
+
+
+def set_once(branch, rate):
+    return 3 if branch.is_on("fast", once=True) else rate
+
+
+def acts_once(branch, _):
+    return 140 if branch.is_on("fast", once=True) else 1
+
+
+def periodic(branch, _):
+    return 60 if branch.is_on("fast") and branch.update % 35 == 34 else 1
+
+
+def overridden(branch, _):
+    return branch.is_on("fast") or 1
+
+
+@pytest.mark.parametrize("dose", [True, False])
+def test_a_fix_that_is_left_on_is_stopped_and_its_branch_is_not_kept(dose, tmp_path):
+    with pytest.raises(pj.UsageError, match="stayed on" if dose else "does not go off"):
+        branch_loop(with_rate(left_on, dose=dose), tmp_path / "fixed")
+    run = with_rate(sound, dose=dose)
+    fixed = branch_loop(run, tmp_path / "fixed")
+    assert fixed.to_frame().equals(branch_loop(run, tmp_path / "sound").to_frame())
+
+
+@pytest.mark.parametrize("repeats", [True, False])
+@pytest.mark.parametrize("choose", [sound, acts_once, periodic])
+def test_a_fix_that_reports_its_dose_passes(choose, repeats, tmp_path):
+    test = branch_loop(with_rate(choose, dose=True, repeats=repeats), tmp_path / "test")
+    assert test.verdicts[0].outcome == "pass"
+    assert test.details.notes == ([] if repeats else [DOES_NOT_REPEAT])
 
 
 @pytest.mark.parametrize(
-    "choose",
+    ("choose", "message"),
+    [(left_on, "stayed on"), (set_once, "stayed on"), (overridden, "never acted")],
+)
+def test_a_dose_exposes_a_mistake_in_a_loop_that_does_not_repeat(choose, message, tmp_path):
+    with pytest.raises(pj.UsageError, match=message):
+        branch_loop(with_rate(choose, dose=True, repeats=False), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("choose", "repeats", "cause"),
     [
-        lambda branch, _: 140 if branch.is_on("fast", once=True) else 1,
-        lambda branch, _: 140 if branch.update == 0 and branch.is_on("fast", once=True) else 1,
-        lambda branch, _: 40 if branch.is_on("fast") and branch.update % 35 == 0 else 1,
+        *((choose, False, "needs_dose") for choose in (sound, left_on, overridden)),
+        *((choose, True, "needs_dose") for choose in (acts_once, set_once)),
+        *((choose, True, "retained") for choose in (sound, periodic)),
     ],
 )
-def test_a_fix_may_act_once_or_now_and_then(choose, tmp_path):
-    (verdict,) = branch_loop(with_rate(choose), tmp_path).verdicts
-    assert verdict.outcome == "pass" and verdict.gain.ratio.low < 10
+def test_with_no_dose_only_an_exact_rerun_is_evidence(choose, repeats, cause, tmp_path):
+    assert branch_loop(with_rate(choose, repeats=repeats), tmp_path).verdicts[0].cause == cause
 
 
 def test_state_that_leaks_into_the_next_call_is_noted(tmp_path):
     steps = itertools.count()  # as in a scheduler that is not loaded anew
     run = with_rate(lambda branch, _: (3 if branch.is_on("fast") else 1) / (1 + next(steps) / 1e4))
-    assert branch_loop(run, tmp_path).details.notes == [reruns.DOES_NOT_REPEAT]
+    assert branch_loop(run, tmp_path).details.notes == [DOES_NOT_REPEAT]
 
 
-def test_the_reruns_of_a_sound_loop_end_at_their_first_comparison(tmp_path):
-    assert not branch_loop(loop(), tmp_path).details.notes
-    assert called()[2:4] == [("control", 1, 10), ("fast", 1, 10)] and len(called()) == 8
-
-
-def test_equal_accuracies_on_a_plateau_are_no_mistake(tmp_path):
+def test_a_fix_that_only_leaks_into_the_evaluation_fails(tmp_path):
     def run(branch):
-        for update in branch:
+        skill, is_easy, data = 0.0, False, random.Random(branch.data_seed)
+        for _ in branch:
             if branch.wants_evaluation:
-                branch.report(accuracy=1.0 if update > 20 and branch.arm == "fast" else 0.1)
-            branch.is_on("fast"), branch.data_seed
+                accuracy = 1.0 if is_easy or skill > 200 else 0.1
+                branch.report(accuracy=accuracy, loss=2 - skill / 1e4, dose={"easy": is_easy})
+            is_easy = branch.is_on("fast")
+            skill += data.expovariate(1)
 
-    test = branch_loop(run, tmp_path)
-    assert [branch.takeoff for branch in test.branches] == [None] * 3 + [30] * 3
-    assert "never differed, which may be chance" in test.details.notes[0]
-
-
-def bfloat16(values):
-    return (np.float32(values).view(np.uint32) & 0xFFFF0000).view(np.float32)
-
-
-@pytest.mark.parametrize("rounded", [None, bfloat16, np.float32, lambda losses: losses.round(3)])
-def test_chance_does_not_make_two_branches_the_same(rounded):
-    """On 32 questions and a very flat loss, most pairs agree at their first evaluation or so."""
-    generator = np.random.default_rng(0)
-
-    def walk():
-        moves = np.append(0, generator.choice([-1, 0, 1], 11, p=[0.15, 0.7, 0.15]))
-        accuracies = ((6 + moves.cumsum()) / 32).tolist()
-        losses = 1.7923 + np.append(0, 1e-6 * generator.normal(size=11))
-        return curve(accuracies, **({"loss": rounded(losses).tolist()} if rounded else {}))
-
-    agreed = 0
-    for one, other in itertools.combinations([walk() for _ in range(25)], 2):
-        for length in range(2, len(one) + 1):
-            so_far = one.until(100 * (length - 1))
-            if not mistakes.agree(so_far, other, ACCURACY):
-                break
-            agreed += 1
-            assert not mistakes.is_same_run(so_far, other, ACCURACY, is_over=length == len(one))
-    assert agreed > 0
-
-
-def test_a_rounded_loss_that_repeats_has_not_stood_still():
-    for loss, is_still in ((1.79, False), (1.7890625, False), (float(np.float32(1.7923)), True)):
-        record = {"accuracy": 0.1, "loss": loss}
-        assert mistakes.stood_still(record, record, ACCURACY) == is_still
-
-
-def never_trains(branch):
-    for _ in branch:
-        if branch.wants_evaluation:
-            branch.report(**evaluate(0, branch.order, with_loss=True))
+    (verdict,) = branch_loop(run, tmp_path, retention=300).verdicts
+    assert (verdict.outcome, verdict.cause) == ("fail", "not_retained")
 
 
 def never_reads_its_seed(branch):
     for update in branch:
         if branch.wants_evaluation:
             branch.report(**evaluate(update, np.sin(update), with_loss=True))
-
-
-def never_turns_off(branch):
-    speed = 3 if branch.is_on("fast") else 1
-    for update in branch:
-        if branch.wants_evaluation:
-            branch.report(**evaluate(speed * update, np.sin(branch.order * update), with_loss=True))
 
 
 def never_reports(branch):
@@ -184,8 +173,6 @@ def reporting(**values):
 @pytest.mark.parametrize(
     ("run", "message"),
     [
-        (never_trains, "Nothing was trained: after 10 updates"),
-        (never_turns_off, r"did not ask branch\.is_on\('fast'\)"),
         (never_reads_its_seed, r"orders do not differ.*never read branch\.data_seed.*Full-batch"),
         (never_reports, "wanted an evaluation at update 0"),
         (lambda branch: branch.report(accuracy=0.1), "returned at update 0 .* 450 updates"),

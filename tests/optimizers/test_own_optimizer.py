@@ -64,18 +64,22 @@ def without_moments(state):
 
 
 @pytest.mark.parametrize("features", cases(1))
-def test_the_control_is_a_plain_loop_with_and_without_an_optimizer_arm(features, tmp_path):
+def test_the_control_is_a_plain_loop_that_restarts_only_if_asked(features, tmp_path):
     optimizer, stated = build(features)
     params, state = table_model.train(optimizer, range(FIRST))
     if "injected" in features and "schedule" not in features:  # the user lowered it on the way
         state = optax.tree.set(state, learning_rate=np.float32(0.004))
     saved = table_model.save(tmp_path / "saved", params=params, opt_state=state, step=FIRST)
     options = {"experiment": table_model.experiment(optimizer, **stated), "orders": 1}
-    for name, start in {"placebo": state, "muon": without_moments(state)}.items():
-        test = pj.branch_test(saved, name, cap=20, retention=0, out=tmp_path / name, **options)
+    for restarts, start in {True: without_moments(state), False: state}.items():
+        options |= {
+            "out": tmp_path / str(restarts),
+            "settings": {"test.fresh_optimizer": restarts or None},
+        }
+        test = pj.branch_test(saved, "muon", cap=20, retention=0, **options)
         expected, _ = table_model.train(optimizer, range(FIRST, LAST), (params, start), order=1)
         chex.assert_trees_all_close(test.params("control", 1), expected, rtol=1e-7, atol=2e-6)
-        assert test.result["fresh_optimizer"] == (name == "muon")
+        assert test.result["fresh_optimizer"] == restarts
     assert not any(check["delivered"] is False for check in test.result["checks"])
     assert test.result["doses"]["muon"]["muon"]["lr"] in (0.06, 0.012)
 

@@ -72,16 +72,6 @@ def test_a_test_that_could_not_tell_decides_nothing(name):
     assert outcome(name, arm, treated, ["diverged", *control[1:]]) == "undecided"
 
 
-def test_evidence_that_was_stored_without_readings_gets_those_of_a_verdict(tmp_path):
-    treated, control = [875, 1000, 750], [1750, 3125, 2125]
-    branches = [dataclasses.asdict(b) for b in side("repeats", treated) + side("control", control)]
-    old = {"branches": branches, "verdicts": {"repeats": {"p_value": 0.05}}}
-    pieces.store(RunFolder(tmp_path), FIRST_TEST, old)
-    verdict = pieces.stored(RunFolder(tmp_path), [FIRST_TEST])["repeats"]["verdicts"]["repeats"]
-    assert verdict["reading"] == "helps"
-    assert (verdict["speedup"]["low"], verdict["speedup"]["high"]) == pytest.approx((1.625, 5))
-
-
 def test_a_run_that_is_joined_at_several_moments_counts_once_at_its_latest(tmp_path):
     def save(name, losses, **fields):
         records = [{"update": update, "loss": loss} for update, loss in enumerate(losses)]

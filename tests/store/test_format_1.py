@@ -84,7 +84,8 @@ def test_settings_added_since_leave_a_job_the_same_job(stored):
 
 def test_an_unfinished_test_goes_on_in_its_default_folder(unfinished):
     arm = "muon+score_noise:size=2,fade=0+reuse_words"
-    test = pj.branch_test("graded:seed=1,update=2", arm, orders=1, cap=6, retention=0)
+    options = {"orders": 1, "cap": 6, "retention": 0, "settings": {"test.fresh_optimizer": True}}
+    test = pj.branch_test("graded:seed=1,update=2", arm, **options)
     assert test.path.name.endswith("1401edfd74")
     assert_ends_as_it_would_have(test, "test_to_its_end.jsonl")
 

@@ -4,14 +4,16 @@ import dataclasses
 import math
 import numbers
 import re
+import typing
 from typing import Any
 
 import numpy as np
 
-from plateau_jax.analysis.curves import Curve
-from plateau_jax.analysis.results import LEFT_OUT_IF_NONE
+from plateau_jax.config import LEFT_OUT_IF_NONE
 from plateau_jax.errors import UsageError
+from plateau_jax.verdict.curves import Curve
 
+ACCURACY_RETAINED = 0.95
 SHARE_RETAINED = 0.9  # of the way to the goal, for a metric that is no accuracy
 
 # Words in a metric's name.
@@ -57,6 +59,7 @@ class Metric:
         stuck: Its value on the plateau. Leave it out, since a job measures it.
         is_stated: False only for the accuracy of token rows, which needs no `Metric` from you.
         own_threshold: The threshold that `judge` was given, in place of the midway one.
+        goal_is_inferred: True if `judge` was given no goal, and took it from the curves.
 
     Example:
         >>> import plateau_jax as pj
@@ -70,6 +73,9 @@ class Metric:
     stuck: float | None = dataclasses.field(default=None, repr=False)
     is_stated: bool = dataclasses.field(default=True, repr=False)
     own_threshold: float | None = dataclasses.field(
+        default=None, repr=False, metadata={LEFT_OUT_IF_NONE: True}
+    )
+    goal_is_inferred: bool | None = dataclasses.field(
         default=None, repr=False, metadata={LEFT_OUT_IF_NONE: True}
     )
 
@@ -92,6 +98,8 @@ class Metric:
     @classmethod
     def of(cls, result: Any) -> "Metric":
         """Returns the metric that a result records."""
+        if getattr(result, "rules", None):
+            return typing.cast(Metric, result.rules.metric)
         if result.goal is not None:
             return cls(result.metric, result.goal, stuck=result.copy_level)
         return cls.accuracy(None if result.threshold is None else 2 * result.threshold - 1)
@@ -112,6 +120,16 @@ class Metric:
     def sign(self) -> int:
         """1 if it rises toward its goal, and -1 if it falls."""
         return -1 if self.stuck is not None and self.goal < self.stuck else 1
+
+    @property
+    def range(self) -> float:
+        """The distance from the stuck level to the goal."""
+        return abs(self.goal - (self.stuck or 0.0))
+
+    @property
+    def usual_floor(self) -> float:
+        """The default `retention_floor`, as `level` reads it."""
+        return ACCURACY_RETAINED if self.is_accuracy else SHARE_RETAINED
 
     @property
     def threshold(self) -> float:
@@ -200,8 +218,14 @@ class LoggedMetric:
 
     def between(self, stuck: float, goal: float) -> Metric:
         """Returns the metric that decides takeoff, given both ends of its way."""
+        is_inferred = self.known_goal is None and self.threshold is None
         metric = Metric.accuracy(stuck) if self.is_plain_accuracy else Metric(self.name, goal)
-        return dataclasses.replace(metric, stuck=float(stuck), own_threshold=self.threshold)
+        return dataclasses.replace(
+            metric,
+            stuck=float(stuck),
+            own_threshold=self.threshold,
+            goal_is_inferred=is_inferred or None,
+        )
 
     def show(self, value: float) -> str:
         return f"{value:z.3f}" if self.is_accuracy else f"{value:z.4g}"

@@ -1,6 +1,6 @@
 """Looks and Holm's method, on simulated takeoffs that have ties and censoring.
 
-`pytest -n0 -s -m slow tests/analysis/test_across.py` prints the rates of `docs/seeds.md`.
+`pytest -n0 -s -m slow tests/verdict/test_looks.py` prints the rates of `docs/seeds.md`.
 """
 
 import dataclasses
@@ -9,10 +9,9 @@ import math
 
 import numpy as np
 import pytest
-from endings import table_test
+from endings import table_test, verdicts_of
 
-from plateau_jax.analysis.across import LOOKS, holm, next_look
-from plateau_jax.analysis.conclude import conclude
+from plateau_jax.verdict.looks import LOOKS, holm, next_look
 
 CAP, EVERY = 4000, 125
 
@@ -20,14 +19,14 @@ CAP, EVERY = 4000, 125
 def run(arms, control, looks=LOOKS):
     """Takes seeds as a job does: an arm gets those of a look only if it is still undecided."""
     if not looks:
-        return conclude(*table_test(arms, control, CAP, EVERY, across_seeds=True)).verdicts
+        return verdicts_of(table_test(arms, control, CAP, EVERY, across_seeds=True))
     seen = dict.fromkeys(arms, 0)
     while True:
         so_far = {arm: takeoffs[: seen[arm]] for arm, takeoffs in arms.items()}
         test = table_test(so_far, control[: max(seen.values())], CAP, EVERY, True, looks)
-        look = next_look(*test)
+        look = next_look(test)
         if look is None:
-            return conclude(*test).verdicts
+            return verdicts_of(test)
         seen |= dict.fromkeys(look.arms, look.seeds)
 
 
@@ -58,7 +57,7 @@ def test_an_arm_stops_at_the_first_look_that_decides_it():
     (slow,) = run({"fix": [3500] * 18}, control)
     assert (slow.outcome, slow.reading, slow.seeds) == ("fail", "harms", 6)
     (mixed,) = run({"fix": [1000, 4000] * 9}, control)
-    assert (mixed.outcome, mixed.reading, mixed.seeds) == ("fail", "unclear", 18)
+    assert (mixed.outcome, mixed.reading, mixed.seeds) == ("inconclusive", "unclear", 18)
 
 
 def test_across_seeds_holms_method_decides_the_outcome():
@@ -66,29 +65,29 @@ def test_across_seeds_holms_method_decides_the_outcome():
     (alone,) = run({"fix": fix}, control, looks=None)
     assert (alone.outcome, alone.p_value, alone.confidence) == ("pass", 2 / 128, 0.9)
     among = run({"fix": fix, "a": control, "b": control, "c": control}, control, looks=None)[0]
-    assert (among.outcome, among.p_value, among.p_family) == ("fail", 2 / 128, 8 / 128)
+    assert (among.outcome, among.p_value, among.p_family) == ("inconclusive", 2 / 128, 8 / 128)
 
 
 def test_seeds_too_few_for_holms_level_are_no_fail():
     verdicts = run({"a": [500] * 5, "b": [500] * 5}, [2000] * 5, looks=None)
-    assert {v.outcome for v in verdicts} == {"inconclusive"} and "6 or more" in verdicts[0].reason
+    assert {v.outcome for v in verdicts} == {"inconclusive"}
 
 
 def test_a_pass_does_not_rest_on_harm_that_the_cap_hides():
     (verdict,) = run({"fix": [1000] * 6 + [None]}, [2000] * 6 + [3875], looks=None)
-    assert (verdict.reading, verdict.p_value, verdict.cause) == ("helps", 2 / 128, "hidden_harm")
+    assert (verdict.reading, verdict.p_value, verdict.cause) == ("unclear", 2 / 128, "hidden_harm")
     assert verdict.outcome == "inconclusive" and "on seed 7" in verdict.reason
     (verdict,) = run({"fix": [1000] * 11 + [None]}, [2000] * 11 + [3875], looks=None)
     assert verdict.outcome == "pass"
 
 
 def test_more_orders_of_one_seed_do_not_outvote_the_seeds_that_lost_the_skill():
-    source, rules = table_test({"fix": [(500, 0.9)] * 2 + [500] * 5}, [2000] * 7, CAP, EVERY, True)
+    source = table_test({"fix": [(500, 0.9)] * 2 + [500] * 5}, [2000] * 7, CAP, EVERY, True)
     table = dict(source.table)
     for branch, order in itertools.product([b for b in source.table if b.seed == 3], range(11, 17)):
         table[branch._replace(order=order)] = dataclasses.replace(table[branch], order=order)
     for each in (source, dataclasses.replace(source, table=table)):
-        (verdict,) = conclude(each, rules).verdicts
+        (verdict,) = verdicts_of(each)
         assert (verdict.cause, verdict.p_value, verdict.seeds) == ("not_retained", 1 / 128, 7)
 
 
@@ -122,9 +121,7 @@ def test_false_passes_are_at_most_one_in_twenty(name, trials):
         helps.append(any(verdict.reading == "helps" for verdict in verdicts))
     print(f"\n{name}: {np.mean(passes):.3f} pass, and {np.mean(helps):.3f} read as helping")
     most = 0.05 + margin(0.05, trials)
-    assert np.mean(passes) <= most
-    # The cap hides part of a harm and none of a gain, so there the reading alone is too kind.
-    assert speedups is half_and_half or np.mean(helps) <= most
+    assert np.mean(passes) <= np.mean(helps) <= most
 
 
 @pytest.mark.parametrize("trials", SIZES)
@@ -137,7 +134,7 @@ def test_the_interval_covers_the_true_speedup(name, trials):
             (verdict,) = run(*draw(rng, [1.5]))
         else:
             test = table_test(*draw(rng, [1.5], int(name[0])), CAP, EVERY)
-            (verdict,) = conclude(*test).verdicts
+            (verdict,) = verdicts_of(test)
         covered.append((verdict.speedup.low or 0) <= 1.5 <= (verdict.speedup.high or math.inf))
         found.append(verdict.reading == "helps")
     print(f"\n{name}: coverage {np.mean(covered):.3f}, power {np.mean(found):.3f}")

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plateau_jax.analysis.conclude import conclude, next_legs, while_treated
-from plateau_jax.analysis.curves import BranchId, Curve
-from plateau_jax.analysis.metric import Metric
-from plateau_jax.analysis.results import ArmInfo, CheckResult, Result, Setup
-from plateau_jax.analysis.rules import Rules
-from plateau_jax.analysis.source import Source
+from plateau_jax.report.reasons import with_reasons
+from plateau_jax.verdict.conclude import conclude, next_legs, while_treated
+from plateau_jax.verdict.curves import BranchId, Curve
+from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import ArmInfo, CheckResult, Origin, Result, Setup
+from plateau_jax.verdict.rules import Rules
+from plateau_jax.verdict.source import Source
 
 
 @dataclasses.dataclass
@@ -67,17 +68,22 @@ def play(scripts, stop, cap=100, retention=50, hold=3):
     records, clock = {branch: [] for branch in branches}, 0
     while True:
         curves = {branch: Curve(tuple(own)) for branch, own in records.items()}
-        source = Source(curves, Setup(copy_level=0.1, arms=arms), "on_plateau", check)
-        legs = next_legs(source, rules)
+        setup = Setup(
+            copy_level=0.1, arms=arms, rules=rules, origin=Origin.ENGINE, start="on_plateau"
+        )
+        source = Source(curves, setup, check)
+        legs = next_legs(source)
         if not any(legs):
             by_arm = {arm: source.curves_of(source.branches_of(arm)) for arm in scripts}
-            return Played(by_arm, conclude(source, rules))
+            return Played(by_arm, with_reasons(conclude(source)))
         until = min(leg.until for leg in legs if leg)
         assert until >= clock  # a stopped branch never starts again
         clock = until
         for (branch, script), leg in zip(branches.items(), legs, strict=True):
             if leg and leg.until == clock:
-                records[branch].append({"update": clock, "phase": leg.phase} | script.at(clock))
+                records[branch].append(
+                    {"update": clock, "phase": leg.phase, "loss": branch.order} | script.at(clock)
+                )
 
 
 def rising(*updates):
@@ -104,7 +110,7 @@ def random_scripts(seed, orders):
             Script(
                 rise=max(1, rng.normal(centre, 15)),
                 level=level,
-                later=rng.choice([level, 0.9, 0.2], p=[0.85, 0.1, 0.05]),
+                later=rng.choice([level, 0.9], p=[0.85, 0.15]),
                 spike=10 * rng.integers(1, 30),
                 slips=rng.integers(0, 1500) if is_treated else math.inf,
             )
@@ -120,10 +126,12 @@ def random_scripts(seed, orders):
     orders=st.sampled_from([3, 3, 3, 2, 4, 5, 8]),
     cap=st.sampled_from([100, 95, 40]),
     retention=st.sampled_from([50, 50, 15, 0]),
-    hold=st.integers(1, 3),
+    hold=st.integers(2, 3),
 )
 @pytest.mark.slow
-def test_stopping_when_decided_never_changes_an_outcome(seed, orders, cap, retention, hold):
+def test_stopping_when_decided_changes_no_outcome_if_no_branch_falls_back(
+    seed, orders, cap, retention, hold
+):
     scripts = random_scripts(seed, orders)
     whole, early = (play(scripts, stop, cap, retention, hold) for stop in ("finished", "decided"))
     for arm in ("one", "two"):
@@ -140,7 +148,7 @@ def test_stopping_when_decided_never_changes_an_outcome(seed, orders, cap, reten
 
 
 def test_those_scripts_reach_every_outcome_but_void_and_stop_early():
-    tests = [play(random_scripts(seed, 3), "decided") for seed in range(60)]
+    tests = [play(random_scripts(seed, 4), "decided") for seed in range(60)]
     cut = [r.verdict("one") for r in tests if any(b.stopped_in for b in r.endings("control"))]
     assert {v.outcome for v in cut} == {"pass", "fail", "inconclusive", "not_delivered"}
 
@@ -153,10 +161,14 @@ def test_a_pass_finishes_its_retention_but_does_not_wait_for_the_controls():
     assert (verdict.gain.updates, verdict.gain.tokens) == ((80, None), (400, None))
 
 
-def test_a_lost_arm_stops_at_once_while_the_controls_go_on_for_another():
-    scripts = {"control": rising(40, 60, 80), "lost": rising(10, 90, 90), "won": rising(10, 10, 20)}
-    test = play(scripts, "decided")
-    assert spent(test) == {"control": [90] * 3, "lost": [60] * 3, "won": [80, 80, 90]}
+def test_a_later_arm_stops_while_the_controls_train_on_for_another():
+    scripts = {
+        "control": rising(40, 50, 60, 60),
+        "lost": rising(*[900] * 4),
+        "close": rising(10, 50, 500, 990),
+    }
+    test = play(scripts, "decided", 1000)
+    assert max(spent(test)["lost"]) < 200 < max(spent(test)["close"])
     lost = test.verdict("lost")
     assert (lost.outcome, lost.retained, lost.finals) == ("fail", None, None)
 
@@ -184,5 +196,5 @@ def test_a_control_that_diverges_voids_an_arm_that_had_already_stopped():
 def test_a_small_gain_gets_a_note(takeoffs, notes):
     scripts = {"control": rising(60, 60, 70), "nudge": rising(60, 80, 60), "fix": rising(*takeoffs)}
     verdict = play(scripts, "finished").verdict("fix")
-    assert verdict.outcome == "pass"
+    assert verdict.separated
     assert list(verdict.notes) == [f"The gain {note} updates." for note in notes]

@@ -5,14 +5,13 @@ import math
 
 import numpy as np
 import pytest
-from endings import table_test
+from endings import table_test, verdicts_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from plateau_jax.analysis.conclude import conclude
-from plateau_jax.analysis.speedup import Takeoffs, p_of_ratio, sign_flip_p
 from plateau_jax.report.verdicts import state_verdict
+from plateau_jax.verdict.speedup import Takeoffs, p_of_ratio, sign_flip_p
 
 CAP, EVERY = 4000, 125
 # Treated, control, the test, p, the interval, the reading, and how the verdict opens.
@@ -33,7 +32,7 @@ WORKED = [
         [2750, 2375, None],
         [1500, 4000, 2375],
         ("rank_sum", 17 / 20, None, 1.778, "unclear"),
-        "fix: cannot tell, at most 1.8 times as fast (90%). FAIL",
+        "fix: cannot tell, at most 1.8 times as fast (90%). INCONCLUSIVE",
     ),
     (
         [875, 1000, 750, 875, 875, 875],
@@ -57,7 +56,7 @@ WORKED = [
 
 
 def verdict_on(treated, control):
-    return conclude(*table_test({"fix": treated}, control, cap=CAP, every=EVERY)).verdicts[0]
+    return verdicts_of(table_test({"fix": treated}, control, cap=CAP, every=EVERY))[0]
 
 
 @pytest.mark.parametrize(("treated", "control", "expected", "opening"), WORKED)
@@ -81,7 +80,7 @@ def test_an_arm_that_is_a_quarter_sooner_on_every_order_is_seen_by_the_paired_te
 
 def test_a_branch_with_no_partner_brings_back_the_rank_sum_and_says_so():
     verdict = verdict_on([500] * 6, [2000] * 7)
-    assert verdict.test == "rank_sum" and "no partner" in state_verdict(verdict)
+    assert verdict.test == "rank_sum" and "not paired" in state_verdict(verdict)
 
 
 def test_an_arm_that_diverged_is_not_led_by_its_speed():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.permutation import sooner_p_value
+from plateau_jax.verdict.rank_sum import rank_sum_p
 
 _MOST_EXACT = 24  # pairs
 _DRAWS = 19_999
@@ -42,7 +42,7 @@ def p_of_ratio(takeoffs: Takeoffs, ratio: float = 1.0) -> float:
     if takeoffs.units is not None:
         return sign_flip_p(log_ratios(takeoffs, ratio))
     treated, control = (np.where(t > takeoffs.cap, np.inf, t) for t in _slowed(takeoffs, ratio))
-    return sooner_p_value(treated.tolist(), control.tolist())
+    return rank_sum_p(treated.tolist(), control.tolist())
 
 
 def p_with_hidden_harm(takeoffs: Takeoffs) -> float:

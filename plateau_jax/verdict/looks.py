@@ -1,26 +1,23 @@
-"""A test across seeds: when it looks at its seeds, and Holm's method over its arms.
+"""Holm's method over a test's arms, and the looks of a test across seeds.
 
-Each seed gives one start, with a control and a branch for each arm, all on `order_of(seed)`. A
-source of curves runs such a test like this:
+A test from one checkpoint has one look. Across seeds, each seed gives one start, with a control
+and a branch for each arm, all on `order_of(seed)`. A source of curves runs such a test like this:
 
 1. Its `Setup.starts` lists the seeds so far, in the order in which they were taken, and each
    `BranchId` has its `seed`. `Setup.looks` is `LOOKS` if it can get as many seeds as it needs, and
    None if they are fixed. Fixed seeds get one look, and must be at least `fewest_seeds(arms)`.
-2. Each branch runs by `source.rules_of(branch, rules)`, which has its own seed's threshold.
+2. Each branch runs by `source.rules_of(branch)`, which has its own seed's threshold.
 3. Before any branch, and whenever all have ended, `next_look` says which arms need more seeds.
 4. Once none does, or no stuck seed is left, `conclude` gives the result.
 """
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from plateau_jax.analysis import reading
-from plateau_jax.analysis.reasons import OFF_PLATEAU
-from plateau_jax.analysis.results import Reading, RunState
-from plateau_jax.analysis.rules import ALPHA, Rules, seeds_to_reach
-from plateau_jax.analysis.source import Source, compare, evaluation_gap
-from plateau_jax.analysis.verdict import find_obstacle
+from plateau_jax.verdict.comparison import OFF_PLATEAU, Comparison, Decision
+from plateau_jax.verdict.results import Outcome, Reading, RunState
+from plateau_jax.verdict.rules import ALPHA, fewest_pairs
+from plateau_jax.verdict.source import Source
 
 LOOKS = (6, 12, 18)
 MOST_SEEDS = 48  # that are tried in search of stuck ones
@@ -30,10 +27,16 @@ _ORDERS_FROM = 1000  # so that a screen's own branches never count again when an
 class Look(NamedTuple):
     """The last look that was taken at an arm."""
 
-    seeds: int  # how many it saw
-    level: float  # the largest p that passes there
+    comparison: Comparison  # on the seeds that it saw
+    decision: Decision
+    level: float  # of each end of its interval
     p_family: float  # its p, allowing for the other arms and the other looks
-    is_decided: bool
+
+    @property
+    def is_decided(self) -> bool:
+        """Whether more seeds could not help."""
+        is_clear = self.decision.reading != Reading.UNCLEAR
+        return is_clear or self.decision.outcome == Outcome.FAIL or bool(self.comparison.obstacle)
 
 
 class NextLook(NamedTuple):
@@ -50,7 +53,7 @@ def order_of(seed: int) -> int:
 
 def fewest_seeds(arms: int, looks: int = 1) -> int:
     """Returns how many seeds it takes for any of so many arms to be able to pass."""
-    return seeds_to_reach(ALPHA / arms / looks)
+    return fewest_pairs(ALPHA / arms / looks)
 
 
 def useful_looks(arms: int, looks: Sequence[int] = LOOKS) -> list[int]:
@@ -66,40 +69,36 @@ def least_certain(states: Sequence[RunState]) -> RunState:
     return states[0] if states and RunState.UNKNOWN not in states else RunState.UNKNOWN
 
 
-def next_look(source: Source, rules: Rules) -> NextLook | None:
+def next_look(source: Source) -> NextLook | None:
     """Returns the next look that could decide an arm, or None if the test has had its last."""
     taken = len(source.setup.starts or ())
-    looks = take_looks(source, rules) if taken else {}
+    looks = take_looks(source) if taken else {}
     going = [arm for arm in source.setup.arms if not (arm in looks and looks[arm].is_decided)]
     later = [seeds for seeds in _useful_looks(source) if seeds > taken]
     return NextLook(later[0], going) if going and later and source.setup.looks else None
 
 
-def take_looks(source: Source, rules: Rules) -> dict[str, Look]:
+def take_looks(source: Source) -> dict[str, Look]:
     """Replays the looks in turn, each with the arms that no earlier one decided."""
-    arms = list(source.setup.arms)
-    taken = len(source.setup.starts or ())
-    shares = len(source.setup.looks or [taken])  # each look has an equal share of ALPHA
+    setup = source.setup
+    taken = len(setup.starts or ())
+    shares = len(setup.looks or [taken])  # each look has an equal share of ALPHA
     looks: dict[str, Look] = {}
     p_values: dict[str, float] = {}
     for seeds in sorted({min(planned, taken) for planned in _useful_looks(source)}):
-        then = source.first_seeds(seeds)
-        going = [arm for arm in arms if not (arm in looks and looks[arm].is_decided)]
-        comparisons = {arm: compare(arm, then, rules) for arm in going}
+        then = source.first_seeds(seeds) if setup.starts else source
+        going = [arm for arm in setup.arms if not (arm in looks and looks[arm].is_decided)]
+        comparisons = {arm: Comparison(arm, then) for arm in going}
+        p_values |= {arm: comparison.p for arm, comparison in comparisons.items()}
+        corrected = holm(p_values, ALPHA / shares)
         for arm, comparison in comparisons.items():
-            p_values[arm] = 1.0 if find_obstacle(comparison) else comparison.counted().p_bounds[1]
-
-        for arm, (level, adjusted) in holm(p_values, ALPHA / shares).items():
-            if arm not in going:
-                continue
-            comparison = dataclasses.replace(comparisons[arm], level=level)
-            found = None
-            if not find_obstacle(comparison):
-                speedup = reading.measure_speedup(comparison, evaluation_gap(arm, then, rules))
-                found = reading.read(comparison, speedup, p_values[arm], rules.worthwhile)
-            looks[arm] = Look(seeds, level, min(1.0, shares * adjusted), found != Reading.UNCLEAR)
+            level, adjusted = corrected[arm]
+            p_family = min(1.0, shares * adjusted)
+            level = level if setup.starts else ALPHA  # only a pass needs the correction there
+            decision = comparison.decide(level, is_sooner=round(p_family, 12) <= ALPHA)
+            looks[arm] = Look(comparison, decision, level, p_family)
             # An arm that helps leaves the family, as in Holm's method. Any other stays in it.
-            p_values[arm] = 0.0 if found == Reading.HELPS else 1.0
+            p_values[arm] = 0.0 if decision.reading == Reading.HELPS else 1.0
     return looks
 
 

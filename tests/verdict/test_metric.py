@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import plateau_jax as pj
-from plateau_jax.analysis.conclude import conclude
-from plateau_jax.analysis.curves import BranchId, Curve
 from plateau_jax.analysis.plateau import Levels, Plateau
-from plateau_jax.analysis.results import ArmInfo, Setup
 from plateau_jax.analysis.rules import PlateauRule, Rules
 from plateau_jax.analysis.seeds import measure_seed
-from plateau_jax.analysis.source import Source
 from plateau_jax.analysis.states import classify_checkpoint
+from plateau_jax.verdict.conclude import conclude
+from plateau_jax.verdict.curves import BranchId, Curve
+from plateau_jax.verdict.results import ArmInfo, Setup
+from plateau_jax.verdict.source import Source
 
 
 def curve(values, salt=0.0, **columns):
@@ -35,13 +35,13 @@ def branch_test(endings, stuck, goal):
     """Each branch waits, jumps to the goal, and ends at its own share of the way."""
     curves = {}
     for index, (wait, share) in enumerate(endings):
-        way = np.array([0] * wait + [1] * 3 + [share])
-        phases = ["treatment"] * (wait + 3) + ["retention"]
+        way = np.array([0] * wait + [1] * 3 + [share] * 3)
+        phases = ["treatment"] * (wait + 3) + ["retention"] * 3
         name = BranchId("control" if index < 3 else "fix", index % 3)
         curves[name] = curve(stuck + way * (goal - stuck), index, phase=phases)
     metric = pj.Metric("score", goal).stuck_at(stuck)
-    rules = Rules(metric, every=10, cap=1000, retention=10, retention_floor=0.9)
-    return conclude(Source(curves, Setup(copy_level=stuck, arms={"fix": ArmInfo()})), rules)
+    rules = Rules(metric, every=10, cap=1000, retention=30, retention_floor=0.9)
+    return conclude(Source(curves, Setup(copy_level=stuck, arms={"fix": ArmInfo()}, rules=rules)))
 
 
 ending = st.tuples(st.integers(3, 12), st.sampled_from([0.2, 0.7, 0.92, 1.3]))
@@ -54,26 +54,26 @@ ending = st.tuples(st.integers(3, 12), st.sampled_from([0.2, 0.7, 0.92, 1.3]))
 def test_a_verdict_is_the_same_in_any_units_and_either_direction(endings, levels):
     endings = [(wait + 6 * (index < 3), share) for index, (wait, share) in enumerate(endings)]
     ours, plain = branch_test(endings, *levels), branch_test(endings, 0.0, 1.0)
-    assert [b.takeoff for b in ours.branches] == [10 * wait for wait, _ in endings]
+    assert [b.takeoff for b in ours.branches] == [
+        10 * wait if end > 0.5 else None for wait, end in endings
+    ]
     assert [b.fell_at is not None for b in ours.branches] == [end < 0.5 for _, end in endings]
     assert ours.verdicts[0].cause == plain.verdicts[0].cause
 
 
-@pytest.mark.parametrize(
-    ("share", "cause", "words"),
-    [(0.92, "retained", "stayed"), (0.85, "not_retained", "floor of 0.4 (order 0 ended at 0.6")],
-)
-def test_retention_asks_for_nine_tenths_of_the_way(share, cause, words):
+@pytest.mark.parametrize(("share", "cause"), [(0.92, "retained"), (0.85, "not_retained")])
+def test_retention_asks_for_nine_tenths_of_the_way(share, cause):
     (verdict,) = branch_test([(9, 1)] * 3 + [(4, share)] * 3, stuck=4.0, goal=0.0).verdicts
-    assert verdict.cause == cause and words in verdict.reason
+    assert (verdict.cause, verdict.floor) == (cause, pytest.approx(0.4))
 
 
 def test_controls_that_fall_steadily_were_not_stuck():
     steady = {BranchId("control", k): curve(np.linspace(4, 0, 30), k) for k in range(3)}
     sooner = {BranchId("fix", k): curve(np.linspace(4, 0, 12), k) for k in range(3)}
-    source = Source(steady | sooner, Setup(copy_level=4, arms={"fix": ArmInfo()}))
-    (verdict,) = conclude(source, Rules(pj.Metric("score", 0).stuck_at(4))).verdicts
-    assert verdict.cause == "no_test" and "their score went from 4 to" in verdict.reason
+    rules = Rules(pj.Metric("score", 0).stuck_at(4))
+    source = Source(steady | sooner, Setup(copy_level=4, arms={"fix": ArmInfo()}, rules=rules))
+    (verdict,) = conclude(source).verdicts
+    assert verdict.cause == "no_test" and "their score went from 4 to" in verdict.no_test
 
 
 SHAPES = {

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +12,14 @@ CONTROL = "control"
 TRAINING, TREATMENT, RETENTION = "training", "treatment", "retention"  # the phases
 
 # Names of columns.
-TRAIN_LOSS, TRAIN_TOKENS = "train_loss", "train_tokens"
+TRAIN_LOSS, LEARNING_RATE = "train_loss", "learning_rate"
+TRAIN_TOKENS, TRAIN_EXAMPLES = "train_tokens", "train_examples"  # in one update
 ACTED, ACTED_AT_START = "acted", "acted_at_start"  # logged beside a user's lever
 NOT_DELIVERED, NO_TEST, COPY_OF = MARKS = ("not_delivered", "no_test", "copy_of")
-STOOD_STILL = "stood_still"
+STOOD_STILL = "stood_still"  # 1 if no weight has moved since the last evaluation
+DOSE = "dose/"  # the prefix of each dose that a loop reports
 
-LEAST_LOSS = 1e-5  # under this, float32 can hide training that goes on
-_LIVELY = 5  # evaluations
+UPDATES, TOKENS, EXAMPLES = "updates", "tokens", "examples"  # the units of time
 
 
 class BranchId(NamedTuple):
@@ -46,7 +46,7 @@ class Columns(Sequence[Record]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return tuple(self[each] for each in range(len(self))[index])
+            return Columns({name: array[index] for name, array in self.arrays.items()})
         return {name: array[[index]].tolist()[0] for name, array in self.arrays.items()}
 
 
@@ -62,7 +62,7 @@ class Curve:
     def __getitem__(self, metric: str) -> np.ndarray:
         """Returns a metric at each evaluation, with NaN where it has no value."""
         if metric not in self._cache:
-            values = np.asarray(self._column(metric), float).view()
+            values = np.asarray(self.raw(metric), float).view()
             values.flags.writeable = False
             self._cache[metric] = values
         return self._cache[metric]
@@ -81,12 +81,12 @@ class Curve:
     @functools.cached_property
     def updates(self) -> np.ndarray:
         """The update of each evaluation."""
-        return np.asarray(self._column("update"), int)
+        return np.asarray(self.raw("update"), int)
 
     @functools.cached_property
     def is_treated(self) -> np.ndarray:
         """Marks the evaluations that are not in the retention check."""
-        return np.asarray(self._column("phase") != RETENTION, bool)
+        return np.asarray(self.raw("phase") != RETENTION, bool)
 
     @property
     def treated_until(self) -> int:
@@ -98,23 +98,52 @@ class Curve:
         """Whether a loss or a weight stopped being finite. The curve ends there."""
         return bool(self.records and self.records[-1].get("diverged"))
 
-    def final(self, metric: str) -> float | None:
+    @property
+    def columns(self) -> list[str]:
+        """The names of its values."""
+        if isinstance(self.records, Columns):
+            return list(self.records.arrays)
+        return list({name: None for record in self.records for name in record})
+
+    def last(self, metric: str) -> float | None:
         """Returns a metric's last value, or None if the branch diverged."""
         return None if self.diverged else self.records[-1][metric]
 
-    def tokens_by(self, update: int) -> int | None:
-        """Returns how many tokens it had trained on by this update, if the curve says."""
-        if np.isnan(self[TRAIN_TOKENS]).all():
+    def spent(self, unit: str) -> np.ndarray | None:
+        """Returns the `tokens` or `examples` trained on by each evaluation, if it logs them.
+
+        They are logged for one update, as `train_tokens`, or as a running total, as `tokens`.
+        """
+        each, total = self[f"train_{unit}"], self[unit]
+        is_logged = np.isfinite(total)
+        if is_logged.sum() > 1 and (np.diff(total[is_logged]) > 0).all():
+            updates = self.updates[is_logged]
+            rates = np.diff(total[is_logged]) / np.diff(updates)
+            each = np.interp(self.updates, updates[1:], rates)
+        elif is_logged.any():
+            each = total
+        is_logged = np.isfinite(each)
+        if not is_logged.any():
             return None
-        gaps = np.diff(self.updates, prepend=0)
-        spent = np.cumsum(np.nan_to_num(self[TRAIN_TOKENS]) * gaps)
-        return round(np.interp(update, self.updates, spent))
+        each = np.interp(self.updates, self.updates[is_logged], each[is_logged])
+        return np.cumsum(each * np.diff(self.updates, prepend=0))
+
+    def extended(self, record: Record) -> "Curve":
+        """Returns the curve with one more evaluation. Columns that were read are carried over."""
+        longer, alone = Curve((*self.records, record)), Curve([record])
+        for name, values in self._cache.items():
+            longer._cache[name] = np.append(values, alone[name])
+        for name in {"updates", "is_treated"} & vars(self).keys():
+            vars(longer)[name] = np.append(getattr(self, name), getattr(alone, name))
+        return longer
 
     def until(self, update: int) -> "Curve":
         """Returns the curve as it stood at this update."""
-        return Curve(tuple(record for record in self.records if record["update"] <= update))
+        count = int(np.searchsorted(self.updates, update, side="right"))
+        return self if count == len(self) else Curve(self.records[:count])
 
-    def _column(self, name: str) -> Any:
+    def raw(self, name: str) -> Any:
+        """Returns a column as it was logged, which may be text."""
         if isinstance(self.records, Columns):
             return self.records.arrays.get(name, np.broadcast_to(np.nan, len(self)))
         return np.array([record.get(name) for record in self.records], object)
@@ -138,59 +167,13 @@ def join_curves(curves: Iterable[Curve]) -> list[Record]:
     return [record for curve in curves for record in curve.records]
 
 
-def first_streak(flags: np.ndarray, length: int) -> int | None:
-    """Returns the index at which `length` true values first stand in a row."""
+def streak_starts(flags: np.ndarray, length: int) -> np.ndarray:
+    """Returns each index from which `length` true values stand in a row."""
     counts = np.append(0, np.cumsum(flags))
-    starts = np.flatnonzero(counts[length:] - counts[:-length] == length)
+    return np.flatnonzero(counts[length:] - counts[:-length] == length)
+
+
+def first_streak(flags: np.ndarray, length: int) -> int | None:
+    """Returns the first such index, if there is one."""
+    starts = streak_starts(flags, length)
     return int(starts[0]) if starts.size else None
-
-
-def mark_repeats(accuracy: np.ndarray, loss: np.ndarray) -> np.ndarray:
-    """Marks each evaluation that equals the one before it, to the last digit."""
-    is_same = (loss[1:] == loss[:-1]) & (accuracy[1:] == accuracy[:-1])
-    return np.append(False, is_same) & (loss > LEAST_LOSS)
-
-
-def find_logged_standstill(accuracy: np.ndarray, loss: np.ndarray) -> np.ndarray:
-    """Marks the evaluations of a log at which the weights had not moved, as at a rate of 0.
-
-    A log's numbers are rounded. So they must repeat twice, to four digits, and vary elsewhere.
-    Three digits will do if the loss had changed at every evaluation until then.
-    """
-    varies = len(np.unique(loss[np.isfinite(loss)])) > 3
-    is_repeat = mark_repeats(accuracy, loss) & varies
-    is_repeat &= np.roll(is_repeat, 1) | np.roll(is_repeat, -1)
-    first = int(is_repeat.argmax())
-    too_few = 2 if first > _LIVELY and np.diff(loss[:first]).all() else 3
-    for index in np.flatnonzero(is_repeat):
-        rounded = float(f"{loss[index]:.{too_few}g}")
-        is_repeat[index] = not math.isclose(rounded, loss[index])
-    return is_repeat
-
-
-def updates_stood_still(curve: Curve, after: float, until: float, least: int = 1) -> int:
-    """Counts the updates between `after` and `until` that moved no weight.
-
-    A pause of under `least` updates does not count, since gradients may accumulate for that long.
-    """
-    is_still = curve[STOOD_STILL] == 1
-    if np.isnan(curve[STOOD_STILL]).all():  # token tasks log no such column while they run
-        is_still = mark_repeats(curve["accuracy"], curve["loss"])
-    if not is_still.any():
-        return 0
-    gaps = np.diff(curve.updates, prepend=curve.updates[0])
-    pause = np.cumsum(~is_still)  # the evaluations of one pause share a number
-    is_still &= np.bincount(pause, gaps * is_still)[pause] >= least
-    is_still &= (after < curve.updates) & (curve.updates <= until)
-    return int(gaps[is_still].sum())
-
-
-def still_in_retention(
-    curve: Curve, start: float, controls: Sequence[Curve], least: int = 1
-) -> int:
-    """Counts the updates from `start` on that moved no weight."""
-    witnesses = [curve]
-    if not abs(curve["loss"][-1]) > LEAST_LOSS:
-        # A loss near 0 hides a standstill. The controls are on the same schedule, and show it.
-        witnesses += controls
-    return max(updates_stood_still(each, start, curve.updates[-1], least) for each in witnesses)

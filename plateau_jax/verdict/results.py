@@ -6,18 +6,12 @@ that were stored without it still open.
 
 import dataclasses
 import enum
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from plateau_jax.analysis.curves import TREATMENT
-
-LEFT_OUT_IF_NONE = "left_out_if_none"
-
-
-def optional() -> Any:
-    """Declares a field that only some results have. The JSON leaves it out where it is None."""
-    return dataclasses.field(default=None, metadata={LEFT_OUT_IF_NONE: True})
+from plateau_jax.config import optional
+from plateau_jax.verdict.curves import UPDATES
+from plateau_jax.verdict.rules import Rules
 
 
 class Word(enum.StrEnum):
@@ -48,6 +42,23 @@ class Status(Word):
     TOOK_OFF = enum.auto()
     CENSORED = enum.auto()
     DIVERGED = enum.auto()
+
+
+class Skill(Word):
+    """What became of a treated branch's skill with the fix off."""
+
+    KEPT = enum.auto()
+    LOST = enum.auto()
+    UNFINISHED = enum.auto()  # short of the floor or still falling, and not yet lost
+
+
+class Origin(Word):
+    """Where a test's curves came from."""
+
+    ENGINE = enum.auto()
+    LOOP = enum.auto()
+    LOGS = enum.auto()
+    TABLE = enum.auto()  # of takeoff times, with no curves
 
 
 class Outcome(Word):
@@ -85,17 +96,24 @@ class Cause(Word):
     NO_TEST = enum.auto()
     TOO_FEW_BRANCHES = enum.auto()
     TOO_MANY_COPIES = enum.auto()
+    STILL_IN_WAIT = enum.auto()
+    STILL_IN_RETENTION = enum.auto()
+    FIX_STAYED_ON = enum.auto()
+    NEEDS_DOSE = enum.auto()
+    NOT_RETAINED = enum.auto()
+    CONFLICT = enum.auto()
+    LATER = enum.auto()
+    NO_GAIN = enum.auto()
+    RETAINED = enum.auto()
+    MOSTLY_RETAINED = enum.auto()
+    NEEDS_GOAL = enum.auto()
+    NO_RETENTION_CHECK = enum.auto()
+    FLOOR_OUT_OF_REACH = enum.auto()
+    HIDDEN_HARM = enum.auto()
+    UNCONFIRMED = enum.auto()
     UNEVEN_RUNS = enum.auto()
     SHORT_RUNS = enum.auto()
-    HIDDEN_HARM = enum.auto()
-    LATER = enum.auto()
     NOT_SOONER = enum.auto()
-    NO_RETENTION_CHECK = enum.auto()
-    STILL_IN_RETENTION = enum.auto()
-    FLOOR_OUT_OF_REACH = enum.auto()
-    NOT_RETAINED = enum.auto()
-    MOSTLY_RETAINED = enum.auto()
-    RETAINED = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,23 +123,26 @@ class BranchResult:
     Attributes:
         arm: The label of its arm.
         order: The number of its data order.
-        takeoff: The update at which it took off, or None.
-        final: The accuracy at its last evaluation, or None if it diverged.
+        takeoff: The update of its lasting takeoff, or None.
+        final: The median of the metric at its last `hold` evaluations, or None if it diverged.
         status: `took_off`, `censored` or `diverged`.
-        fell_at: The first evaluation after takeoff that was not above the threshold.
+        fell_at: The first evaluation short of the threshold, after `hold` in a row past it.
         waited: The takeoff, or with none, the update that it cannot have come before.
         tokens: How many it had trained on by `waited`, if that is known.
         stopped_in: `treatment` or `retention`, if `stop="decided"` cut it short there.
         earliest: The soonest that it can have taken off, if a log leaves that in doubt.
         doubt: Why the log leaves it in doubt.
         copy_of: The order that it merely repeats. It then counts for nothing.
-        still_in_wait: How many updates before `waited` moved no weight, as at a rate of 0.
+        still_in_wait: How many updates before `waited` trained nothing, as at a rate of 0.
         still_in_retention: The same, in the retention check.
         not_delivered: How its arm's lever failed to act. It is set only in `run.branches`, so that
             a table of those can be judged again.
         no_test: Why its arm's branches make no test. It too is set only there.
         seed: The seed of the start that it left, if that is known.
         run: In a pool, the folder that it came from.
+        skill: For a treated branch: `kept`, `lost` or `unfinished`. None with nothing to check.
+        reached_floor_at: The update at which it reached the retention floor, or None.
+        after_retention: The metric when the stated retention ended. A branch may train on.
     """
 
     arm: str
@@ -142,22 +163,9 @@ class BranchResult:
     no_test: str | None = None
     seed: int | None = None
     run: str | None = optional()
-
-    @property
-    def time(self) -> float:
-        """The takeoff, for ranking: with none, it is infinite."""
-        return math.inf if self.takeoff is None else self.takeoff
-
-    @property
-    def soonest(self) -> float:
-        """`time`, with any doubt resolved in this branch's favour."""
-        return self.time if self.earliest is None else self.earliest
-
-    @property
-    def least_time(self) -> float:
-        """`soonest`, but a branch that was stopped while it waited may take off next."""
-        is_waiting = self.stopped_in == TREATMENT and self.takeoff is None
-        return self.waited + 1 if is_waiting else self.soonest
+    skill: Skill | None = None
+    reached_floor_at: int | None = None
+    after_retention: float | None = None
 
 
 Side = Sequence[BranchResult]  # the branches of one arm, or its controls
@@ -232,8 +240,8 @@ class Verdict:
         separated: Whether every treated takeoff was seen to come strictly before every control's.
         retained: Whether few enough branches missed retention. None with nothing to check.
         p_value: The one-sided permutation p of "the arm is no sooner".
-        p_family: `p_value`, allowing for the other arms. Across seeds it allows for the looks too,
-            and decides the outcome. From one checkpoint it does not.
+        p_family: `p_value`, allowing for the other arms by Holm's method, and across seeds for
+            the looks too. A pass needs 0.05 or less.
         reason: Why it has this outcome, in words.
         p_is_bound: Whether some takeoffs were not waited for, so p is the largest still possible.
         gain: How much less the arm waited than the control.
@@ -249,6 +257,9 @@ class Verdict:
         confidence: The interval's: 0.9, or more across seeds, where it allows for arms and looks.
         seeds: In a test across seeds, how many this arm was judged on.
         next_test: For a pass from one checkpoint, or a test that could not tell, the test to run.
+        unit: What the waits were compared in: `updates`, or `tokens` or `examples` if the arm's
+            updates cost more than the control's.
+        floor: The value that treated branches were held to, which the controls may have lowered.
     """
 
     arm: str
@@ -271,6 +282,8 @@ class Verdict:
     confidence: float = 0.9
     seeds: int | None = None
     next_test: str | None = None
+    unit: str = UPDATES
+    floor: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -311,6 +324,8 @@ class ArmInfo:
         not_delivered: For logs: how they show that its fix was not on.
         no_test: For logs: why they make no test of it.
         across_command: Like `command`, for a test of it across seeds that it has not had.
+        rerun_shows_dose: For a loop that reports no dose: whether reruns showed that its fix goes
+            on and off.
     """
 
     command: str | None = None
@@ -319,6 +334,7 @@ class ArmInfo:
     not_delivered: str | None = optional()
     no_test: str | None = optional()
     across_command: str | None = optional()
+    rerun_shows_dose: bool | None = optional()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -470,6 +486,10 @@ class Setup:
         duplicates: In a pool: the branches that were left out.
         starts: Across seeds: the starts, in the order in which they were taken.
         looks: Across seeds: the numbers of seeds at which it may look. None if they were fixed.
+        rules: The rules and the metric that it was judged by. Release 0.2.0 stored none.
+        origin: Where its curves came from: `engine`, `loop`, `logs` or `table`.
+        start: The state of its checkpoint. If that is `unknown`, the controls must show a plateau.
+        has_orders: Whether branches with the same order number saw the same data.
     """
 
     copy_level: float | None
@@ -492,6 +512,10 @@ class Setup:
     duplicates: Sequence[Duplicate] | None = optional()
     starts: Sequence[SeedStart] | None = optional()
     looks: Sequence[int] | None = optional()
+    rules: Rules | None = optional()
+    origin: Origin | None = optional()
+    start: RunState = RunState.UNKNOWN
+    has_orders: bool = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
