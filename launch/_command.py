@@ -13,6 +13,7 @@ from absl import flags
 from plateau_jax.config import parse_value
 from plateau_jax.errors import Stopped, Terms, UsageError, unknown, using_terms
 
+FLAGS = flags.FlagValues()  # absl's global ones are left to the user's experiment file
 STARTED = time.monotonic()  # --time_limit covers the imports too
 _BAD_INPUT, _STOPPED_EARLY, _INTERRUPTED, _PIPE_CLOSED = 2, 75, 130, 141
 _DISK_FIX = (
@@ -43,6 +44,18 @@ def _as_typed(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def text(name: str, default: str | None, help: str) -> flags.FlagHolder[Any]:
+    return flags.DEFINE_string(name, default, help, flag_values=FLAGS)
+
+
+def repeated(name: str, help: str) -> flags.FlagHolder[Any]:
+    return flags.DEFINE_multi_string(name, [], help, flag_values=FLAGS)
+
+
+def switch(name: str, default: bool | None, help: str) -> flags.FlagHolder[Any]:
+    return flags.DEFINE_bool(name, default, help, flag_values=FLAGS)
 
 
 def number(flag: flags.FlagHolder[Any]) -> Any:
@@ -100,18 +113,17 @@ def _terminate(*_: object) -> None:
 def _parse(argv: Sequence[str], takes_arguments: bool) -> list[str]:
     try:
         # A shell would have removed the quotes that a flagfile keeps.
-        expanded = [argv[0], *flags.FLAGS.read_flags_from_files(argv[1:])]
+        expanded = [argv[0], *FLAGS.read_flags_from_files(argv[1:])]
         words = [re.sub(r"""^(--[\w-]+=)(["'])(.*)\2$""", r"\1\3", word) for word in expanded]
         words = [
             re.sub(r"^--[\w-]+", lambda m: "--" + m[0][2:].replace("-", "_"), w) for w in words
         ]
         if {"--help", "-h"} & set(words):
             _print_help()
-        rest = flags.FLAGS(words)[1:]
+        rest = FLAGS(words)[1:]
+        flags.FLAGS.mark_as_parsed()
     except flags.UnrecognizedFlagError as error:
-        raise unknown(
-            "flag", f"--{error.flagname}", (f"--{name}" for name in flags.FLAGS)
-        ) from None
+        raise unknown("flag", f"--{error.flagname}", (f"--{name}" for name in FLAGS)) from None
     except flags.Error as error:
         raise UsageError(f"{error}. See --help.") from None
     if stray := [word for word in rest if not takes_arguments or word.lower() in ("true", "false")]:
@@ -124,9 +136,9 @@ def _parse(argv: Sequence[str], takes_arguments: bool) -> list[str]:
 
 def _print_help() -> None:
     print(sys.modules["__main__"].__doc__)
-    for flag in (flags.FLAGS[name] for name in sorted(flags.FLAGS)):
-        text = flag.help.partition(";\n")[0]  # absl adds a line on repeating
-        print(f"  --{flag.name}\n{flags.text_wrap(text, 88, indent=' ' * 6)}")
+    for flag in (FLAGS[name] for name in sorted(FLAGS)):
+        words = flag.help.partition(";\n")[0]  # absl adds a line on repeating
+        print(f"  --{flag.name}\n{flags.text_wrap(words, 88, indent=' ' * 6)}")
     sys.exit(0)
 
 

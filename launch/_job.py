@@ -5,23 +5,19 @@ import sys
 import time
 from typing import Any
 
-from absl import flags
-
 from launch import _command
 from plateau_jax.engine.stopping import parse_duration
 
-PRESET = flags.DEFINE_string("preset", None, "small (the default) or paper, the post's size.")
-SEEDS = flags.DEFINE_string("seeds", None, "The seeds to train from scratch, as in 1,2,3.")
-SET = flags.DEFINE_multi_string(
-    "set", [], "PATH=VALUE for any setting, as in model.width=64. Repeatable."
-)
-OUT = flags.DEFINE_string(
+PRESET = _command.text("preset", None, "small (the default) or paper, the post's size.")
+SEEDS = _command.text("seeds", None, "The seeds to train from scratch, as in 1,2,3.")
+SET = _command.repeated("set", "PATH=VALUE for any setting, as in model.width=64. Repeatable.")
+OUT = _command.text(
     "out", None, "The run folder, which the same command resumes. Default: one under runs/."
 )
-TIME_LIMIT = flags.DEFINE_string(
+TIME_LIMIT = _command.text(
     "time_limit", None, "Save and stop in this time, as in 9m, with exit status 75."
 )
-DRY_RUN = flags.DEFINE_bool(
+DRY_RUN = _command.switch(
     "dry_run", False, "Print the plan and what it costs, from a few timed updates. Keep nothing."
 )
 

@@ -2,34 +2,32 @@
 
 from typing import Any
 
-from absl import flags
-
 from launch import _command
 
-METRIC = flags.DEFINE_string(
+METRIC = _command.text(
     "metric", None, "The logged accuracy, loss or other metric that decides takeoff."
 )
-GOAL = flags.DEFINE_string(
+GOAL = _command.text(
     "goal", None, "The logged metric's value once the task is learned. An accuracy's is 1."
 )
-THRESHOLD = flags.DEFINE_string(
+THRESHOLD = _command.text(
     "threshold", None, "The value that takeoff must pass. Default: midway from stuck to the goal."
 )
-STEP = flags.DEFINE_string("step", None, "The column that counts updates.")
-NAME_PATTERN = flags.DEFINE_string(
+STEP = _command.text("step", None, "The column that counts updates.")
+NAME_PATTERN = _command.text(
     "name_pattern",
     None,
     "A regular expression with the groups arm and order, for run and file names that are not "
     "like muon-seed2 or control_3.",
 )
-PERCENT = flags.DEFINE_bool(
+PERCENT = _command.switch(
     "percent", None, "Logged accuracies are in percent. Default: inferred from their values."
 )
-COPY_LEVEL = flags.DEFINE_string("copy_level", None, "The stuck accuracy of logs, as a fraction.")
-HOLD = flags.DEFINE_string(
+COPY_LEVEL = _command.text("copy_level", None, "The stuck accuracy of logs, as a fraction.")
+HOLD = _command.text(
     "hold", None, "How many logged evaluations in a row make a takeoff. Default: 3."
 )
-OUT = flags.DEFINE_string("out", None, "Where to write. Default: a folder under runs/.")
+OUT = _command.text("out", None, "Where to write. Default: a folder under runs/.")
 
 
 def options() -> dict[str, Any]:

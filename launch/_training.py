@@ -3,27 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
-from absl import flags
-
 from launch import _command, _job
 from plateau_jax.errors import UsageError
 
-TASK = flags.DEFINE_string(
+TASK = _command.text(
     "task",
     None,
     "mqar, graded, zoology_mqar or a .npz file of rows. Default: the checkpoint's, else the only "
     "task that the arms fit, else mqar.",
 )
-EXPERIMENT = flags.DEFINE_string(
+EXPERIMENT = _command.text(
     "experiment", None, "A file whose experiment() gives your own task, model and optimizer."
 )
-ARM = flags.DEFINE_multi_string(
+ARM = _command.repeated(
     "arm",
-    [],
     "NAME[:KEY=VALUE,...], as in repeats or muon:lr=1e-3. Repeatable. + joins levers into one arm, "
     "and / lists doses. The control is always added. --arm=help lists the arms.",
 )
-TENSORBOARD = flags.DEFINE_bool(
+TENSORBOARD = _command.switch(
     "tensorboard", False, "Also write the curves for TensorBoard, under the run's tensorboard/."
 )
 

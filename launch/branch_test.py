@@ -5,38 +5,35 @@ python -m launch.branch_test --arm=muon --across=seeds
 python -m launch.branch_test --checkpoint=runs/mqar --arm=repeats --arm=muon:lr=3e-4/1e-3
 """
 
-from absl import flags
-
 from launch import _command, _job, _training
 
-CHECKPOINT = flags.DEFINE_multi_string(
+CHECKPOINT = _command.repeated(
     "checkpoint",
-    [],
     "A launch.train folder to pick a plateau checkpoint from, or RUN:seed=2,update=750, or your "
     "own Orbax checkpoint. Repeatable with --across=seeds. Default: a baseline is trained once and "
     "cached.",
 )
-ACROSS = flags.DEFINE_string(
+ACROSS = _command.text(
     "across",
     "orders",
     "orders (the default) branches from one checkpoint. seeds branches once from each stuck seed, "
     "to see whether a fix holds on others.",
 )
-ORDERS = flags.DEFINE_string(
+ORDERS = _command.text(
     "orders",
     None,
     "How many data orders each arm runs on. Default: the fewest at which an arm can pass, "
     "which is 3 for one arm.",
 )
-FIRST_ORDER = flags.DEFINE_string("first_order", "1", "The first order's number. Default: 1.")
-CAP = flags.DEFINE_string("cap", None, "The most updates of treatment.")
-RETENTION = flags.DEFINE_string(
+FIRST_ORDER = _command.text("first_order", "1", "The first order's number. Default: 1.")
+CAP = _command.text("cap", None, "The most updates of treatment.")
+RETENTION = _command.text(
     "retention", None, "Updates with the levers off, to check that the skill stays. 0 skips it."
 )
-RETENTION_FLOOR = flags.DEFINE_string(
+RETENTION_FLOOR = _command.text(
     "retention_floor", None, "The accuracy that a treated branch must end at. Default: 0.95."
 )
-STOP = flags.DEFINE_string(
+STOP = _command.text(
     "stop",
     None,
     "finished (the default) runs every branch to its end. decided stops an arm once no ending "

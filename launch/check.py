@@ -4,14 +4,12 @@ python -m launch.check --experiment=my_experiment.py
 python -m launch.check --task=rows.npz
 """
 
-from absl import flags
-
 from launch import _command
 from plateau_jax.errors import UsageError
 
-EXPERIMENT = flags.DEFINE_string("experiment", None, "A file that defines experiment().")
-TASK = flags.DEFINE_string("task", None, "Or a .npz file of rows.")
-ARM = flags.DEFINE_multi_string("arm", [], "Arms to try. Default: the levers of the file.")
+EXPERIMENT = _command.text("experiment", None, "A file that defines experiment().")
+TASK = _command.text("task", None, "Or a .npz file of rows.")
+ARM = _command.repeated("arm", "Arms to try. Default: the levers of the file.")
 
 
 def main() -> None:

@@ -7,18 +7,15 @@ python -m launch.diagnose curves.csv --copy_level=0.1
 python -m launch.diagnose lightning_logs/ --metric=val_loss --goal=0.1
 """
 
-from absl import flags
-
 from launch import _command, _logs
 from plateau_jax.errors import UsageError
 
-ARM = flags.DEFINE_string("arm", None, "Only the seeds or branches with this label.")
-EXPERIMENT = flags.DEFINE_string(
+ARM = _command.text("arm", None, "Only the seeds or branches with this label.")
+EXPERIMENT = _command.text(
     "experiment", None, "The file that the run was trained with, if any. The reads need it."
 )
-SET = flags.DEFINE_multi_string(
+SET = _command.repeated(
     "set",
-    [],
     "PATH=VALUE for a threshold of plateau.* or reads.*, as in reads.ready=2. Repeatable.",
 )
 

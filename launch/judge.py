@@ -8,14 +8,12 @@ python -m launch.judge losses.csv --goal=0.1
 A flag that is left out is inferred, where the files leave no doubt.
 """
 
-from absl import flags
-
 from launch import _command, _logs
 from plateau_jax.errors import UsageError
 
-CONTROL = flags.DEFINE_string("control", None, "The control arm. Default: control or baseline.")
+CONTROL = _command.text("control", None, "The control arm. Default: control or baseline.")
 _NUMBERS = [
-    flags.DEFINE_string(name, None, text)
+    _command.text(name, None, text)
     for name, text in {
         "branch_at": "The logged step of the shared checkpoint.",
         "cap": "Takeoffs count only for so many updates from the branch point.",

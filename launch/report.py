@@ -6,12 +6,10 @@ python -m launch.report runs/screen/test_* --out=runs/screen/report
 
 import os
 
-from absl import flags
-
 from launch import _command
 from plateau_jax.errors import UsageError
 
-OUT = flags.DEFINE_string(
+OUT = _command.text(
     "out", None, "Where to write. Default: one run's own folder, or for many, one under runs/."
 )
 

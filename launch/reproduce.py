@@ -4,24 +4,20 @@ python -m launch.reproduce
 python -m launch.reproduce --preset=paper --study=repeats --time_limit=9m
 """
 
-from absl import flags
-
 from launch import _command, _job
 
-STUDY = flags.DEFINE_multi_string(
+STUDY = _command.repeated(
     "study",
-    [],
     "A study, as in noise, or one claim, as in repeats.sooner. Repeatable, and run in that order. "
     "Default: all, which --dry_run lists.",
 )
-JOIN = flags.DEFINE_multi_string(
+JOIN = _command.repeated(
     "join",
-    [],
     "Another campaign's folder, as from another machine, whose evidence is copied in. Repeatable. "
     "With no --study, nothing is run.",
 )
-RETENTION = flags.DEFINE_string("retention", None, "Updates of each test's retention check.")
-STOP = flags.DEFINE_string(
+RETENTION = _command.text("retention", None, "Updates of each test's retention check.")
+STOP = _command.text(
     "stop", None, "finished (the default), or decided, to end an arm once its outcome is known."
 )
 

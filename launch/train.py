@@ -4,15 +4,13 @@ python -m launch.train --task=mqar --seeds=1,2,3 --out=runs/mqar
 python -m launch.train --arm=mastery_gate --arm=muon
 """
 
-from absl import flags
-
 from launch import _command, _job, _training
 from plateau_jax.config import parse_value
 
-CAP = flags.DEFINE_string(
+CAP = _command.text(
     "cap", None, "How many updates, takeoff or not. A larger one extends the run in --out."
 )
-EARLY_CHECK = flags.DEFINE_string(
+EARLY_CHECK = _command.text(
     "early_check",
     None,
     "METRIC,FLOOR,UPDATE, as in verbatim_accuracy,0.9,10000. A seed that has not reached the floor "

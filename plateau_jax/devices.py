@@ -139,7 +139,8 @@ def run_once(function: Callable[..., Any], *args: Any, precision: str = "float32
         lowered = jax.jit(function, compiler_options=options).lower(*args)
     compiled = compile_lowered(lowered)
     require_room(program_bytes(compiled))
-    return jax.device_get(compiled(*args))
+    with exhaustion_explained():
+        return jax.device_get(compiled(*args))
 
 
 def compile_lowered(lowered: jax.stages.Lowered) -> Any:

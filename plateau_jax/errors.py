@@ -116,6 +116,21 @@ def blaming(culprit: str) -> Iterator[None]:
         raise UsageError(f"{culprit}: {error}") from None
 
 
+def describe_weights_file(path: pathlib.Path) -> str | None:
+    """Says what to do with a file of weights that we cannot read, or None if it is no such file."""
+    if path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors"):
+        return (
+            f"{path} holds a model's weights, as PyTorch saves them. To test a fix from it, load "
+            "it in your own loop under pj.branch_loop. To diagnose its run, name the run's log."
+        )
+    if path.suffix in (".msgpack", ".flax") or re.fullmatch(r"checkpoint_\d+", path.name):
+        return (
+            f"{path} is a Flax msgpack checkpoint. Load it with flax.serialization.from_bytes, and "
+            "pass pj.Start(state.params, state.opt_state, update=state.step) to pj.branch_test."
+        )
+    return None
+
+
 def is_library(filename: str) -> bool:
     """Returns whether a file is ours, Python's or an installed package's, and not the user's."""
     return filename.startswith((str(pathlib.Path(__file__).parent), *_LIBRARIES))

@@ -17,11 +17,14 @@ from plateau_jax.analysis.rules import Baseline, Branching, Evaluation, PlateauR
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, users_code
 from plateau_jax.models import probing
-from plateau_jax.models.base import Matrices, Model, Params, Scores, attend, shapes_by_path
+from plateau_jax.models.base import Model, Params, Scores, attend, shapes_by_path
 from plateau_jax.models.losses import LossModel, wrap_loss
+from plateau_jax.models.parts import Found, check_parts, find_parts
 from plateau_jax.models.transformer import Transformer
+from plateau_jax.models.usage import Layout, Usage, trace_usage
 from plateau_jax.optimizers import AdamW
 from plateau_jax.optimizers import probe as optimizer_probe
+from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.optimizers.probe import CLOCKS, Adam, Behaviour, LeafRule
 from plateau_jax.store.run_folder import fingerprint
 from plateau_jax.tasks.base import Batch, Task
@@ -29,6 +32,11 @@ from plateau_jax.tasks.examples import Examples, SampledExamples, StoredExamples
 from plateau_jax.verdict.metric import Metric
 
 _MOST_EVALUATED = 8192  # of a user's held-out examples, by default
+OPTIMIZER_CONTRACT = (
+    "An optimizer is called as init(params) and update(gradients, state, params, value=loss). So "
+    "one that runs the loss itself, as optax.lbfgs does, or needs its own type of weights, as "
+    "optax.lookahead does, cannot be used."
+)
 # For each part of an experiment: its allowed types, and an example for the error message.
 _PARTS: dict[str, tuple[Any, str]] = {
     "task": (Task, "pj.Task.from_sampler(sample, vocab_size)"),
@@ -45,6 +53,7 @@ class File(NamedTuple):
 
     path: pathlib.Path
     source: bytes
+    imports: Mapping[str, bytes]  # the user's files beside it that it imports, by relative path
     levers: Mapping[str, Any]  # the lever classes that it defines, by name
     settings: Mapping[str, Any]  # as the file gave them, before any override
 
@@ -65,7 +74,7 @@ class Experiment(Settings):
     Attributes:
         task: The `pj.Task` that rows are drawn from.
         model: The `pj.Model` to train.
-        optimizer: Any optax transform. A preset has an AdamW whose numbers are settings, such as
+        optimizer: An optax transform. A preset has an AdamW whose numbers are settings, such as
             `optimizer.learning_rate`.
         batch_size: Rows in each update.
         learning_rate: The rate or schedule that you gave the optax transform. It does not change
@@ -74,6 +83,8 @@ class Experiment(Settings):
         weight_decay: The transform's weight decay, for those levers too. Adam's is found without
             it.
         accumulate: How many batches make one step under `optax.MultiSteps`, for those levers too.
+        eval_params: `eval_params(opt_state, params)` returns the weights to evaluate, such as a
+            moving average, or `optax.contrib.schedule_free_eval_params`. Default: those trained.
         metric: What decides takeoff, with its goal. Default, for token rows: their accuracy.
         evaluation: How often to evaluate, on how many rows, and how long a takeoff must hold.
         baseline: How to train the runs that a test branches from.
@@ -109,6 +120,7 @@ class Experiment(Settings):
     learning_rate: float | Callable[..., Any] | None = setting(None, at_least=0)
     weight_decay: float | None = setting(None, at_least=0)
     accumulate: int = setting(1, at_least=1, added=True)
+    eval_params: Callable[..., Any] | None = setting(None, added=True)
     metric: Metric | None = setting(None, added=True)
     evaluation: Evaluation = dataclasses.field(default_factory=Evaluation)
     baseline: Baseline = dataclasses.field(default_factory=Baseline)
@@ -132,10 +144,11 @@ class Experiment(Settings):
         batch_size: int = 64,
         name: str = "own_task",
         knobs: Mapping[str, float] | None = None,
-        parts: Mapping[str, str] | None = None,
+        parts: Mapping[str, Any] | None = None,
         learning_rate: float | Callable[..., Any] | None = None,
         weight_decay: float | None = None,
         accumulate: int = 1,
+        eval_params: Callable[..., Any] | None = None,
     ) -> "Experiment":
         """Makes an experiment from any loss function, on any kind of example.
 
@@ -145,7 +158,7 @@ class Experiment(Settings):
             loss: `loss(params, batch, key)` returns the mean loss, or that and a dictionary of
                 other scalars, all of which are logged. `params` has the type that `init` returns.
                 `key` is a random key in training, and None in evaluation.
-            optimizer: Any optax transform.
+            optimizer: An optax transform.
             metric: What decides takeoff, and its goal, as in `pj.Metric("loss", goal=0.0)`.
             sample: `sample(key, **knobs)` returns one example, as any pytree of arrays. JAX must
                 be able to trace it.
@@ -159,6 +172,7 @@ class Experiment(Settings):
             learning_rate: The optimizer's rate or schedule, for the levers that must follow it.
             weight_decay: Likewise its weight decay, unless it is Adam.
             accumulate: Likewise how many batches make one step under `optax.MultiSteps`.
+            eval_params: `eval_params(opt_state, params)` returns the weights to evaluate.
 
         Returns:
             The experiment. Its code is first run and checked when a job uses it.
@@ -208,6 +222,7 @@ class Experiment(Settings):
             learning_rate=learning_rate,
             weight_decay=weight_decay,
             accumulate=accumulate,
+            eval_params=eval_params,
             metric=metric,
             evaluation=evaluation,
             test=Branching(retention_floor=metric.usual_floor),
@@ -275,7 +290,7 @@ class Experiment(Settings):
             model = model.for_rows(self.row_length)
         with users_code("The model's init"):
             params = model.init(key, self.task.vocab_size, self.task.output_size)
-        with users_code("The optimizer's init"):
+        with users_code("The optimizer's init", OPTIMIZER_CONTRACT):
             return params, self.transform.init(params)
 
     @functools.cached_property
@@ -284,13 +299,13 @@ class Experiment(Settings):
         return jax.eval_shape(lambda: self.init(keys.root("seed")))
 
     @functools.cached_property
-    def hidden_matrices(self) -> Matrices:
+    def hidden_matrices(self) -> dict[str, tuple[int, int]]:
         """The rows and columns of each weight matrix between embedding and unembedding, by path.
 
-        Muon trains these, and the movement of the weights is measured on them.
+        Muon trains these, and the movement of the weights is measured on them. An array that
+        stacks layers has the shape of one layer here.
         """
-        task = self.task
-        return self.model.hidden_matrices(self.shapes[0], task.vocab_size, task.output_size)
+        return {matrix.path: matrix.shape for matrix in self.parts.matrices["hidden"]}
 
     @functools.cached_property
     def tapped_layers(self) -> list[int]:
@@ -339,6 +354,11 @@ class Experiment(Settings):
             given = getattr(self, part)
             if not isinstance(given, allowed):
                 raise UsageError(f"{part} must be one like {example}, not {type(given).__name__}.")
+        check_parts(getattr(self.model, "parts", {}))
+        if not (self.eval_params is None or callable(self.eval_params)):
+            raise UsageError(
+                "eval_params must be a function of the optimizer's state and the weights."
+            )
         if self.test.keep_every % self.evaluation.every:
             raise UsageError(
                 f"test.keep_every is {self.test.keep_every}. Make it a multiple of "
@@ -433,10 +453,30 @@ class Experiment(Settings):
         """The shapes of the model's arrays that are not parameters, by path."""
         return dict(jax.eval_shape(lambda: self.model.variables(keys.root("seed"))))
 
+    @functools.cached_property
+    def parts(self) -> Found:
+        """The matrices that levers act on, by part."""
+        model, params = self.model, self.shapes[0]
+        shapes = shapes_by_path(params)
+        if isinstance(model, Transformer):  # which needs no trace
+            paths = [path for path in shapes if path.startswith("block") and len(shapes[path]) == 2]
+            usage = Usage(dict.fromkeys(paths, Layout((0,), (1,))), inner=set(paths))
+        elif isinstance(model, LossModel):
+            usage = trace_usage(model.metrics, params, self.batch_shapes)
+        else:
+            row = jax.ShapeDtypeStruct((2, self.row_length), "int32")
+            usage = trace_usage(lambda params, at: model.logits(params, at, at), params, row)
+        return find_parts(shapes, usage, getattr(model, "parts", {}), has_tokens=self.has_rows)
+
+    def evaluated(self, params: Params, optimizer: optax.OptState) -> Params:
+        """Returns the weights that an evaluation scores."""
+        with users_code("eval_params", "It is called as eval_params(opt_state, params)."):
+            return self.eval_params(optimizer, params) if self.eval_params else params
+
     @property
     def hidden_weights(self) -> int:
         """How many numbers the hidden matrices hold."""
-        return sum(map(math.prod, self.hidden_matrices.values()))
+        return sum(math.prod(matrix.shape) for matrix in self.parts.matrices["hidden"])
 
     @functools.cached_property
     def model_probe(self) -> list[float] | None:
@@ -469,5 +509,6 @@ class Experiment(Settings):
 def _as_transform(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     given = optimizer.transform() if isinstance(optimizer, AdamW) else optimizer
     if isinstance(given, optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(given.init, given.update)
-    return optax.with_extra_args_support(given)
+        given = optax.GradientTransformationExtraArgs(given.init, given.update)
+    transform = optax.with_extra_args_support(given)
+    return transform if isinstance(optimizer, AdamW) else optimizer_state.with_raw_keys(transform)

@@ -19,6 +19,9 @@ def cores() -> int:
         limits.append(from_slurm)
     for quota, period in _cgroup_limits("cpu.max"):
         limits.append(math.ceil(quota / period))
+    version_1 = (_cgroup_limits(f"cpu.cfs_{name}_us", "cpu") for name in ("quota", "period"))
+    for (quota,), (period,) in zip(*version_1, strict=True):
+        limits += [math.ceil(quota / period)] if quota > 0 else []
     return min(limits)
 
 
@@ -29,22 +32,21 @@ def memory() -> tuple[int, str]:
     megabytes = _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * cpus
     if megabytes:
         limits.append((megabytes * 2**20, "Slurm has granted it"))
-    for (most,) in _cgroup_limits("memory.max"):
+    for (most,) in _cgroup_limits("memory.max") + _cgroup_limits("memory.limit_in_bytes", "memory"):
         limits.append((most, "its container allows"))
+    if hasattr(psutil, "RLIMIT_AS"):
+        process = psutil.Process()
+        address_space, _ = process.rlimit(psutil.RLIMIT_AS)
+        if address_space > 0:
+            limits.append((address_space - process.memory_info().vms, "`ulimit -v` leaves"))
     return min(limits)
 
 
 def memory_left() -> tuple[int, str]:
     """Like `memory`, but returns the bytes that this process can still allocate."""
-    process = psutil.Process()
-    in_use = process.memory_info()
     most, whose = memory()
-    limits = [(most - in_use.rss, whose), (psutil.virtual_memory().available, "this machine has")]
-    if hasattr(psutil, "RLIMIT_AS"):
-        address_space, _ = process.rlimit(psutil.RLIMIT_AS)
-        if address_space > 0:
-            limits.append((address_space - in_use.vms, "`ulimit -v` leaves"))
-    return min(limits)
+    left = most - psutil.Process().memory_info().rss
+    return min((left, whose), (psutil.virtual_memory().available, "this machine has"))
 
 
 def _slurm(name: str) -> int:
@@ -52,13 +54,17 @@ def _slurm(name: str) -> int:
     return int(os.environ.get(f"SLURM_{name}") or 0)
 
 
-def _cgroup_limits(name: str) -> list[list[int]]:
-    """Reads the file `name` of our cgroup and of each above it. Returns the limits that are set."""
+def _cgroup_limits(name: str, controller: str = "") -> list[list[int]]:
+    """Reads the file `name` of our cgroup and of each above it. Returns the limits that are set.
+
+    Version 1 of cgroups has a tree for each controller. Version 2 has one, with no name.
+    """
     lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []
-    own = next((line.removeprefix("0::/") for line in lines if line.startswith("0::/")), "")
+    entries = [line.split(":", 2) for line in lines]
+    own = next((path[1:] for _, names, path in entries if controller in names.split(",")), "")
     limits = []
     for folder in (pathlib.Path(own), *pathlib.Path(own).parents):
-        file = _CGROUPS / folder / name
+        file = _CGROUPS / controller / folder / name
         words = file.read_text().split() if file.exists() else ["max"]
         if words[0] != "max":
             limits.append([int(word) for word in words])

@@ -5,11 +5,11 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 import transformers
 
 from plateau_jax.errors import UsageError
 from plateau_jax.loop.branch import Branch
-from plateau_jax.report.progress import say
 
 
 class BranchCallback(transformers.TrainerCallback):
@@ -22,6 +22,8 @@ class BranchCallback(transformers.TrainerCallback):
             For any other fix, add a callback that asks `branch.is_on` in `on_step_begin`.
         dose: For such a fix, a function that returns what was used since the last evaluation.
             The learning rate is reported for you.
+        fresh_optimizer: Whether to accept a start with no optimizer state. Every branch, the
+            control included, then begins with new moments and repeats the warm-up.
     """
 
     def __init__(
@@ -30,6 +32,7 @@ class BranchCallback(transformers.TrainerCallback):
         trainer: Any,
         rate_factors: Mapping[str, float] | None = None,
         dose: Callable[[], Mapping[str, Any]] | None = None,
+        fresh_optimizer: bool = False,
     ) -> None:
         if any(isinstance(each, BranchCallback) for each in trainer.callback_handler.callbacks):
             raise UsageError("This Trainer has run another branch. Build a new one in each call.")
@@ -38,6 +41,7 @@ class BranchCallback(transformers.TrainerCallback):
         self._trainer = trainer
         self._rate_factors = rate_factors or {}
         self._dose = dose
+        self._fresh_optimizer = fresh_optimizer
         self._scheduled_rates: list[Any] = []
         self._used_rate: float | None = None
 
@@ -51,11 +55,21 @@ class BranchCallback(transformers.TrainerCallback):
         args.load_best_model_at_end = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not state.global_step:
-            say(
-                f"{self._branch} starts at step 0, with a new optimizer. If its weights are not "
-                "the stuck ones, pass resume_from_checkpoint to trainer.train."
+        trainer = self._trainer
+        is_fresh = not (trainer.optimizer.state or trainer.lr_scheduler.last_epoch)
+        if is_fresh and not self._fresh_optimizer:
+            raise UsageError(
+                "The Trainer starts with no optimizer state, so the control would not be your "
+                "stuck run. Pass resume_from_checkpoint to trainer.train, with a checkpoint that "
+                "was saved without save_only_model. Or accept a new optimizer and warm-up in "
+                "every branch, with BranchCallback(..., fresh_optimizer=True)."
             )
+        # This sampler ignores data_seed, and draws from a generator that resuming restores.
+        sampler = trainer.callback_handler.train_dataloader.batch_sampler
+        while hasattr(sampler, "sampler") or hasattr(sampler, "batch_sampler"):
+            sampler = sampler.sampler if hasattr(sampler, "sampler") else sampler.batch_sampler
+        if isinstance(sampler, transformers.trainer_pt_utils.LengthGroupedSampler):
+            sampler.generator = torch.Generator().manual_seed(self._branch.data_seed)
         needed = state.global_step + self._branch.most_updates
         if state.max_steps < needed:  # raising it here would change the schedule unseen
             raise UsageError(

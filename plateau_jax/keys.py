@@ -11,6 +11,7 @@ a second of CPU compilation.
 import itertools
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -94,3 +95,12 @@ def _mix(x: jax.Array) -> jax.Array:
     """Applies MurmurHash3's finaliser, up to the step that settles the top bit."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     return (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+
+
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+
+
+def raw_keys(tree: Any) -> Any:
+    """Returns a tree with each random key in it as integers."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, tree)

@@ -9,7 +9,6 @@ import sys
 import jax
 import numpy as np
 import pytest
-from absl import flags
 
 import plateau_jax as pj
 from plateau_jax import devices, keys
@@ -53,10 +52,6 @@ def tiny(task="mqar", **settings):
 def launch(monkeypatch, command, words):
     """Runs a command in this process, which spares it the imports."""
     monkeypatch.setattr(sys, "argv", [command, *words])
-    monkeypatch.setattr(flags, "FLAGS", flags.FlagValues())
-    for name in ("DEFINE_string", "DEFINE_multi_string", "DEFINE_bool"):
-        define = getattr(flags, name)
-        monkeypatch.setattr(flags, name, lambda *a, d=define: d(*a, flag_values=flags.FLAGS))
     for module in ("launch", "launch._command", "launch._job", "launch._logs", "launch._training"):
         monkeypatch.delitem(sys.modules, module, raising=False)
     runpy.run_module(f"launch.{command}", run_name="__main__", alter_sys=True)

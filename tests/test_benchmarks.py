@@ -26,6 +26,7 @@ def our_loss(task):
     return loss, jax.jit(experiment.init)(keys.root("weights"))[0]
 
 
+@pytest.mark.guarantee
 @pytest.mark.parametrize("task", ["mqar", "graded"])
 @pytest.mark.parametrize("savings", [False, True])
 def test_the_peer_is_our_model_on_our_rows_and_its_work_is_counted_right(task, savings):

@@ -42,7 +42,7 @@ def test_an_experiment_goes_through_every_command(name, tmp_path, monkeypatch):
     assert pj.load("diagnosis").to_frame().forced_lead.notna().tolist() == [True]
 
 
-@pytest.mark.slow
+@pytest.mark.guarantee
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_runs(name, tmp_path, optimised):
     if name.startswith("pytorch"):
@@ -61,7 +61,7 @@ def test_a_research_setting_has_a_plateau_and_a_verdict(name, tmp_path, optimise
     result = pj.load(tmp_path / "runs" / name).details
     assert result.branch_point.state == "on_plateau"
     assert all(branch.takeoff >= 500 for branch in result.branches if branch.arm == "control")
-    assert result.verdicts[0].outcome in ("pass", "fail")
+    assert result.verdicts[0].outcome == "pass"
 
 
 @pytest.mark.parametrize("name", slow_but(["regression"], FROM_LOSS))
@@ -90,3 +90,13 @@ def test_its_controls_are_a_plain_loop_and_resume_to_the_same_bits(name, tmp_pat
     for update in (20, None):
         ours, theirs = (flat(test.params("grokfast", 2, update)) for test in (resumed, whole))
         assert (ours == theirs).all()
+
+
+@pytest.mark.guarantee
+@pytest.mark.parametrize(("arm", "outcome"), [("reuse_words", "fail"), ("muon", "pass")])
+def test_the_readmes_commands_give_its_verdicts(arm, outcome, tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    command = f"-m launch.branch_test --arm={arm}"
+    assert command in (EXAMPLES.parent / "README.md").read_text()
+    subprocess.run([sys.executable, *command.split(), f"--out={tmp_path}"], check=True)
+    assert pj.load(tmp_path).verdicts[0].outcome == outcome

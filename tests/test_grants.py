@@ -46,3 +46,18 @@ def test_a_job_over_its_grant_is_refused(cgroups):
     devices.require_room(2.9e8)
     with pytest.raises(pj.UsageError, match=r"0\.31 GB of memory, and its container allows 0\.30"):
         devices.require_room(3.1e8)
+
+
+def test_version_1_of_cgroups_is_read_too(cgroups):
+    (cgroups / "own").write_text("4:memory:/job\n3:cpu,cpuacct:/job\n")
+    for name, text in {
+        "cpu/cpu.cfs_quota_us": "-1",
+        "cpu/cpu.cfs_period_us": "100000",
+        "cpu/job/cpu.cfs_quota_us": "150000",
+        "cpu/job/cpu.cfs_period_us": "100000",
+        "memory/memory.limit_in_bytes": "9223372036854771712",
+        "memory/job/memory.limit_in_bytes": "300000000",
+    }.items():
+        (cgroups / name).parent.mkdir(parents=True, exist_ok=True)
+        (cgroups / name).write_text(text)
+    assert (grants.cores(), grants.memory()) == (2, (300_000_000, "its container allows"))

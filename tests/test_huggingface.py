@@ -4,6 +4,7 @@ import pytest
 
 import plateau_jax as pj
 
+pytestmark = pytest.mark.guarantee
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 huggingface = pytest.importorskip("plateau_jax.huggingface")
@@ -82,15 +83,32 @@ def test_a_rate_that_resuming_overrides_is_caught(baseline, tmp_path):
         pj.branch_loop(run, ["high"], out=tmp_path / "first", **LIMITS)
 
 
-def test_a_trainer_that_is_not_resumed_is_named_and_one_used_twice_is_refused(tmp_path, capsys):
+def test_a_start_with_no_optimizer_state_must_be_accepted_and_a_trainer_serves_once(tmp_path):
     def run(branch):
-        trainer.add_callback(huggingface.BranchCallback(branch, trainer, {"high": 3}))
-        trainer.train()
+        trainer.add_callback(huggingface.BranchCallback(branch, trainer, {"high": 3}, **accepted))
+        trainer.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{STUCK}"))
 
-    trainer = make_trainer(tmp_path / "trainer")
-    with pytest.raises(pj.UsageError, match="Build a new one in each call"):
-        pj.branch_loop(run, ["high"], out=tmp_path / "out", **LIMITS)
-    assert "pass resume_from_checkpoint" in capsys.readouterr().err
+    make_trainer(tmp_path, save_only_model=True, save_steps=STUCK).train()
+    for accepted, message in [
+        ({}, "no optimizer state"),
+        ({"fresh_optimizer": True}, "Build a new"),
+    ]:
+        trainer = make_trainer(tmp_path)
+        with pytest.raises(pj.UsageError, match=message):
+            pj.branch_loop(run, ["high"], out=tmp_path / str(len(accepted)), **LIMITS)
+
+
+def test_orders_differ_under_group_by_length(baseline, tmp_path):
+    def run(branch):
+        resume(
+            branch,
+            make_trainer(baseline, train_sampling_strategy="group_by_length"),
+            baseline,
+            {"high": 3},
+        )
+
+    last = pj.branch_loop(run, ["high"], out=tmp_path, **LIMITS).to_frame().query("update == 9")
+    assert last.loss.nunique() == 4
 
 
 def test_a_schedule_that_ends_too_soon_is_refused(baseline, tmp_path):

@@ -50,4 +50,4 @@ def test_the_first_finds_a_real_plateau_and_reaches_a_verdict(execute, tmp_path,
     assert test.result["threshold"] == (1 + start.accuracy) / 2
     controls = [branch for branch in test.branches if branch.arm == "control"]
     assert all(branch.takeoff >= 750 and branch.final >= 0.95 for branch in controls)
-    assert test.verdicts[0].outcome in ("pass", "fail")
+    assert (test.verdicts[0].outcome, test.verdicts[0].reading) == ("fail", "harms")

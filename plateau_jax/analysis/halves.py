@@ -79,6 +79,10 @@ class CheckpointReads:
         match: Attention on the answer's source against any other position, in nats.
         preference: The same, against the other candidates alone.
         layers: For each layer, those reads that depend on it, with a list for the heads.
+        match_layer: The layer of the head that `match` is from. The leads are from `layer`.
+        match_head: That head's number.
+        preference_layer: The layer of the head that `preference` is from.
+        preference_head: That head's number.
     """
 
     update: int
@@ -91,6 +95,10 @@ class CheckpointReads:
     match: float
     preference: float
     layers: Sequence[Mapping[str, Any]]
+    match_layer: int | None = None
+    match_head: int | None = None
+    preference_layer: int | None = None
+    preference_head: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,6 +140,7 @@ class Trace:
         every: The reported reads of every layer and head.
         chosen: Those of that layer, and of the best head.
         stuck: The indices of the checkpoints on which the halves are compared.
+        heads: By name, such as `match_head`, where each checkpoint's best head is.
     """
 
     updates: np.ndarray
@@ -139,6 +148,7 @@ class Trace:
     every: Reads
     chosen: Reads
     stuck: np.ndarray
+    heads: Mapping[str, np.ndarray]
 
     @classmethod
     def of(cls, readings: Mapping[int, Reading], stuck: tuple[int, int]) -> "Trace":
@@ -159,7 +169,11 @@ class Trace:
             best_C = guide.reshape(len(updates), -1).argmax(axis=1)
             return values.reshape(len(updates), -1)[np.arange(len(updates)), best_C]
 
-        return cls(updates, layer, every, Reads(*map(choose, every, choosing)), inside)
+        heads = {}
+        for name in ("match", "preference"):
+            best_C = getattr(choosing, name).reshape(len(updates), -1).argmax(axis=1)
+            heads[f"{name}_layer"], heads[f"{name}_head"] = divmod(best_C, every.match.shape[2])
+        return cls(updates, layer, every, Reads(*map(choose, every, choosing)), inside, heads)
 
     def ends(self, name: str) -> tuple[float, float]:
         """Returns a read at the first and the last of the stuck checkpoints."""
@@ -247,6 +261,7 @@ def _checkpoint_reads(trace: Trace, index: int) -> CheckpointReads:
     layers = []
     for layer in range(trace.every.match.shape[1]):
         layers.append({name: read[layer].tolist() for name, read in by_layer.items()})
+    chosen |= {name: int(places[index]) for name, places in trace.heads.items()}
     return CheckpointReads(update=int(trace.updates[index]), **chosen, layers=layers)
 
 

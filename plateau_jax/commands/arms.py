@@ -26,6 +26,7 @@ from plateau_jax.errors import (
 )
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import HOOKS, Lever, fills
+from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.verdict.curves import CONTROL
 
 _BUILT_IN = [getattr(levers, name) for name in levers.__all__]
@@ -145,6 +146,14 @@ def _resolve(lever: Lever, experiment: Experiment) -> Lever:
             f"{task}. Arms that fit {task}: {choices}."
         )
     with blaming(f"Arm {lever.name}"), users_code("resolving its doses"):
+        moves_weights = fills(lever, "update") or fills(lever, "start")
+        if moves_weights and optimizer_state.find(
+            experiment.shapes[1], optimizer_state.is_schedule_free
+        ):
+            raise UsageError(
+                "a schedule-free optimizer keeps its own copy of the weights, which this arm would "
+                "leave behind. Test an arm that changes the data, the loss or the gradients."
+            )
         resolved = lever.resolve(experiment)
         resolved.reshape(experiment.task)  # the reshaped task checks itself
         return resolved

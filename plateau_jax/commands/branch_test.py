@@ -1,5 +1,6 @@
 """`branch_test`: trains treated and control branches from one stuck checkpoint."""
 
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -123,10 +124,14 @@ def run_test(spec: Spec, stopper: Stopper, watch: Watcher) -> BranchTest:
     """Runs a test, or what is left of it. `watch` gets its records at each save."""
     folder = spec.folder
     jobs.announce(jobs.title(spec.experiment))
+    folder.check(spec.job)
+    if folder.path.is_dir() and folder.is_finished and not os.access(folder.path, os.W_OK):
+        return BranchTest(folder.path, spec.experiment)
     with folder.claim(spec.job):
         if folder.is_finished:
             watch(join_curves(folder.curves(mend=True)))
         else:
+            folder.require_saves()
             _run(RunningTest(spec, stopper, watch))
         # The final weights are kept apart.
         for spent in (folder.saves, folder.pilots, *folder.path.glob("looks/*/resume")):

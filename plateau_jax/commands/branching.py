@@ -139,7 +139,7 @@ class RunningTest:
         stacked = jax.tree.map(stack, *((each.params, each.optimizer, each.later) for each in own))
         state, log = runner.run(job, job.program.initial_state(*stacked), folder, self.stopper)
         final = checkpoints.Store(folder.final_weights)
-        final.save(log.clock, {"params": state.params}, {"branches": job.names})
+        final.save(log.clock, {"params": job.program.evaluated(state)}, {"branches": job.names})
         self._curves |= dict(zip(branches, log.curves, strict=True))
         self._timings.append(Timing(**log.timing))
 
@@ -153,6 +153,7 @@ class RunningTest:
 
     def job(self, points: Points, arms: Sequence[str], folder: RunFolder) -> runner.Job:
         branches = self._branches(points, arms)
+        program = self.program(points, arms)
         keep_every = self.spec.experiment.test.keep_every
 
         def so_far(curves: Sequence[Curve]) -> Source:
@@ -165,7 +166,7 @@ class RunningTest:
             if keep_every:
                 source = so_far(log.curves)
                 metrics = [source.rules_of(branch).metric for branch in branches]
-                weights.keep(folder, keep_every, metrics, log, fetch)
+                weights.keep(folder, keep_every, metrics, log, lambda: program.evaluated(fetch()))
 
         def show(records: Sequence[Record]) -> None:
             if self.spec.is_across_seeds:  # the test's own folder shows every look
@@ -176,7 +177,7 @@ class RunningTest:
         fields = ("arm", "order", "seed") if self.spec.is_across_seeds else ("arm", "order")
         return runner.Job(
             title="Test",
-            program=self.program(points, arms),
+            program=program,
             names=[{field: getattr(branch, field) for field in fields} for branch in branches],
             next_legs=legs_of,
             first_update=[points[branch.seed].update for branch in branches],
@@ -270,6 +271,7 @@ class RunningTest:
             command=command,
             across_command=flags.command_across_seeds(spec.experiment, spec.start, arm, seeds),
             is_rerun=all(lever.is_rerun for lever in arm.levers),
+            acted_on=jobs.acted_on(arm, spec.experiment),
             notes=notes[:1] if spec.is_across_seeds else notes,
         )
 

@@ -4,6 +4,7 @@ A user's file is executed only when they name it. The copy that a run folder kee
 opening somebody's folder runs none of their code.
 """
 
+import ast
 import dataclasses
 import functools
 import hashlib
@@ -25,7 +26,7 @@ from plateau_jax.levers.base import Lever
 from plateau_jax.models import probing
 from plateau_jax.models.base import by_path
 from plateau_jax.models.losses import LossModel
-from plateau_jax.store.run_folder import PathLike, RunFolder, differences
+from plateau_jax.store.run_folder import IMPORTS, PathLike, RunFolder, differences
 from plateau_jax.tasks.levels import measure_levels
 
 
@@ -51,7 +52,9 @@ def open_experiment(given: Any) -> Experiment:
         raise UsageError(
             f"experiment() in {path} must return a pj.Experiment, not {experiment!r:.80}."
         )
-    file = File(path, source, _find_levers(module), config.flatten(experiment))
+    file = File(
+        path, source, _find_imports(path, source), _find_levers(module), config.flatten(experiment)
+    )
     return experiment.from_file(file)
 
 
@@ -60,11 +63,43 @@ def _execute(path: pathlib.Path, source: bytes) -> types.ModuleType:
     module = types.ModuleType(f"experiment_{hashlib.sha256(source).hexdigest()[:10]}")
     module.__file__ = str(path.absolute())
     sys.modules[module.__name__] = module  # dataclasses look their module up
-    folder = str(path.absolute().parent)
-    if folder not in sys.path:
-        sys.path.append(folder)  # so that it can import the files beside it
+    if str(_home_of_imports(path)) not in sys.path:
+        sys.path.append(str(_home_of_imports(path)))
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _home_of_imports(path: pathlib.Path) -> pathlib.Path:
+    """Returns the folder of the files that an experiment imports: its own, or a run's copies."""
+    folder = path.absolute().parent
+    return folder / IMPORTS if (folder / IMPORTS).is_dir() and RunFolder(folder).is_run else folder
+
+
+def _find_imports(path: pathlib.Path, source: bytes) -> dict[str, bytes]:
+    """Returns the user's files that a file imports, directly or not."""
+    home = _home_of_imports(path)
+    found: dict[str, bytes] = {}
+    waiting = [(pathlib.Path(), source)]
+    while waiting:
+        package, text = waiting.pop()
+        for node in ast.walk(ast.parse(text)):
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            level = getattr(node, "level", 0)
+            above = [*package.parts[: len(package.parts) + 1 - level]] if level else []
+            for alias in node.names:
+                words = [
+                    *above,
+                    *(getattr(node, "module", None) or "").split("."),
+                    *alias.name.split("."),
+                ]
+                for end in range(1, len(words) + 1):
+                    stem = pathlib.Path(*words[:end])
+                    for file in (pathlib.Path(f"{stem}.py"), stem / "__init__.py"):
+                        if file.as_posix() not in found and (home / file).is_file():
+                            found[file.as_posix()] = (home / file).read_bytes()
+                            waiting.append((file.parent, found[file.as_posix()]))
+    return found
 
 
 def _find_levers(module: types.ModuleType) -> dict[str, type[Lever]]:

@@ -26,6 +26,9 @@ from plateau_jax.optimizers import state as optimizer_state
 _Stored = Mapping[str, np.ndarray]  # a checkpoint's arrays, by path
 _Shapes = Mapping[str, Any]  # the experiment's shapes, by path
 
+REPLICATED = (
+    "If the state was replicated by pmap, take one copy first, with flax.jax_utils.unreplicate."
+)
 # Patterns in the paths of a checkpoint's arrays.
 _OPTIMIZER_KEY = re.compile(r"(^|/)(opt|optim|optimi[sz]er|opt_state|optimi[sz]er_state)/")
 _OPTAX_STATE = re.compile(r"(^|/)(\d+|inner_state)/((mu|nu|trace)/|count$)")  # under any key
@@ -167,10 +170,11 @@ def _take_params(stored: _Stored, experiment: Experiment, path: pathlib.Path) ->
     if not problem and len(prefixes) > 1:
         problem = f"it has several sets of weights, under {' and '.join(prefixes)}"
     if problem:
-        raise UsageError(
-            f"The checkpoint {path} does not fit the model: {problem}. Use the model that saved "
-            "it, or save it again with one set of weights and the optimizer's state."
-        )
+        fix = "Use the model that saved it, or save one set of weights and the optimizer's state."
+        arrays = [_lookup(stored, prefix + name) for name in wanted]
+        if [getattr(array, "shape", ())[1:] for array in arrays] == list(wanted.values()):
+            fix = REPLICATED
+        raise UsageError(f"The checkpoint {path} does not fit the model: {problem}. {fix}")
     return _take(stored, template, prefix), prefix
 
 

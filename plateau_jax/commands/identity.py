@@ -125,12 +125,13 @@ def _hash_model(experiment: Experiment) -> str | None:
 
 
 def _hash_optimizer(experiment: Experiment) -> str | None:
-    if isinstance(experiment.optimizer, AdamW):
+    if isinstance(experiment.optimizer, AdamW) and not experiment.eval_params:
         return None
     transform = experiment.transform
 
     def use(gradients: Any, state: Any, params: Any, loss: jax.Array) -> Any:
-        return transform.init(params), transform.update(gradients, state, params, value=loss)
+        used = transform.init(params), transform.update(gradients, state, params, value=loss)
+        return (used, experiment.evaluated(params, state)) if experiment.eval_params else used
 
     params, state = experiment.shapes
     return fingerprints.of_computation(use, params, state, params, _SCALAR)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from plateau_jax import devices, keys
@@ -23,14 +24,15 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.levers import is_ours
 from plateau_jax.levers.arguments import Check, Evidence
 from plateau_jax.levers.base import Lever
+from plateau_jax.levers.weights import take
 from plateau_jax.report.progress import say
 from plateau_jax.report.text import Preview
 from plateau_jax.store.formats import to_json
 from plateau_jax.store.provenance import provenance, software
-from plateau_jax.store.run_folder import RunFolder, differences, fingerprint
+from plateau_jax.store.run_folder import IMPORTS, RunFolder, differences, fingerprint
 from plateau_jax.verdict.conclude import while_treated
 from plateau_jax.verdict.curves import Curve
-from plateau_jax.verdict.results import CheckResult
+from plateau_jax.verdict.results import ActedOn, CheckResult
 
 _TIMES = "pilots/times.json"
 _SECONDS_TIMED = 0.5
@@ -94,6 +96,8 @@ def begin(spec: Spec, program: Program) -> None:
     folder.begin(config)
     if experiment.file:
         folder.write("experiment.py", experiment.file.source)
+        for name, source in experiment.file.imports.items():
+            folder.write(f"{IMPORTS}/{name}", source)
 
 
 def preview(spec: Spec, job: runner.Job, state: State, *more: str) -> Preview:
@@ -223,6 +227,24 @@ def describe_doses(arms: Sequence[Arm], experiment: Experiment) -> dict[str, Any
     for arm in arms:
         doses[arm.label] = {lever.name: lever.describe(experiment) for lever in arm.levers}
     return doses
+
+
+def acted_on(arm: Arm, experiment: Experiment) -> list[ActedOn]:
+    """Returns the weights that each of an arm's levers acts on, if it acts on weights."""
+    found = []
+    for lever in arm.levers:
+        if lever.part:
+            shapes = experiment.shapes[0]
+            taken = jax.eval_shape(
+                functools.partial(take, experiment=experiment, part=lever.part), shapes
+            )
+            hidden = lever.part if lever.part != "all" else "hidden"
+            sizes = jax.eval_shape(
+                functools.partial(take, experiment=experiment, part=hidden), shapes
+            )
+            share = sum(each.size for each in sizes.values()) / (experiment.hidden_weights or 1)
+            found.append(ActedOn(lever.name, lever.part, list(taken), round(share, 4)))
+    return found
 
 
 def _has_failed(checks: Sequence[Check]) -> bool:

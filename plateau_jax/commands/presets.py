@@ -162,7 +162,7 @@ def task_flag(experiment: Experiment) -> str | None:
     It is None if the experiment has a user's code, which no settings can describe.
     """
     task = experiment.task
-    if experiment.metric:
+    if experiment.metric or experiment.eval_params:
         return None
     if type(experiment.model) is not Transformer or type(experiment.optimizer) is not AdamW:
         return None

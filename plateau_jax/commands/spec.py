@@ -193,12 +193,12 @@ def specify_test(
 
     experiment = _choose_experiment(given, typed_arms, task, preset)
     experiment = presets.with_settings(experiment, settings, out)
-    validation.check_experiment(experiment)
     has_looks = not (numbers or named or "baseline.seeds" in settings)
     seeds = len(starts or named or experiment.baseline.seeds)
     if has_looks:
         seeds = min(useful_looks(len(typed_arms)))
     _require_room(experiment, (len(typed_arms) + 1) * (len(numbers) if numbers else seeds))
+    validation.check_experiment(experiment)
     if from_elsewhere:
         starts, experiment = open_foreign_starts(named, experiment)
     else:
@@ -262,8 +262,8 @@ def specify_training(
     branches = (len(typed_arms) + 1) * len(experiment.baseline.seeds)
     if branches > MOST_BRANCHES:
         raise UsageError(f"A job takes at most {MOST_BRANCHES} runs. Split the seeds or arms.")
-    validation.check_experiment(experiment)
     validation.require_room(experiment, branches)
+    validation.check_experiment(experiment)
     resolved = resolve_arms(typed_arms, experiment)
     check = None if early_check is None else _read_early_check(early_check, experiment)
 

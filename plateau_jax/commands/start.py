@@ -17,11 +17,12 @@ from plateau_jax.analysis.plateau import Plateau
 from plateau_jax.analysis.rules import MOST_UPDATES
 from plateau_jax.analysis.states import choose_checkpoint, classify_checkpoint
 from plateau_jax.commands import experiments, presets
-from plateau_jax.commands.foreign_checkpoint import match, read_foreign
+from plateau_jax.commands.foreign_checkpoint import REPLICATED, match, read_foreign
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.scoring import evaluate_once
-from plateau_jax.errors import UsageError, spell_argument, spell_command
+from plateau_jax.errors import UsageError, describe_weights_file, spell_argument, spell_command
 from plateau_jax.experiment import Experiment
+from plateau_jax.keys import raw_keys
 from plateau_jax.models.base import by_path
 from plateau_jax.models.losses import trainable, untrained
 from plateau_jax.store.run_folder import PathLike, RunFolder
@@ -79,11 +80,12 @@ class Start:
             raise UsageError(
                 "Say how many updates the weights have been trained for, as in "
                 f"pj.Start(params, opt_state, update=2000), not update={update!r}."
+                + (f" {REPLICATED}" if count.ndim == 1 else "")
             )
         arrays = {
             "params": trainable(params),
             "variables": untrained(params),
-            "opt_state": opt_state,
+            "opt_state": raw_keys(opt_state),
         }
         copied = {path: np.array(array) for path, array in by_path(arrays).items()}
         self._restored = traverse_util.unflatten_dict(copied, sep="/")
@@ -221,6 +223,11 @@ class Catalogue:
 def split_name(name: PathLike, keys: Sequence[str]) -> tuple[pathlib.Path, dict[str, int]]:
     """Splits `RUN:seed=2,update=5500` or `RUN/checkpoints/5500` into the folder and the numbers."""
     path = pathlib.Path(name).expanduser()
+    if path.is_file():
+        raise UsageError(
+            describe_weights_file(path)
+            or f"{path} is a file. Name a run's folder, or the folder of an Orbax checkpoint."
+        )
     named = {}
     parts = re.fullmatch(r"(.+):([^:/\\]*)", str(path))
     if parts and not path.exists():
@@ -289,7 +296,7 @@ def open_foreign_start(given: Any, experiment: Experiment) -> tuple[Start, Exper
     experiment = experiments.with_variables(experiment, found.arrays)
     plateau = experiments.plateau_of(experiment)
     metric = plateau.metric
-    metrics = evaluate_once(found.arrays["params"], experiment)
+    metrics = evaluate_once(found.arrays["params"], experiment, found.arrays["optimizer"])
     value = metrics[metric.name]
     reading = f"{metric.name} is {metric.show(value)}"
     if plateau.stated:

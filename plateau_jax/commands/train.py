@@ -6,6 +6,7 @@ cache, and rebuilt if it is damaged.
 
 import contextlib
 import dataclasses
+import os
 import pathlib
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,6 +34,7 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.levers.weights import movement, weight_rms
 from plateau_jax.report.progress import Watcher, say, watcher
 from plateau_jax.report.text import Preview
+from plateau_jax.report.verdicts import describe_weights
 from plateau_jax.store.run_folder import PathLike, fingerprint
 from plateau_jax.verdict.curves import CONTROL, Curve, join_curves
 from plateau_jax.verdict.results import Timing
@@ -110,6 +112,10 @@ def run_training(
     length = spec.experiment.baseline.updates
     if not test_updates:
         jobs.announce(jobs.title(spec.experiment))
+    folder.check(spec.job)
+    result = folder.result(TrainResult)
+    if result and result.updates == length and not os.access(folder.path, os.W_OK):
+        return TrainRun(folder.path, spec.experiment)
     with folder.claim(spec.job):
         result = folder.result(TrainResult)
         curves = folder.curves(mend=True)
@@ -124,12 +130,8 @@ def run_training(
             )
         if reached > length or (result and result.updates >= length):
             watch(join_curves(curves))
-        elif reached and not folder.saves.exists():
-            raise Damaged(
-                f"{folder.saves} is missing, so the run cannot go on from update {reached:,}. "
-                f"Copy it too, or pass another {out}."
-            )
         else:
+            folder.require_saves()
             _run(spec, stopper, test_updates, watch)
         return TrainRun(folder.path, spec.experiment)
 
@@ -245,6 +247,8 @@ def summarise(
 def _notes(spec: Spec, runs: Sequence[SeedResult]) -> list[str]:
     baseline, check = spec.experiment.baseline, spec.early_check
     notes = jobs.setting_notes(spec.experiment)
+    acted = [each for arm in spec.arms for each in jobs.acted_on(arm, spec.experiment)]
+    notes += dict.fromkeys(map(describe_weights, acted))
     if baseline.updates < baseline.branch_at and not any(run.takeoff for run in runs):
         usual = baseline.branch_at
         notes.append(f"Smoke test: it ended before the usual branch point, update {usual:,}.")
@@ -297,8 +301,18 @@ def with_baseline(
 @contextlib.contextmanager
 def _holding(entry: pathlib.Path, stopper: Stopper) -> Iterator[None]:
     """Waits for the lock on a cache entry. It lies beside the entry, to outlast a rebuild."""
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(entry.with_name(f".{entry.name}.lock"))
+    path = entry.with_name(f".{entry.name}.lock")
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    except OSError as error:
+        if not entry.is_relative_to(devices.cache_folder()):
+            raise
+        raise UsageError(
+            f"The cache of baselines cannot be written ({error}). Set PLATEAU_JAX_CACHE to a "
+            "folder that can."
+        ) from error
+    lock = filelock.FileLock(path)
     has_waited = False
     while not lock.is_locked:
         try:
@@ -322,6 +336,8 @@ def _require_whole(baseline: Spec) -> None:
         folder.check(baseline.job)
         curves = folder.curves()
         result = folder.result(TrainResult)
+        if not result or result.updates < baseline.experiment.baseline.updates:
+            folder.require_saves()
     except UsageError as error:  # the entry's name is its job's hash, so it can hold no other
         raise Damaged(str(error)) from None
     if result and result.metrics not in (None, _checksum(curves)):

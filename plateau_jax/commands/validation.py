@@ -13,13 +13,15 @@ from plateau_jax.commands.experiments import fresh_metrics
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.scoring import ORDINARY, evaluation_rows, metric_names
 from plateau_jax.errors import UsageError, blaming, users_code
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiment import OPTIMIZER_CONTRACT, Experiment
 from plateau_jax.levers import is_ours
 from plateau_jax.levers.arguments import Observation
 from plateau_jax.levers.attention import require_tap
 from plateau_jax.levers.base import Lever, fills
 from plateau_jax.models import probing
+from plateau_jax.models.base import OwnModel
 from plateau_jax.models.transformer import Transformer
+from plateau_jax.optimizers import AdamW
 from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.verdict.curves import (
     ACTED,
@@ -51,13 +53,32 @@ _TRACING_HINT = "Inside a hook, doses and arrays are traced: choose with jnp.whe
 
 def check_experiment(experiment: Experiment) -> None:
     """Refuses an unsound task, or a model that sees its answers or cannot take the rows."""
-    experiment.task.vet(experiment.task.knobs())
+    require_room(experiment, branches=2)  # the probes below make copies of the weights
+    _require_usable_optimizer(experiment)
     if experiment.model_probe is not None and experiment.has_rows:
         _require_causal(experiment)
     if isinstance(experiment.model, Transformer):
         experiment.model.require_positions(experiment.row_length)
     if experiment.metric:
         _require_metric(experiment, experiment.metric)
+    if isinstance(experiment.model, OwnModel):
+        examples: Any = evaluation_rows(experiment)[ORDINARY]
+        examples = examples[0].model_input if experiment.has_rows else examples
+        some = jax.tree.map(lambda array: array[:16], examples)
+        probing.require_dropout_on(experiment.model, experiment.shapes[0], some)
+
+
+def _require_usable_optimizer(experiment: Experiment) -> None:
+    if isinstance(experiment.optimizer, AdamW):
+        return
+    params, state = experiment.shapes
+    with users_code("The optimizer", OPTIMIZER_CONTRACT):
+        jax.eval_shape(lambda p, s: experiment.transform.update(p, s, p, value=1.0), params, state)
+    if optimizer_state.find(state, optimizer_state.is_schedule_free) and not experiment.eval_params:
+        raise UsageError(
+            "A schedule-free optimizer trains other weights than those that it should be scored "
+            "by. Give the experiment eval_params=optax.contrib.schedule_free_eval_params."
+        )
 
 
 def _require_metric(experiment: Experiment, metric: Metric) -> None:
@@ -103,9 +124,12 @@ def require_room(experiment: Experiment, branches: int) -> None:
     The compiled program's own figure is checked later.
     """
     model = experiment.model
+    experiment.task.vet(experiment.task.knobs())  # the shapes come from its sampler
     batch = experiment.batch_shapes
     leaves = jax.tree.leaves(experiment.shapes)
     state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    if devices.is_cpu():
+        state_bytes *= 2  # the host's copy, and the device's
     if not experiment.has_rows:
         devices.require_room(branches * state_bytes, jax.local_device_count())
         return

@@ -8,7 +8,6 @@ import numpy as np
 
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.runner import Log
-from plateau_jax.engine.step import State
 from plateau_jax.errors import UsageError, spell_setting, unknown
 from plateau_jax.store.run_folder import RunFolder
 from plateau_jax.verdict.looks import LOOKS
@@ -17,7 +16,7 @@ from plateau_jax.verdict.results import BranchResult
 
 
 def keep(
-    folder: RunFolder, every: int, metrics: Sequence[Metric], log: Log, fetch: Callable[[], State]
+    folder: RunFolder, every: int, metrics: Sequence[Metric], log: Log, fetch: Callable[[], Any]
 ) -> None:
     """Stores the weights of the branches that are due at this evaluation.
 
@@ -32,7 +31,7 @@ def keep(
         if has_crossed or log.clock % every == 0:
             due.append(index)
     if due:
-        params = jax.tree.map(lambda stacked: np.asarray(stacked)[due], fetch().params)
+        params = jax.tree.map(lambda stacked: np.asarray(stacked)[due], fetch())
         checkpoints.Store(folder.kept_weights).save(log.clock, {"params": params}, {"indices": due})
 
 

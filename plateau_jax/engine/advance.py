@@ -197,7 +197,8 @@ def _advance_tile(
 
 def _report(group: Group, state: State, rows: EvaluationRows) -> Metrics:
     """Returns one branch's evaluation metrics, its measures' means, and whether it diverged."""
-    metrics = evaluate(state.params, group.experiment, rows, group.chunk)
+    scored = group.experiment.evaluated(state.params, state.optimizer)
+    metrics = evaluate(scored, group.experiment, rows, group.chunk)
     arrays = [metrics["loss"], *jax.tree.leaves(state.params)]
     is_finite = jnp.stack([state.finite, *(jnp.isfinite(array).all() for array in arrays)]).all()
     means = jax.tree.map(lambda sum_and_count: jnp.divide(*sum_and_count), state.readings)

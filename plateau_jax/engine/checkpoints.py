@@ -7,6 +7,7 @@ import logging
 import pathlib
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,9 +17,10 @@ import orbax.checkpoint as ocp
 from flax import traverse_util
 
 from plateau_jax.errors import Damaged, UsageError
+from plateau_jax.keys import raw_keys
 from plateau_jax.models.base import by_path, path_name
 from plateau_jax.report.progress import say
-from plateau_jax.store.run_folder import FORMAT, require_known_format
+from plateau_jax.store.run_folder import FORMAT, names_in, require_known_format
 
 Arrays = dict[str, Any]  # nested dictionaries of NumPy arrays: readable with no model at hand
 
@@ -32,7 +34,7 @@ class Store:
 
     def updates(self) -> list[int]:
         """Lists the complete checkpoints. Orbax names a folder by its number only at the end."""
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+        return sorted(int(name) for name in names_in(self.folder) if name.isdecimal())
 
     def save(self, update: int, tree: Any, info: dict[str, Any]) -> None:
         """Stores a tree of arrays and JSON `info`, unless this update is stored already."""
@@ -48,8 +50,10 @@ class Store:
         try:
             with _libraries_quiet():
                 _checkpointer().save(path, args=items)
+            _read(path)  # Orbax passes over some errors, and commits a checkpoint with no arrays
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as the second
             self._drop_unfinished()
+            shutil.rmtree(path, ignore_errors=True)
             cause = str(error).partition(" [")[0].strip()
             raise OSError(f"Could not write the checkpoint {path}: {cause}") from error
         for mark in path.rglob("commit_success.txt"):  # Orbax writes the whole path into each
@@ -61,18 +65,12 @@ class Store:
     def restore(self, update: int) -> tuple[Arrays, dict[str, Any]]:
         """Returns the arrays and the info. Raises `Damaged` if they are not what was saved."""
         path = self._path(update)
-        items = ocp.args.Composite(
-            arrays=ocp.args.StandardRestore(), manifest=ocp.args.JsonRestore()
-        )
         try:
-            with _libraries_quiet():
-                restored = _checkpointer().restore(path, args=items)
-            arrays = restored["arrays"]
-            manifest = dict(restored["manifest"])
-        except MemoryError:
-            raise
-        except Exception as error:  # Orbax raises a bare Exception for a truncated file
-            raise _damaged(path, "Orbax cannot read it") from error
+            arrays, manifest = _read(path)
+        except Damaged:
+            # Orbax reports a fault of the disk as it does damage. Our own reads tell them apart.
+            with tempfile.TemporaryDirectory() as scratch:
+                arrays, manifest = _read(shutil.copytree(path, pathlib.Path(scratch, "copy")), path)
         require_known_format(manifest, path)
         if checksum(arrays, manifest.get("info")) != manifest.get("sha256"):
             raise _damaged(path, "its checksum does not match")
@@ -96,6 +94,20 @@ class Store:
     def _drop_unfinished(self) -> None:
         for path in self.folder.glob("*.orbax-checkpoint-tmp*"):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _read(
+    path: pathlib.Path, original: pathlib.Path | None = None
+) -> tuple[Arrays, dict[str, Any]]:
+    items = ocp.args.Composite(arrays=ocp.args.StandardRestore(), manifest=ocp.args.JsonRestore())
+    try:
+        with _libraries_quiet():
+            restored = _checkpointer().restore(path, args=items)
+        return restored["arrays"], dict(restored["manifest"])
+    except Exception as error:  # Orbax raises a bare Exception for a truncated file
+        if isinstance(error, MemoryError | OSError) and not isinstance(error, FileNotFoundError):
+            raise
+        raise _damaged(original or path, "Orbax cannot read it") from error
 
 
 def _damaged(path: pathlib.Path, cause: str) -> Damaged:
@@ -190,4 +202,4 @@ def select(tree: Any, index: int | slice) -> Any:
 
 
 def _numpy_by_path(tree: Any) -> dict[str, np.ndarray]:
-    return {path: np.asarray(leaf) for path, leaf in by_path(tree).items()}
+    return {path: np.asarray(leaf) for path, leaf in by_path(raw_keys(tree)).items()}

@@ -187,6 +187,12 @@ class Program:
         """Copies a state from the devices to the host, stacked by branch."""
         return State(*self.tiles.join(placed))
 
+    def evaluated(self, state: State) -> Any:
+        """Returns the weights that evaluations score, stacked by branch."""
+        if not self.experiment.eval_params:
+            return state.params
+        return devices.run_once(jax.vmap(self.experiment.evaluated), state.params, state.optimizer)
+
     def rehearse(self) -> None:
         """Traces all that a branch computes, so that a faulty hook fails. It compiles nothing."""
         experiment = self.experiment
@@ -202,7 +208,7 @@ class Program:
             state = start_branch(all_levers, params, treatment, later)
             state = state._replace(optimizer=optimizer)
             stepped = [step(group, state, treatment, clock, {}, stored) for group in self.groups]
-            return stepped, evaluate(params, experiment, rows)
+            return stepped, evaluate(experiment.evaluated(params, optimizer), experiment, rows)
 
         first = jax.tree.map(lambda stacked: stacked[0], self._stack_treatments(first_update=0))
         jax.eval_shape(run, first, np.int32(0), later, *self._rows)

@@ -21,6 +21,8 @@ from plateau_jax.engine.program import Placed, Program
 from plateau_jax.engine.scoring import evaluation_cost
 from plateau_jax.engine.step import State
 from plateau_jax.engine.stopping import Stopper
+from plateau_jax.errors import UsageError
+from plateau_jax.models.base import by_path
 from plateau_jax.report.progress import Progress, duration, say
 from plateau_jax.report.text import span
 from plateau_jax.store.run_folder import RunFolder
@@ -125,6 +127,11 @@ def _resume_or_start(job: Job, start: State, saves: checkpoints.Store) -> tuple[
     # This release may log more measures than the one that saved. Those start empty.
     empty_readings = jax.tree.map(np.zeros_like, dict(start.readings))
     arrays["readings"] = empty_readings | arrays["readings"]
+    if by_path(arrays.get("levers", {})).keys() != by_path(start.levers).keys():
+        raise UsageError(
+            f"{saves.folder.parent} was begun by an earlier release, whose levers acted on other "
+            "weights, so it cannot resume. Its curves are kept. Use another folder."
+        )
     state = checkpoints.fit(arrays, start)
     log = Log(**log_fields)
     log.resumed_from.append(log.clock)

@@ -115,15 +115,17 @@ def evaluation_rows(experiment: Experiment) -> EvaluationRows:
     return _draw_evaluation_rows(experiment.task, experiment.evaluation.rows)
 
 
-def evaluate_once(params: Params, experiment: Experiment) -> dict[str, float]:
-    """Evaluates one set of weights outside a job."""
-    rows = evaluation_rows(experiment)
-    metrics = devices.run_once(
-        lambda params, rows: evaluate(params, experiment, rows),
-        params,
-        rows,
-        precision=experiment.matmul_precision,
-    )
+def evaluate_once(
+    params: Params, experiment: Experiment, optimizer: Any = None
+) -> dict[str, float]:
+    """Evaluates one set of weights outside a job. With `optimizer`, `eval_params` applies."""
+
+    def run(params: Params, optimizer: Any, rows: EvaluationRows) -> Metrics:
+        scored = params if optimizer is None else experiment.evaluated(params, optimizer)
+        return evaluate(scored, experiment, rows)
+
+    arguments = params, optimizer, evaluation_rows(experiment)
+    metrics = devices.run_once(run, *arguments, precision=experiment.matmul_precision)
     return {name: float(value) for name, value in metrics.items()}
 
 

@@ -136,6 +136,11 @@ class Lever(Settings):
         return ()
 
     @property
+    def part(self) -> str | None:
+        """Returns the weights that it acts on, if any: `hidden`, `copy`, `match` or `all`."""
+        return None
+
+    @property
     def borrows(self) -> int | None:
         """Returns the update of a later checkpoint that `start` needs, or None."""
         return None

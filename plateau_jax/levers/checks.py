@@ -83,7 +83,7 @@ class Nudge(Lever):
             return weight + weight * self.size * noise
 
         nudged = jax.tree.map(nudge, params, normal_like(at.key, params))
-        return put(params, take(nudged, at.experiment, "all"))
+        return put(params, at.experiment, "all", take(nudged, at.experiment, "all"))
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
         return [evidence.near(nudge_distance, self.size, 0.15)]

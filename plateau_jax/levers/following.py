@@ -115,6 +115,8 @@ def require_known_decay(experiment: Experiment, paths: Sequence[str]) -> None:
 
 def require_followable(experiment: Experiment, paths: Sequence[str]) -> None:
     """Raises `UsageError` unless a lever can replace the update rule of these weights alone."""
+    if any("rng_key" in path for path in by_path(experiment.shapes[1])):
+        raise UsageError(f"the optimizer adds noise, which the arm cannot keep. {_OTHER_LEVER}")
     require_known_decay(experiment, paths)
     for path in paths:
         treatment = experiment.behaviour.trained[path]

@@ -27,10 +27,10 @@ from plateau_jax.levers.arguments import (
 )
 from plateau_jax.levers.base import DECAY, OPTIMIZER, Lever, Pilot, share_of_wait, with_doses
 from plateau_jax.levers.weights import (
-    HALVES,
     hidden_or_all,
     movement,
     part_names,
+    path_of,
     put,
     require_part,
     rms,
@@ -38,6 +38,7 @@ from plateau_jax.levers.weights import (
     weight_rms,
 )
 from plateau_jax.models.base import Params
+from plateau_jax.models.parts import HALVES
 from plateau_jax.optimizers import muon, stack_by_shape
 
 _PILOT_RATES = np.array([1 / 4, 1 / 2, 1, 2])  # that `MatchedAdamW` tries, over Muon's rate
@@ -96,11 +97,11 @@ class OptimizerLever(Lever, abc.ABC):
         rate = cast(float, self.lr) * following.rate_share(seen)
         steps = {}
         for path, direction in directions.items():
-            decay = following.decay_of(experiment, path)
+            decay = following.decay_of(experiment, path_of(path, experiment))
             steps[path] = rate * (direction - decay * params[path])
         if experiment.accumulate > 1:
             state = optax.tree.where(following.takes_step(seen), state, now.state)
-        return put(updates, steps), state
+        return put(updates, experiment, self.part, steps), state
 
 
 def step_evenness(seen: Observation) -> jax.Array:
@@ -122,7 +123,8 @@ def step_evenness(seen: Observation) -> jax.Array:
 class Muon(OptimizerLever):
     """Orthogonalises each hidden matrix's update, at the rate `lr`.
 
-    Embeddings and norms stay on the experiment's optimizer.
+    Embeddings, norms and the output layer stay on the experiment's optimizer. To take a rate that
+    passed to `optax.contrib.muon`, give that `consistent_rms=0.2`, or its steps are far smaller.
 
     Attributes:
         lr: The peak learning rate. By default, three times the experiment's.
@@ -276,6 +278,10 @@ class MatchedAdamW(Lever):
         return dataclasses.replace(self, lr=lr, muon_movement=muon_movement)
 
     @property
+    def part(self) -> str:
+        return self.leaves
+
+    @property
     def _adamw(self) -> Lever:
         return with_doses(FreshAdamW(leaves=self.leaves), {"lr": self.lr})
 
@@ -335,6 +341,10 @@ class HalfRate(Lever):
     half: Literal["copy", "match"] = setting("copy", static=True)
     factor: float = setting(3.0, at_least=0, at_most=1000)
 
+    @property
+    def part(self) -> str:
+        return self.half
+
     def validate(self) -> None:
         if self.factor == 1:
             raise UsageError("factor=1 is the control. Choose another, such as 3.")
@@ -359,4 +369,4 @@ def _scale_part(
 ) -> optax.Updates:
     """Returns the step with one part of it multiplied by `factor`."""
     steps = take(updates, experiment, part)
-    return put(updates, {path: factor * step for path, step in steps.items()})
+    return put(updates, experiment, part, {path: factor * step for path, step in steps.items()})

@@ -130,7 +130,7 @@ class WeightDecay(Lever):
             rate = cast(float, _peak_rate(experiment, path)) * following.rate_share(seen)
             more = cast(float, self.decay) - following.decay_of(experiment, path)
             steps[path] -= (rate * more * params[path]).astype(steps[path].dtype)
-        return put(updates, steps), ()
+        return put(updates, experiment, "all", steps), ()
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
         decay = cast(float, self.decay)

@@ -35,50 +35,56 @@ from plateau_jax.levers.arguments import (
     mean,
 )
 from plateau_jax.levers.base import FROM_CHECKPOINT, FadingLever, Lever, share_of_wait
-from plateau_jax.models.base import Params, by_path, path_name
+from plateau_jax.models.base import Params, by_path
+from plateau_jax.models.parts import HALVES, Matrix
 
-HALVES = ("copy", "match")
+
+def _matrices(experiment: Experiment, part: str) -> list[Matrix]:
+    trained = experiment.behaviour.trained
+    return [matrix for matrix in experiment.parts.matrices[part] if matrix.path in trained]
 
 
 def part_names(experiment: Experiment, part: str) -> list[str]:
-    """Returns the paths of the leaves in a part, without those that the optimizer freezes."""
-    trained = experiment.behaviour.trained
-    hidden = experiment.hidden_matrices
+    """Returns the paths of the arrays in a part, without those that the optimizer freezes."""
     if part == "all":
-        return [path for path in by_path(experiment.shapes[0]) if path in trained]
-    paths = hidden if part == "hidden" else experiment.model.half(part, hidden)
-    return [path for path in paths if path in trained]
+        return [
+            path for path in by_path(experiment.shapes[0]) if path in experiment.behaviour.trained
+        ]
+    return list(dict.fromkeys(matrix.path for matrix in _matrices(experiment, part)))
 
 
 def require_part(experiment: Experiment, part: str) -> None:
-    """Raises `UsageError` unless the model trains some weights in this part."""
-    trained = part_names(experiment, "all")
-    if not trained:
+    """Raises `UsageError` unless this part is known, and the model trains some weights in it."""
+    if not part_names(experiment, "all"):
         raise UsageError("the optimizer moves no weight. Give it a rate above 0.")
+    if part != "all" and part in experiment.parts.doubts:
+        raise UsageError(experiment.parts.doubts[part])
     if not part_names(experiment, part):
-        raise UsageError(
-            f"the model trains no {part} weight matrix that its names give away. Make it with "
-            f"parts={{{part!r}: REGEX}}, for paths such as {trained[-1]}."
-        )
+        raise UsageError(f"the optimizer freezes every {part} matrix, so the arm would do nothing.")
 
 
 def take(tree: Params, experiment: Experiment, part: str) -> dict[str, jax.Array]:
-    """Returns one part of a tree shaped like the weights, by path. Hidden matrices come as 2-D."""
+    """Returns one part of a tree shaped like the weights: `all` arrays by path, or 2-D matrices."""
     leaves = by_path(tree)
-    taken = {}
-    for path in part_names(experiment, part):
-        shape = experiment.hidden_matrices.get(path, leaves[path].shape)
-        taken[path] = leaves[path].reshape(shape)
-    return taken
+    if part == "all":
+        return {path: leaves[path] for path in part_names(experiment, part)}
+    return {matrix.name: matrix.read(leaves[matrix.path]) for matrix in _matrices(experiment, part)}
 
 
-def put(tree: Params, replacements: Mapping[str, jax.Array]) -> Params:
-    """Returns the tree with the leaves at these paths replaced. It is the inverse of `take`."""
+def put(tree: Params, experiment: Experiment, part: str, new: Mapping[str, jax.Array]) -> Params:
+    """Returns the tree with one part replaced. It is the inverse of `take`."""
+    leaves = by_path(tree)
+    if part == "all":
+        leaves |= new
+    else:
+        for matrix in _matrices(experiment, part):
+            leaves[matrix.path] = matrix.write(leaves[matrix.path], new[matrix.name])
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves.values())
 
-    def replace(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
-        return replacements.get(path_name(path), leaf).reshape(leaf.shape)
 
-    return jax.tree.map_with_path(replace, tree)
+def path_of(name: str, experiment: Experiment) -> str:
+    """Returns the path of the array that holds one of the things that `take` returns."""
+    return name if name in experiment.behaviour.trained else name.rpartition("[")[0]
 
 
 def hidden_or_all(tree: Params, experiment: Experiment) -> Params:
@@ -157,6 +163,10 @@ class WeightNoise(FadingLever):
     leaves: Literal["hidden", "match", "copy"] = setting("hidden", static=True)
 
     @property
+    def part(self) -> str:
+        return self.leaves
+
+    @property
     def measures(self) -> Sequence[Measure]:
         return _noise_measure(self.leaves), noise_rms, movement
 
@@ -177,7 +187,7 @@ class WeightNoise(FadingLever):
         noisy_steps = {}
         for path, step in steps.items():
             noisy_steps[path] = step + size * rms(matrices[path]) * noise[path]
-        return put(updates, noisy_steps), ()
+        return put(updates, now.experiment, self.leaves, noisy_steps), ()
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
         size = evidence.follows(_noise_measure(self.leaves), self._size, 0.1)
@@ -232,6 +242,10 @@ class ShrinkPerturb(Lever):
     keep: float = setting(0.6, at_least=0, at_most=1)
     fresh: float = setting(0.1, at_least=0, at_most=1)
 
+    @property
+    def part(self) -> str:
+        return "all"
+
     def validate(self) -> None:
         if self.fresh == 0 and self.keep in (0, 1):
             raise UsageError("with fresh=0, keep must be above 0 and under 1.")
@@ -239,7 +253,7 @@ class ShrinkPerturb(Lever):
     def start(self, params: Params, at: StartContext) -> Params:
         fresh, _ = at.experiment.init(at.key)
         mixed = jax.tree.map(lambda old, new: self.keep * old + self.fresh * new, params, fresh)
-        return put(params, take(mixed, at.experiment, "all"))
+        return put(params, at.experiment, "all", take(mixed, at.experiment, "all"))
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
         curve = evidence.treated
@@ -292,6 +306,10 @@ class SwapHalf(Lever):
     at: int | None = setting(None, at_least=1, at_most=MOST_UPDATES, static=True)
 
     @property
+    def part(self) -> str:
+        return self.half
+
+    @property
     def borrows(self) -> int | None:
         return self.at
 
@@ -305,7 +323,7 @@ class SwapHalf(Lever):
 
     def start(self, params: Params, at: StartContext) -> Params:
         later_params = at.later[cast(int, self.at)]
-        return put(params, take(later_params, at.experiment, self.half))
+        return put(params, at.experiment, self.half, take(later_params, at.experiment, self.half))
 
     def check(self, evidence: Evidence, experiment: Experiment) -> list[Check]:
         checks = []

@@ -19,11 +19,10 @@ from plateau_jax.logs.goals import HIGHEST_FRACTION
 from plateau_jax.logs.reader import Branch, LogOptions, Logs, Piece
 from plateau_jax.verdict.curves import (
     DOSE,
-    EXAMPLES,
     LEARNING_RATE,
     MARKS,
+    SPELLINGS,
     STOOD_STILL,
-    TOKENS,
     TRAIN_EXAMPLES,
     TRAIN_TOKENS,
 )
@@ -32,10 +31,6 @@ from plateau_jax.verdict.metric import LoggedMetric
 Tables = Mapping[Branch, pd.DataFrame]
 
 _OPTIONAL_METRICS = (TRAIN_TOKENS, TRAIN_EXAMPLES, "forced_lead", "preference")
-_SPENT = {
-    TOKENS: ("tokens", "tokens_seen", "num_tokens", "num_input_tokens_seen"),
-    EXAMPLES: ("examples", "examples_seen", "samples", "samples_seen", "batch_size"),
-}
 _CLOSE = 0.05  # of a metric's size: two values that are this near tell the same story
 _IMPROVED = 0.2  # of its size: a model that ends so much better than it began has finite weights
 _TRUE = f"^({'|'.join(columns.TRUE)})$"
@@ -330,7 +325,7 @@ def _effort(
     """Returns the rate, doses and data that the log shows since each previous evaluation."""
     sources = {name: [name] for name in names if name.startswith(DOSE)}
     sources[LEARNING_RATE] = [n for n in names if metrics.is_learning_rate(n) and n not in sources]
-    for unit, spellings in _SPENT.items():
+    for unit, spellings in SPELLINGS.items():
         sources[unit] = columns.find_all(names, spellings)[:1]
     found = {
         STOOD_STILL: np.isin(steps, _steps_matching(logs.branches[branch], [STOOD_STILL], _TRUE))

@@ -31,11 +31,16 @@ class Branch:
     """
 
     def __init__(
-        self, name: BranchId, plan: Plan, take: Callable[[Record], Leg | None], *, is_brief: bool
+        self,
+        name: BranchId,
+        plan: Plan,
+        take: Callable[[Record], Leg | None],
+        *,
+        off_at: float | None,
     ) -> None:
         """`take` is given each evaluation, and returns what the branch does next.
 
-        With `is_brief`, the fix goes off after one update. That shows whether it can go off.
+        With `off_at`, the fix goes off at that update, whatever the phase. Reruns need that.
         """
         self.arm = name.arm
         self.update = 0
@@ -43,7 +48,7 @@ class Branch:
         self._name = name
         self._plan = plan
         self._take = take
-        self._is_brief = is_brief
+        self._off_at = off_at
         self._leg: Leg | None = Leg(TREATMENT, 0, plan.most_updates)
         self._knows_its_order = False
         self._knows_its_seed = name.seed is None
@@ -93,8 +98,9 @@ class Branch:
             return False
         if once:
             self._acts_once = True
-        if once or self._is_brief:
             return self.update == 0
+        if self._off_at is not None:
+            return self.update < self._off_at
         return self._leg is not None and self._leg.phase == TREATMENT
 
     def report(

@@ -41,8 +41,9 @@ def check(
         arm, treated, control = (
             (other.arm, theirs, curve) if name.arm == CONTROL else (name.arm, curve, theirs)
         )
-        if is_pair:
-            _check_dose(arm, treated, control, is_over=is_over)
+        if is_pair and (is_over or name.arm != CONTROL):
+            latest = treated if is_over else Curve(treated.records[-1:])
+            _check_dose(arm, latest, control, is_over=is_over)
 
         # Accuracies on a plateau are often equal by chance. A loss that moves is not.
         is_twin = is_over and varies(curve, ["loss"]) and are_duplicates(curve, theirs, metric)

@@ -53,8 +53,8 @@ class Ranks:
             return None if leg is None else Leg(*leg)
 
         while (message := receive())[0] == "run":
-            name, is_brief = message[1]
+            name, off_at = message[1]
             try:
-                run(Branch(BranchId(*name), plan, take, is_brief=is_brief))
+                run(Branch(BranchId(*name), plan, take, off_at=off_at))
             except Enough:
                 continue

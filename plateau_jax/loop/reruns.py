@@ -4,6 +4,8 @@ State that leaks from one call into the next leaves the first evaluation as it w
 reported dose, a fix that is never turned off looks like a skill that stayed.
 """
 
+import math
+
 from plateau_jax.loop import mistakes
 from plateau_jax.loop.branch import describe
 from plateau_jax.loop.runner import Runner
@@ -19,16 +21,20 @@ def rerun(runner: Runner, name: BranchId) -> bool:
     if name.arm != CONTROL and compare_doses(curve, control) != Dose.NOT_REPORTED:
         return False  # its dose says more than a rerun could
     say(f"Running {describe(name)} again, to check the loop.")
-    start = curve.until(2 * plan.every if name.arm == CONTROL else curve.treated_until)
-    repeats = mistakes.agree(runner.repeat(name, start, to_its_end=True), start, plan.metric)
-    if name.arm == CONTROL or not repeats:
-        return repeats
+    if name.arm == CONTROL:
+        start = curve.until(2 * plan.every)
+        return mistakes.agree(runner.repeat(name, start, to_its_end=True), start, plan.metric)
+
+    # Kept on in retention, it must repeat its treatment exactly, and differ afterwards.
+    start = curve.until(curve.treated_until)
+    prolonged = runner.repeat(name, curve, to_its_end=True, off_at=math.inf)
+    if len(prolonged) <= len(start):
+        return False
     if runner.acts_once:
         return False  # no rerun can tell a single act from a change that stays
 
-    brief = runner.repeat(name, start, to_its_end=True, is_brief=True)
-    goes_off = not mistakes.agree(brief, start, plan.metric)
-    if not goes_off and varies(start, ["loss"]):
+    brief = runner.repeat(name, start, to_its_end=True, off_at=1)
+    if mistakes.agree(brief, start, plan.metric) and varies(start, ["loss"]):
         raise mistakes.Mistake(
             f"The fix {name.arm} does not go off: {describe(name)} gives the same values when "
             f"branch.is_on({name.arm!r}) turns false after one update. So its retention check "
@@ -37,4 +43,4 @@ def rerun(runner: Runner, name: BranchId) -> bool:
             "once=True, and report a dose.",
             name.arm,
         )
-    return goes_off
+    return not mistakes.agree(prolonged, curve, plan.metric)

@@ -45,7 +45,12 @@ class Runner:
         self._call(name, look)
 
     def repeat(
-        self, name: BranchId, earlier: Curve, *, to_its_end: bool = False, is_brief: bool = False
+        self,
+        name: BranchId,
+        earlier: Curve,
+        *,
+        to_its_end: bool = False,
+        off_at: float | None = None,
     ) -> Curve:
         """Runs a branch again until it differs from a curve, or its loss has moved alike."""
 
@@ -55,7 +60,7 @@ class Runner:
             if not to_its_end and varies(curve, ["loss"]):
                 raise Enough
 
-        return self._call(name, look, is_brief=is_brief)
+        return self._call(name, look, off_at=off_at)
 
     def _require_stuck(self, name: BranchId, first: Record) -> None:
         protocol = self.test.protocol
@@ -72,7 +77,11 @@ class Runner:
             raise Enough
 
     def _call(
-        self, name: BranchId, look: Callable[[Curve, Rules, bool], None], *, is_brief: bool = False
+        self,
+        name: BranchId,
+        look: Callable[[Curve, Rules, bool], None],
+        *,
+        off_at: float | None = None,
     ) -> Curve:
         """Returns the branch's curve. `look` gets it at each evaluation, and whether it is over."""
         protocol = self.test.protocol
@@ -91,8 +100,8 @@ class Runner:
             self.ranks.send("leg", leg)
             return leg
 
-        branch = Branch(name, protocol.plan, take, is_brief=is_brief)
-        self.ranks.send("run", [name, is_brief])
+        branch = Branch(name, protocol.plan, take, off_at=off_at)
+        self.ranks.send("run", [name, off_at])
         try:
             self.run(branch)
         except Enough:

@@ -7,8 +7,6 @@ import abc
 import dataclasses
 import functools
 import inspect
-import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,28 +17,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from plateau_jax import keys
-from plateau_jax.errors import UsageError, checking_shapes, unknown, users_code
+from plateau_jax.errors import UsageError, checking_shapes
 from plateau_jax.models.kernels import look_up
 from plateau_jax.models.tap import Scores, attend, listening
 
 Params = Any
 """A model's parameters: any tree of float arrays."""
 
-Matrices = dict[str, tuple[int, int]]
-"""The paths of some parameters, each with its shape as a matrix."""
-
 Tap = Callable[[Scores], jax.Array]
 """A function from one layer's scores to its attention weights. It may record or change them."""
-
-# How the roles of a model's weights are guessed from their paths.
-_PARTS = ("hidden", "copy", "match")
-_NOT_HIDDEN = re.compile(r"emb|head|logit|norm|bias|qkv|c_attn|wte|wpe|(^|/)pos", re.IGNORECASE)
-_ATTENTION = re.compile(r"att(n|ention)|(^|/)(query|key|value)/", re.IGNORECASE)
-_HEADS_LAST = re.compile(r"(^|/)(query|key|value)/")
-_HALVES = {
-    "copy": re.compile(r"(^|/)(w_?|to_)?(value|v|output|out|o)(_?proj)?(/|$)", re.IGNORECASE),
-    "match": re.compile(r"(^|/)(w_?|to_)?(query|q|key|k)(_?proj)?(/|$)", re.IGNORECASE),
-}
 
 # The arguments that switch a module's dropout, each with its value in training.
 _FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
@@ -71,17 +56,6 @@ def shapes_by_path(tree: Params) -> dict[str, tuple[int, ...]]:
     return {path: leaf.shape for path, leaf in by_path(tree).items()}
 
 
-def _as_matrices(params: Params) -> Matrices:
-    """Returns every leaf with two or three axes, seen as a matrix."""
-    matrices = {}
-    for path, shape in shapes_by_path(params).items():
-        if len(shape) in (2, 3):
-            # Flax keeps heads as an axis: last in query, key and value, first in the output.
-            split = 1 if _HEADS_LAST.search(path) else -1
-            matrices[path] = (math.prod(shape[:split]), math.prod(shape[split:]))
-    return matrices
-
-
 class Model(abc.ABC):
     """A causal model from tokens of shape (rows, length) to logits of shape (rows, length, vocab).
 
@@ -94,7 +68,7 @@ class Model(abc.ABC):
         init: Callable[..., Params],
         apply: Callable[..., jax.Array],
         *,
-        parts: Mapping[str, str] | None = None,
+        parts: Mapping[str, Any] | None = None,
     ) -> "Model":
         """Makes a model from two pure functions.
 
@@ -102,9 +76,12 @@ class Model(abc.ABC):
             init: `init(key)` returns the parameters.
             apply: `apply(params, tokens)` returns the logits. If it has an argument `key`, that
                 gets a random key in training, and None otherwise.
-            parts: Regular expressions for the paths of the weights that levers act on, where their
-                names do not say: `hidden` (the matrices between embedding and unembedding), `copy`
-                (attention's value and output) and `match` (its query and key).
+            parts: Which weights the levers act on, if that is not found by itself. `hidden` (the
+                matrices between the embedding and the output layer) is found from how the model
+                uses its weights. `copy` (attention's value and output) and `match` (its query and
+                key) are found by name. Give each a regular expression for paths, or a list of
+                them. One may end in a slice, as in `"qkv/kernel[..., :64]"`. `stacked` names the
+                arrays whose first axis stacks layers, or maps each pattern to that axis.
 
         Returns:
             The model. It is first run and checked when a job uses it.
@@ -124,14 +101,21 @@ class Model(abc.ABC):
         return _wrap_functions(init, apply, dict(parts or {}))
 
     @staticmethod
-    def from_linen(module: Any, *, parts: Mapping[str, str] | None = None) -> "Model":
+    def from_linen(
+        module: Any,
+        *,
+        parts: Mapping[str, Any] | None = None,
+        training: Mapping[str, bool] | None = None,
+    ) -> "Model":
         """Makes a model from a Flax Linen module.
 
         Args:
             module: A module from tokens to logits, with no variables but its parameters. For
-                dropout it gets the stream `dropout`, and an argument such as `train`,
-                `is_training` or `deterministic` is set if it has one.
+                dropout it gets the stream `dropout`.
             parts: As in `from_functions`.
+            training: The arguments or fields that turn its dropout on, with their values in
+                training, as in `{"train_mode": True}`. Evaluation gets the opposite values.
+                Default: an argument such as `train`, `is_training` or `deterministic`.
 
         Returns:
             The model. It is first run and checked when a job uses it.
@@ -144,10 +128,15 @@ class Model(abc.ABC):
             >>> import plateau_jax as pj
             >>> model = pj.Model.from_linen(nn.Sequential([nn.Embed(16, 32), nn.Dense(16)]))
         """
-        return _wrap_linen(module, dict(parts or {}))
+        return _wrap_linen(module, dict(parts or {}), training)
 
     @staticmethod
-    def from_nnx(build: Callable[..., Any], *, parts: Mapping[str, str] | None = None) -> "Model":
+    def from_nnx(
+        build: Callable[..., Any],
+        *,
+        parts: Mapping[str, Any] | None = None,
+        training: Mapping[str, bool] | None = None,
+    ) -> "Model":
         """Makes a model from a function that builds a Flax NNX module.
 
         Args:
@@ -155,6 +144,7 @@ class Model(abc.ABC):
                 is called, and each random stream gets a new key in each update. It may hold
                 variables besides its parameters, which nothing trains.
             parts: As in `from_functions`.
+            training: As in `from_linen`, for the arguments of its call.
 
         Returns:
             The model. It is first run and checked when a job uses it.
@@ -162,7 +152,7 @@ class Model(abc.ABC):
         Raises:
             UsageError: If `build` is no function, `parts` is not valid, or NNX cannot be imported.
         """
-        return _wrap_nnx(build, dict(parts or {}))
+        return _wrap_nnx(build, dict(parts or {}), training)
 
     @abc.abstractmethod
     def init(self, key: jax.Array, vocab_size: int, output_size: int) -> Params:
@@ -211,25 +201,6 @@ class Model(abc.ABC):
         """How many tokens a CPU should take at a time. None keeps a batch whole."""
         return None
 
-    def hidden_matrices(self, params: Params, vocab_size: int, output_size: int) -> Matrices:
-        """Returns the weight matrices between the embedding and the unembedding.
-
-        This default goes by Flax's names and by shape. It leaves out fused QKV kernels, which
-        are three matrices in one.
-        """
-        hidden = {}
-        for path, shape in _as_matrices(params).items():
-            if _NOT_HIDDEN.search(re.sub("multihead", "", path, flags=re.IGNORECASE)):
-                continue
-            has_vocab_side = shape[0] == vocab_size or shape[1] == output_size
-            if _ATTENTION.search(path) or not has_vocab_side:
-                hidden[path] = shape
-        return hidden
-
-    def half(self, name: str, matrices: Matrices) -> list[str]:
-        """Returns the paths in attention's `copy` half (V and O) or `match` half (Q and K)."""
-        return [path for path in matrices if _HALVES[name].search(path)]
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OwnModel(Model):
@@ -243,22 +214,17 @@ class OwnModel(Model):
         key: The key for dropout. None outside training.
         had_other_dropout: Whether release 0.1.0 applied this model's dropout, if any, differently.
         make_variables: Returns its other arrays from a key. `apply` then takes those as `saved`.
+        build: Returns the user's own object, such as an NNX module, from a key.
     """
 
     make: Callable[[jax.Array, jax.Array], Params]
     apply: Callable[..., jax.Array]
-    parts: Mapping[str, str]
+    parts: Mapping[str, Any]
     length: int = 2
     key: jax.Array | None = None
     had_other_dropout: bool = False
     make_variables: Callable[[jax.Array], dict[str, jax.Array]] | None = None
-
-    def __post_init__(self) -> None:
-        for part, pattern in self.parts.items():
-            if part not in _PARTS:
-                raise unknown("part", part, _PARTS)
-            with users_code(f"The regular expression for {part}"):
-                re.compile(pattern)
+    build: Any = None
 
     def init(self, key: jax.Array, vocab_size: int, output_size: int) -> Params:
         return self.make(key, jnp.zeros((1, self.length), jnp.int32))
@@ -289,25 +255,9 @@ class OwnModel(Model):
     def with_variables(self, variables: Mapping[str, Any]) -> Model:
         return dataclasses.replace(self, apply=functools.partial(self.apply, saved=variables))
 
-    def hidden_matrices(self, params: Params, vocab_size: int, output_size: int) -> Matrices:
-        guessed = {}
-        if "hidden" not in self.parts:
-            guessed = super().hidden_matrices(params, vocab_size, output_size)
-        hidden = {}
-        for path, shape in _as_matrices(params).items():
-            is_named = any(re.search(pattern, path) for pattern in self.parts.values())
-            if is_named or path in guessed:
-                hidden[path] = shape
-        return hidden
-
-    def half(self, name: str, matrices: Matrices) -> list[str]:
-        if name not in self.parts:
-            return super().half(name, matrices)
-        return [path for path in matrices if re.search(self.parts[name], path)]
-
 
 def _wrap_functions(
-    init: Callable[..., Params], apply: Callable[..., jax.Array], parts: Mapping[str, str]
+    init: Callable[..., Params], apply: Callable[..., jax.Array], parts: Mapping[str, Any]
 ) -> OwnModel:
     if not (callable(init) and callable(apply)):
         raise UsageError("from_functions takes two functions: init(key) and apply(params, tokens).")
@@ -319,12 +269,22 @@ def _wrap_functions(
     return OwnModel(lambda key, _: init(key), apply_with_key, parts)
 
 
-def _wrap_linen(module: nn.Module, parts: Mapping[str, str]) -> OwnModel:
+def _wrap_linen(
+    module: nn.Module, parts: Mapping[str, Any], training: Mapping[str, bool] | None
+) -> OwnModel:
     if not isinstance(module, nn.Module):
         raise UsageError(f"from_linen takes a Linen module, as in MyModel(), not {module!r}.")
 
+    def in_mode(is_training: bool) -> tuple[nn.Module, dict[str, Any]]:
+        flags = _mode_flags(module, training, is_training=is_training)
+        arguments = inspect.signature(module.__call__).parameters
+        names = [name for name in flags if name not in arguments and hasattr(module, name)]
+        fields = {name: flags.pop(name) for name in names}
+        return module.clone(**fields) if fields else module, flags
+
     def make(key: jax.Array, tokens: jax.Array) -> Params:
-        variables = module.init(key, tokens, **_mode_flags(module, is_training=False))
+        evaluating, flags = in_mode(is_training=False)
+        variables = evaluating.init(key, tokens, **flags)
         for collection in variables:
             if collection != "params":
                 raise UsageError(STATEFUL.format(collection))
@@ -332,14 +292,18 @@ def _wrap_linen(module: nn.Module, parts: Mapping[str, str]) -> OwnModel:
 
     def apply(params: Params, tokens: jax.Array, key: jax.Array | None) -> Any:
         rngs = None if key is None else {"dropout": key}
-        flags = _mode_flags(module, is_training=key is not None)
-        return module.apply({"params": params}, tokens, rngs=rngs, **flags)
+        called, flags = in_mode(is_training=key is not None)
+        return called.apply({"params": params}, tokens, rngs=rngs, **flags)
 
-    has_newer_flag = any(name in _NEWER_FLAGS for name in _mode_flags(module, is_training=False))
+    has_newer_flag = any(
+        name in _NEWER_FLAGS for name in _mode_flags(module, None, is_training=False)
+    )
     return OwnModel(make, apply, parts, had_other_dropout=has_newer_flag)
 
 
-def _wrap_nnx(build: Callable[..., Any], parts: Mapping[str, str]) -> OwnModel:
+def _wrap_nnx(
+    build: Callable[..., Any], parts: Mapping[str, Any], training: Mapping[str, bool] | None
+) -> OwnModel:
     try:
         from flax import nnx  # only now, since some pairs of Flax and JAX cannot import it
     except ImportError as error:
@@ -354,7 +318,7 @@ def _wrap_nnx(build: Callable[..., Any], parts: Mapping[str, str]) -> OwnModel:
         fixed_key = keys.root("buffers")
         module = build(nnx.Rngs(fixed_key, dropout=fixed_key if key is None else key))
         load_nnx(module, params, saved or {})
-        flags = _mode_flags(module, is_training=key is not None)
+        flags = _mode_flags(module, training, is_training=key is not None)
         return call_nnx(module, key, lambda: module(tokens, **flags))
 
     return OwnModel(
@@ -363,6 +327,7 @@ def _wrap_nnx(build: Callable[..., Any], parts: Mapping[str, str]) -> OwnModel:
         parts=parts,
         make_variables=lambda key: nnx_variables(build(nnx.Rngs(key))),
         had_other_dropout=True,
+        build=lambda key: build(nnx.Rngs(key)),
     )
 
 
@@ -418,11 +383,16 @@ def _reseed(key: jax.Array, path: jax.tree_util.KeyPath, old: jax.Array) -> jax.
     return jax.random.split(keys.stream(key, path_name(path)), old.size).reshape(old.shape)
 
 
-def _mode_flags(module: Any, *, is_training: bool) -> dict[str, Any]:
+def _mode_flags(
+    module: Any, stated: Mapping[str, bool] | None, *, is_training: bool
+) -> dict[str, Any]:
     """Returns the arguments that tell this module whether it is training."""
-    accepted = inspect.signature(module.__call__).parameters
-    flags = {}
-    for name, value_in_training in (_FLAGS | _NEWER_FLAGS).items():
-        if name in accepted:
-            flags[name] = value_in_training if is_training else not value_in_training
-    return flags
+    if stated is None:
+        accepted = inspect.signature(module.__call__).parameters
+        stated = {name: on for name, on in (_FLAGS | _NEWER_FLAGS).items() if name in accepted}
+    if not (isinstance(stated, Mapping) and all(isinstance(on, bool) for on in stated.values())):
+        raise UsageError(
+            "training takes flags, as in training={'train_mode': True}. For any other way to turn "
+            "dropout on, write the call yourself, with pj.Model.from_functions."
+        )
+    return {name: on if is_training else not on for name, on in stated.items()}

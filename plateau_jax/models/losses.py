@@ -39,11 +39,9 @@ class LossModel(OwnModel):
     """A model whose `apply(params, batch, key)` returns the loss and the other metrics, by name.
 
     Attributes:
-        build: The user's `init`.
         saved: The arrays that nothing trains, by path, where a checkpoint has supplied them.
     """
 
-    build: Any = None
     saved: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def metrics(self, params: Params, batch: Any, tap: Tap = attend) -> dict[str, jax.Array]:
@@ -61,7 +59,7 @@ class LossModel(OwnModel):
 
 
 def wrap_loss(
-    init: Callable[..., Any], loss: Callable[..., Any], parts: Mapping[str, str]
+    init: Callable[..., Any], loss: Callable[..., Any], parts: Mapping[str, Any]
 ) -> LossModel:
     if not (callable(init) and callable(loss)):
         raise UsageError("from_loss takes two functions: init(key) and loss(params, batch, key).")

@@ -3,21 +3,28 @@
 Shapes: B rows, L tokens a row, Q positions checked, V logits.
 """
 
+import sys
 from typing import Any
 
 import chex
+import flax.errors
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from plateau_jax import devices, keys
 from plateau_jax.errors import UsageError, checking_shapes, users_code
-from plateau_jax.models.base import Model, Params, path_name
+from plateau_jax.models.base import Model, OwnModel, Params, path_name
 from plateau_jax.models.losses import LossModel
 
 _ROWS = 4
 _LOGITS_KEPT = 16
 _MOST_POSITIONS = 64
+_STATE_THE_FLAG = (
+    "If a flag turns its dropout on, state that with its value in training, as in "
+    "pj.Model.from_linen(module, training={'train_mode': True})."
+)
 _NOT_CAUSAL = (
     "The model is not causal: its logits depend on {}, so it would read the answers. Hide those "
     "from it: mask its attention, or get the weights from pj.tap(scores), which does."
@@ -47,7 +54,12 @@ def probe(model: Model, shapes: Params, vocab_size: int, length: int) -> list[fl
         )
 
     with users_code("The model"), jax.default_matmul_precision("float32"):
-        logits_BxLxV, changed_logits_BxLxV = devices.run_once(run_on_both, params)
+        try:
+            logits_BxLxV, changed_logits_BxLxV = devices.run_once(run_on_both, params)
+        except flax.errors.InvalidRngError:
+            raise UsageError(
+                f"The model's dropout is on in evaluation. {_STATE_THE_FLAG}"
+            ) from None
     _require_logits(logits_BxLxV, vocab_size)
     is_same_BxL = np.isclose(logits_BxLxV, changed_logits_BxLxV, rtol=1e-5, atol=1e-6).all(axis=-1)
     if not is_same_BxL[1].all():
@@ -149,6 +161,41 @@ def has_dropout(model: Model, shapes: Params, examples: Any) -> bool:
     params = _random_weights(shapes, np.random.RandomState(0))
     one, other = devices.run_once(run_with_two_keys, params)
     return not np.array_equal(one, other, equal_nan=True)
+
+
+def require_dropout_on(model: OwnModel, shapes: Params, examples: Any) -> None:
+    """Refuses a Flax model that has dropout layers, and trains as if it had none."""
+    layers: list[Any] = []
+
+    def note(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        layers.append(context.module)
+        return call(*args, **kwargs)
+
+    def trace(params: Params, key: jax.Array) -> None:
+        with nn.intercept_methods(note):
+            model.apply(params, jax.tree.map(jnp.asarray, examples), key)
+        if "flax.nnx" in sys.modules and model.build:
+            nnx, built = sys.modules["flax.nnx"], model.build(key)
+            if isinstance(built, nnx.Module):
+                layers.extend(node for _, node in nnx.iter_graph(built))
+
+    with users_code("The model in training"):
+        jax.eval_shape(trace, shapes, keys.root("probe"))
+    rates = [
+        getattr(layer, "rate" if type(layer).__name__ == "Dropout" else "dropout_rate", 0)
+        for layer in layers
+        if type(layer).__module__.startswith("flax.")
+    ]
+    if any(isinstance(rate, float) and rate for rate in rates) and not has_dropout(
+        model, shapes, examples
+    ):
+        how = _STATE_THE_FLAG
+        if isinstance(model, LossModel):
+            how = "Turn it on in your loss whenever `key` is not None."
+        raise UsageError(
+            f"The model has dropout, and it is never on in training. {how} To train without "
+            "dropout, set its rate to 0."
+        )
 
 
 def is_same(one: list[float] | None, other: list[float] | None) -> bool:

@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from plateau_jax.config import Settings, setting
 from plateau_jax.errors import UsageError, spell_setting
 from plateau_jax.models import kernels
-from plateau_jax.models.base import Block, Matrices, Model, Params, Tap, shapes_by_path
+from plateau_jax.models.base import Block, Model, Params, Tap
 from plateau_jax.models.kernels import look_up, normalise, project
 from plateau_jax.models.tap import Scores, attend
 
@@ -114,13 +114,6 @@ class Transformer(Settings, Model):
     def tokens_in_cache(self) -> int | None:
         # A wider model's weights fill the cache themselves.
         return _NUMBERS_IN_CACHE // self.width if self.width <= 256 else None
-
-    def hidden_matrices(self, params: Params, vocab_size: int, output_size: int) -> Matrices:
-        matrices: Matrices = {}
-        for path, shape in shapes_by_path(params).items():
-            if path.startswith("block") and len(shape) == 2:
-                matrices[path] = shape
-        return matrices
 
 
 class Mlp(NamedTuple):

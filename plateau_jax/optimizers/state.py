@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from plateau_jax.keys import is_key, raw_keys
 from plateau_jax.models.base import by_path
 
 _FIRST_MOMENTS = ("mu", "trace", "momentum")
@@ -85,6 +86,25 @@ def with_hyperparameters(
     return optax.GradientTransformationExtraArgs(init, optimizer.update)
 
 
+def is_schedule_free(node: Any) -> bool:
+    return isinstance(node, optax.contrib.ScheduleFreeState)
+
+
+def with_raw_keys(
+    optimizer: optax.GradientTransformationExtraArgs,
+) -> optax.GradientTransformationExtraArgs:
+    """Returns the optimizer with any random key of its state held as integers, for NumPy."""
+
+    def update(updates: Any, state: Any, params: Any, **more: Any) -> Any:
+        template = jax.eval_shape(optimizer.init, params)
+        if any(map(is_key, jax.tree.leaves(template))):
+            state = jax.tree.map(_wrap_like, state, optimizer.init(params))
+        updates, state = optimizer.update(updates, state, params, **more)
+        return updates, raw_keys(state)
+
+    return optax.GradientTransformationExtraArgs(lambda p: raw_keys(optimizer.init(p)), update)
+
+
 def batches_held(state: Any) -> Any:
     """Returns how many batches' gradients have accumulated since the last step."""
     for node in find(state, is_accumulator):
@@ -120,6 +140,10 @@ def unknown_leaves(state: Any) -> list[Any]:
         elif not is_known(node):
             leaves.append(node)
     return leaves
+
+
+def _wrap_like(leaf: Any, like: Any) -> Any:
+    return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like)) if is_key(like) else leaf
 
 
 def _fields(node: Any) -> set[str]:

@@ -239,7 +239,11 @@ def _condense_diagnosis(diagnosis: Json) -> dict[str, Any]:
     """Returns one seed's diagnosis, with the reads of the chosen layer alone."""
     reads_by_kind = {}
     for kind, reads in diagnosis["reads"].items():
-        names = [name for name in reads["checkpoints"][0] if name != "layers"]
+        names = [
+            name
+            for name in reads["checkpoints"][0]
+            if not name.endswith(("layers", "_layer", "_head"))
+        ]
         reads_by_kind[kind] = {**reads, "checkpoints": _columns(reads["checkpoints"], names)}
     return _pick(diagnosis, _DIAGNOSIS_FIELDS) | {"reads": reads_by_kind}
 

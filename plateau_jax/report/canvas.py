@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import logging
 import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -33,9 +34,9 @@ def new_figure(width: float, height: float, title: str) -> Figure:
         def _repr_png_(self) -> bytes:  # shows itself even if pyplot was never imported
             return to_png(self)
 
-    title = printable(title)
+    title = printable(title).replace("$", r"\$")  # wrapping measures it as a formula otherwise
     figure = NotebookFigure(figsize=(width, height), layout="constrained")
-    figure.suptitle(title, fontsize=10, parse_math=False, wrap=True)
+    figure.suptitle(title, fontsize=10, wrap=True)
     return figure
 
 
@@ -97,6 +98,14 @@ def to_pdf(figure: Figure) -> bytes:
     import matplotlib
 
     buffer = io.BytesIO()
-    with matplotlib.rc_context({"pdf.fonttype": 42}):  # many journals refuse the default, Type 3
-        figure.savefig(buffer, format="pdf", metadata={"CreationDate": None})
+    fonts = logging.getLogger("fontTools.subset")  # it logs every glyph at absl's default level
+    level = fonts.level
+    fonts.setLevel(logging.WARNING)
+    try:
+        with matplotlib.rc_context(
+            {"pdf.fonttype": 42}
+        ):  # many journals refuse the default, Type 3
+            figure.savefig(buffer, format="pdf", metadata={"CreationDate": None})
+    finally:
+        fonts.setLevel(level)
     return buffer.getvalue()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -199,10 +198,12 @@ class _Arm:
             case Cause.CONFLICT:
                 is_sooner = verdict.reading == Reading.HELPS
                 first, then = ("sooner", "later") if is_sooner else ("no sooner", "sooner")
-                goal = self.metric.show(self.metric.level(self.rules.retention_floor))
+                assert verdict.finish
+                goal = self.metric.show(verdict.finish.level)
+                ends = [f"{end:,.0f}" if end else "never" for end in verdict.finish[1:]]
                 return (
                     f"it takes off {first} than the control ({medians}), but reaches {goal} {then} "
-                    f"(median {_median_finish(treated)} against {_median_finish(control)}); judge "
+                    f"(median {ends[0]} against {ends[1]}); judge "
                     "it again with the threshold that matters to you"
                 )
             case Cause.LATER:
@@ -330,9 +331,3 @@ def _median(side: Side) -> str:
     if least == most:
         return f"{least:,.0f}"
     return f"{least:,.0f} or later" if least else "not seen"
-
-
-def _median_finish(side: Side) -> str:
-    times = [math.inf if b.reached_floor_at is None else b.reached_floor_at for b in side]
-    median = statistics.median(times)
-    return "never" if median == math.inf else f"{median:,.0f}"

@@ -1,9 +1,10 @@
 """Puts a verdict into words: how much the arm helps, whether that is real, and what to run next."""
 
 import math
+import re
 
 from plateau_jax.verdict.curves import UPDATES
-from plateau_jax.verdict.results import Cause, Outcome, Reading, Speedup, Verdict
+from plateau_jax.verdict.results import ActedOn, Cause, Outcome, Reading, Speedup, Verdict
 
 
 def state_verdict(verdict: Verdict) -> str:
@@ -19,7 +20,20 @@ def state_verdict(verdict: Verdict) -> str:
         over_seeds = f", over {verdict.seeds} seeds" if verdict.seeds else ""
         unit = "" if verdict.unit == UPDATES else f", counted in {verdict.unit}"
         sentences.insert(0, f"{reading}{unit}{over_seeds}.")
-    return " ".join([f"{verdict.arm}:", *sentences])
+    return " ".join([f"{verdict.arm}:", *sentences, *map(describe_weights, verdict.acted_on)])
+
+
+def describe_weights(acted: ActedOn) -> str:
+    """Says which weights a lever acted on. Those that differ only in their layer are named once."""
+    share = f"{acted.share:.0%} of the hidden weights"
+    if acted.part == "all":
+        return (
+            f"{acted.lever} acted on every trained array"
+            + f", and so on {share}" * (0 < acted.share < 1)
+            + "."
+        )
+    names = dict.fromkeys(re.sub(r"(?<=[_/\[])\d+(?=[/,])", "*", name) for name in acted.weights)
+    return f"{acted.lever} acted on {share}: {', '.join(names)}."
 
 
 def describe_reading(reading: Reading, speedup: Speedup, confidence: float) -> str:

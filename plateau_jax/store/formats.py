@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from plateau_jax.config import LEFT_OUT_IF_NONE
 from plateau_jax.verdict.comparison import OFF_PLATEAU
 from plateau_jax.verdict.curves import NO_TEST, NOT_DELIVERED, Curve
-from plateau_jax.verdict.results import Outcome, PoolResult, Result
+from plateau_jax.verdict.results import Cause, Outcome, PoolResult, Result
 
 _T = TypeVar("_T")
 _field_types = functools.cache(typing.get_type_hints)
@@ -77,6 +77,8 @@ def marks_of_arm(test: Result, arm: str) -> dict[str, Any]:
             marks[NOT_DELIVERED] = verdict.reason
         if verdict.arm == arm and (verdict.no_test or no_test):
             marks[NO_TEST] = verdict.no_test or no_test or ""
+        if verdict.arm == arm and verdict.cause == Cause.NEEDS_DOSE:
+            marks[NO_TEST] = "its loop reported no dose"
     return marks
 
 

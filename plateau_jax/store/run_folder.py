@@ -24,11 +24,12 @@ FORMAT = 1
 OWN_RUN = "plateau_jax_run"  # in the `attrs` of a DataFrame: the folder that it came from
 TEST_KINDS = ("branch_test", "branch_loop", "judge")  # the folders that hold one `Result`
 PathLike = str | os.PathLike[str]
+IMPORTS = "imports"  # the folder that keeps the user's files that `experiment.py` imports
 _METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 _PARTIAL = ".partial"
 _RESTORE = "Restore it, or use another folder."
-_BEFORE_WORK = ("config.json", "experiment.py", "locks", _LOCK, _PARTIAL)
+_BEFORE_WORK = ("config.json", "experiment.py", IMPORTS, "locks", _LOCK, _PARTIAL)
 _ROWS_A_WRITE = 20_000
 _T = TypeVar("_T")
 
@@ -155,7 +156,7 @@ class RunFolder:
         return records
 
     def _saved_records(self) -> list[Record]:
-        saves = [int(path.name) for path in self.saves.glob("*") if path.name.isdecimal()]
+        saves = [int(name) for name in names_in(self.saves) if name.isdecimal()]
         try:
             manifest = self._parse(f"{self.saves.name}/{max(saves, default=0)}/manifest/metadata")
             return [record for branch in manifest["info"]["records"] for record in branch]
@@ -187,7 +188,7 @@ class RunFolder:
 
     def set_curves_aside(self) -> None:
         """Copies `metrics.jsonl` into `set_aside/`, before some of its curves are dropped."""
-        number = 1 + len(list(self.path.glob("set_aside/*")))
+        number = 1 + len(names_in(self.path / "set_aside"))
         self.write(f"set_aside/{number}.jsonl", (self.path / _METRICS).read_bytes())
 
     def write_curves(self, curves: Iterable[Curve], tests: Sequence[Result] = ()) -> None:
@@ -246,6 +247,17 @@ class RunFolder:
             self.check(job)  # another may have come and gone meanwhile
             yield
 
+    def require_saves(self) -> None:
+        """Refuses to resume a job whose saves have gone, since it would train over its curves."""
+        looks = [self.look(int(name)) for name in names_in(self.path / "looks")]
+        for folder in looks or [self]:
+            if (folder.path / _METRICS).exists() and not names_in(folder.saves):
+                raise UsageError(
+                    f"{folder.path} has curves, and its saves in {folder.saves.name}/ are missing, "
+                    "so the job cannot resume. Nothing was changed. Put them back, or pass another "
+                    f"{spell_argument('out')}."
+                )
+
     def has_work(self) -> bool:
         """Says whether anything would be lost if another job took the folder."""
         return any(path.name not in _BEFORE_WORK for path in self.path.iterdir())
@@ -256,8 +268,7 @@ class RunFolder:
             return
         out = spell_argument("out")
         if not self.is_run:
-            names = {path.name for path in self.path.glob("*")} - {_LOCK, _PARTIAL}
-            if names or self.path.is_file():
+            if self.path.is_file() or set(names_in(self.path)) - {_LOCK, _PARTIAL}:
                 raise UsageError(
                     f"{self.path} exists and is not a plateau_jax run folder. "
                     f"Pass a new or empty folder as {out}."
@@ -281,6 +292,15 @@ class RunFolder:
         path = self.path / name
         with _reading(path):
             return json.loads(path.read_text("utf-8-sig")) if path.is_file() else None
+
+
+def names_in(folder: pathlib.Path) -> list[str]:
+    """Lists a folder that may not exist. Unlike `glob`, it never takes an error for emptiness."""
+    try:
+        with os.scandir(folder) as entries:
+            return [entry.name for entry in entries]
+    except FileNotFoundError:
+        return []
 
 
 def _with_marks(curve: Curve, tests: Sequence[Result]) -> Curve:

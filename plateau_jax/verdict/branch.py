@@ -21,6 +21,7 @@ _LEAST_RATE = 0.01  # of the learning rate at the branch point; under it, traini
 # These are shares of the range from the stuck level to the goal.
 _MOVING = 0.02
 _DECLINED = 0.05
+_NOISES = 6  # lower quartiles of the second differences, or about five standard deviations
 
 
 def last_fall(curve: Curve, metric: Metric, hold: int) -> int:
@@ -74,7 +75,6 @@ def measure_branch(branch: BranchId, curve: Curve, rules: Rules) -> BranchResult
 
     tokens = curve.spent(TOKENS)
     still = np.diff(updates, prepend=updates[0]) * is_still(curve)
-    at_floor = np.flatnonzero(_running_median(curve, rules) >= rules.floor)
     stated_end = _stated_end(curve, rules)
     return BranchResult(
         **branch._asdict(),
@@ -86,9 +86,14 @@ def measure_branch(branch: BranchId, curve: Curve, rules: Rules) -> BranchResult
         tokens=None if tokens is None else round(np.interp(waited, updates, tokens)),
         still_in_wait=int(still[updates <= waited].sum()),
         still_in_retention=int(still[~curve.is_treated].sum()),
-        reached_floor_at=int(updates[at_floor[0] + rules.hold // 2]) if at_floor.size else None,
         after_retention=None if stated_end is None else curve.until(stated_end).last(metric.name),
     )
+
+
+def first_reaches(curve: Curve, rules: Rules, level: float) -> float:
+    """Returns the update at which the running median reaches a signed level, or `inf`."""
+    reached = np.flatnonzero(_running_median(curve, rules) >= level)
+    return int(curve.updates[reached[0] + rules.hold // 2]) if reached.size else math.inf
 
 
 def is_still(curve: Curve) -> np.ndarray:
@@ -122,8 +127,10 @@ def judge_skill(curve: Curve, rules: Rules, floor: float) -> Skill | None:
 
     values = metric.sign * curve[metric.name]
     medians = _running_median(curve, rules)
-    when_it_went_off = np.median(values[: max(1, (~in_retention(curve)).sum())][-hold:])
-    if medians[-1] < floor and when_it_went_off - medians[-1] > _DECLINED * metric.range:
+    treated = max(hold, (~in_retention(curve)).sum())
+    best = medians[treated - hold :].max()  # a fix often goes off while the curve still rises
+    noise = np.quantile(np.abs(np.diff(values[-8 * hold :], 2)), 0.25) if len(values) > 2 else 0
+    if medians[-1] < floor and best - medians[-1] > max(_DECLINED * metric.range, _NOISES * noise):
         return Skill.LOST
     # The check is over at the first evaluation, from its stated end on, that shows the skill.
     windows = np.lib.stride_tricks.sliding_window_view(np.append(values[0], values), hold + 1)
@@ -133,11 +140,14 @@ def judge_skill(curve: Curve, rules: Rules, floor: float) -> Skill | None:
     return Skill.KEPT if is_kept.any() else Skill.UNFINISHED
 
 
-def has_levelled_off(curve: Curve, rules: Rules) -> bool:
-    """Says whether the last `hold` evaluations are about as good as the `hold` before them."""
-    medians = _running_median(curve, rules)[-1 - rules.hold :]
-    is_level = abs(medians[-1] - medians[0]) <= _MOVING * rules.metric.range
-    return bool(len(medians) > rules.hold and is_level)
+def has_levelled_off(curve: Curve, rules: Rules, takeoff: int) -> bool:
+    """Says whether the last third of a curve since its takeoff is as good as the one before."""
+    values = rules.metric.sign * curve[rules.metric.name][curve.updates >= takeoff]
+    third = max(rules.hold, len(values) // 3)
+    if len(values) < 2 * third:
+        return False
+    change = np.median(values[-third:]) - np.median(values[-2 * third : -third])
+    return bool(abs(change) <= _MOVING * rules.metric.range)
 
 
 def _stated_end(curve: Curve, rules: Rules) -> int | None:

@@ -13,6 +13,8 @@ import numpy as np
 
 from plateau_jax.verdict import validity
 from plateau_jax.verdict.branch import (
+    first_crossing,
+    first_reaches,
     has_levelled_off,
     in_retention,
     is_still,
@@ -51,6 +53,7 @@ OFF_PLATEAU = {
 }
 _COSTLIER = 1.05  # times the control's tokens or examples, from which on time is counted in those
 _UNDER_THE_CONTROLS = 0.01  # of the range: how far a lowered floor lies under their final value
+_UNDER_THE_BETTER = 0.05  # of the range: likewise for the level that counts as finishing
 _OUTCOMES = {
     Cause.CONTROL_DIVERGED: Outcome.VOID,
     Cause.NOT_DELIVERED: Outcome.NOT_DELIVERED,
@@ -265,6 +268,20 @@ class Comparison:
 
         return self._waits(wait_of, self._horizon)
 
+    @functools.cached_property
+    def finish_line(self) -> float:
+        """The floor, signed. If neither side ends there, just under where the better one ends."""
+        metric = self.rules.metric
+        finals = [_median_final(side, metric.sign) for side in (self.treated, self.control)]
+        if max(finals) == -math.inf or any(branch.stopped_in for branch in self.branches):
+            return self.rules.floor
+        lowered = max(finals) - _UNDER_THE_BETTER * metric.range
+        return self.rules.floor if max(finals) >= self.rules.floor else lowered
+
+    def finish_of(self, branch: BranchResult) -> float:
+        curve = self.source.curves.get(name_of(branch))
+        return first_reaches(curve, self.rules, self.finish_line) if curve else math.inf
+
     def opposite_finishes(self, reading: Reading) -> Waits:
         """Returns waits for the floor. The side that would contradict the reading is first."""
         ends = {name_of(b): int(curve.updates[-1]) for b, curve in self._with_curves(self.branches)}
@@ -273,7 +290,7 @@ class Comparison:
         )
 
         def wait_of(branch: BranchResult) -> Wait:
-            seen = math.inf if branch.reached_floor_at is None else branch.reached_floor_at
+            seen = self.finish_of(branch)
             end = ends.get(name_of(branch), horizon)
             earliest = min(seen, end + 1 if end < horizon else math.inf)
             return Wait(seen, earliest, earliest, bool(branch.stopped_in))
@@ -308,15 +325,15 @@ class Comparison:
 
     @functools.cached_property
     def _lowered_floor(self) -> float:
-        """Just under the controls' final value, if those that took off have levelled off."""
+        """Just under the controls' final value, if they reached the floor or have levelled off."""
         metric = self.rules.metric
-        controls = [branch for branch in _took_off(self.control) if branch.final is not None]
+        controls = _took_off(self.control)
         are_level = [
-            has_levelled_off(curve, self.rules) for _, curve in self._with_curves(controls)
+            has_levelled_off(c, self.rules, b.takeoff or 0) for b, c in self._with_curves(controls)
         ]
-        if not are_level or 2 * sum(are_level) < len(are_level):
+        final = _median_final(controls, metric.sign)
+        if final < self.rules.floor and 2 * sum(are_level) < (len(are_level) or 1):
             return math.inf
-        final = statistics.median(metric.sign * (branch.final or 0) for branch in controls)
         return final - _UNDER_THE_CONTROLS * metric.range
 
     @property
@@ -337,8 +354,7 @@ class Comparison:
             is_checked = branch.takeoff is not None and rules.retention != 0
             skill = None if not is_checked else Skill.UNFINISHED if is_short else Skill.KEPT
             skill, has_had_its_time = branch.skill or skill, not branch.skill
-        finals = [sign * b.final for b in _took_off(self.control) if b.final is not None]
-        is_in_reach = bool(finals) and statistics.median(finals) >= floor
+        is_in_reach = _median_final(self.control, sign) >= floor
         if skill == Skill.UNFINISHED and is_short and has_had_its_time and (is_in_reach or is_back):
             skill = Skill.LOST
         return dataclasses.replace(branch, skill=skill)
@@ -399,7 +415,7 @@ class Comparison:
         return int(min(self.rules.censoring_time, max([1, *ends, *(b.waited for b in branches)])))
 
     def _with_doubt(self, branch: BranchResult) -> BranchResult:
-        """Adds the earliest that a takeoff can have been, if its log is shorter or sparser."""
+        """Adds the earliest that a takeoff can have been, if its curve leaves that in doubt."""
         curve = self.source.curves.get(name_of(branch))
         if branch.status == Status.DIVERGED or branch.stopped_in:
             return branch
@@ -407,12 +423,22 @@ class Comparison:
             end = int(curve.updates[-1]) if curve else branch.waited
             unconfirmed = ", past the threshold but unconfirmed" * (end > branch.waited)
             doubt, earliest = f"ends at {end:,}{unconfirmed}", branch.waited + 1
+        elif curve and branch.takeoff and (crossing := self._before_a_dip(curve, branch.takeoff)):
+            doubt, earliest = f"had crossed at {crossing:,}, before a brief dip", crossing
         elif curve and branch.takeoff and not (self.rules.every or self._is_one_grid):
             doubt = "is evaluated at other steps than some others"
             earliest = int(curve.updates[curve.updates < branch.takeoff].max(initial=0)) + 1
         else:
             return branch
         return dataclasses.replace(branch, earliest=earliest, doubt=doubt)
+
+    def _before_a_dip(self, curve: Curve, takeoff: int) -> int | None:
+        """Returns an earlier crossing, if the curve was mostly past the threshold since then."""
+        crossing = first_crossing(curve, self.rules.metric, self.rules.hold) or takeoff
+        between = self.rules.metric.is_past(curve)[
+            (crossing <= curve.updates) & (curve.updates < takeoff)
+        ]
+        return crossing if 2 * between.sum() > len(between) else None
 
     def _with_curves(self, branches: Side) -> list[tuple[BranchResult, Curve]]:
         curves = self.source.curves
@@ -421,6 +447,12 @@ class Comparison:
 
 def _took_off(side: Side) -> Side:
     return [branch for branch in side if branch.takeoff is not None]
+
+
+def _median_final(side: Side, sign: int) -> float:
+    """Returns the signed median final value of the branches that took off, or `-inf`."""
+    finals = [sign * branch.final for branch in _took_off(side) if branch.final is not None]
+    return statistics.median(finals or [-math.inf])
 
 
 def _spent(curve: Curve, unit: str, update: float) -> float:

@@ -1,6 +1,8 @@
 """From a test's curves to its result. The engine, loops, logs and pools all end in `conclude`."""
 
 import dataclasses
+import math
+import statistics
 from collections.abc import Sequence
 
 from plateau_jax.verdict.comparison import Comparison
@@ -12,6 +14,7 @@ from plateau_jax.verdict.results import (
     BranchResult,
     Cause,
     Finals,
+    Finish,
     Method,
     Outcome,
     Reading,
@@ -58,6 +61,8 @@ def _verdict(arm: str, look: Look) -> Verdict:
         branch.waited + 1 if branch.takeoff is None else branch.earliest or branch.takeoff
         for branch in control
     ]
+    finishes = [statistics.median(map(comparison.finish_of, side)) for side in (treated, control)]
+    finish_line = comparison.rules.metric.sign * comparison.finish_line
     return Verdict(
         arm=arm,
         outcome=decision.outcome,
@@ -77,6 +82,8 @@ def _verdict(arm: str, look: Look) -> Verdict:
         finals=_compare_finals(treated, control),
         no_test=comparison.no_test,
         unit=comparison.unit,
+        finish=Finish(finish_line, *(time if time < math.inf else None for time in finishes)),
+        acted_on=list(comparison.info.acted_on),
         floor=comparison.floor if any(branch.skill for branch in treated) else None,
     )
 

@@ -20,6 +20,10 @@ STOOD_STILL = "stood_still"  # 1 if no weight has moved since the last evaluatio
 DOSE = "dose/"  # the prefix of each dose that a loop reports
 
 UPDATES, TOKENS, EXAMPLES = "updates", "tokens", "examples"  # the units of time
+SPELLINGS = {
+    TOKENS: ("tokens", "tokens_seen", "num_tokens", "num_input_tokens_seen", f"{DOSE}tokens"),
+    EXAMPLES: ("examples", "examples_seen", "samples", "batch_size", f"{DOSE}batch_size"),
+}
 
 
 class BranchId(NamedTuple):
@@ -98,7 +102,7 @@ class Curve:
         """Whether a loss or a weight stopped being finite. The curve ends there."""
         return bool(self.records and self.records[-1].get("diverged"))
 
-    @property
+    @functools.cached_property
     def columns(self) -> list[str]:
         """The names of its values."""
         if isinstance(self.records, Columns):
@@ -114,7 +118,8 @@ class Curve:
 
         They are logged for one update, as `train_tokens`, or as a running total, as `tokens`.
         """
-        each, total = self[f"train_{unit}"], self[unit]
+        logged = [name for name in SPELLINGS[unit] if np.isfinite(self[name]).any()]
+        each, total = self[f"train_{unit}"], self[(logged or [unit])[0]]
         is_logged = np.isfinite(total)
         if is_logged.sum() > 1 and (np.diff(total[is_logged]) > 0).all():
             updates = self.updates[is_logged]

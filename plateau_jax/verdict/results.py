@@ -141,7 +141,6 @@ class BranchResult:
         seed: The seed of the start that it left, if that is known.
         run: In a pool, the folder that it came from.
         skill: For a treated branch: `kept`, `lost` or `unfinished`. None with nothing to check.
-        reached_floor_at: The update at which it reached the retention floor, or None.
         after_retention: The metric when the stated retention ended. A branch may train on.
     """
 
@@ -164,7 +163,6 @@ class BranchResult:
     seed: int | None = None
     run: str | None = optional()
     skill: Skill | None = None
-    reached_floor_at: int | None = None
     after_retention: float | None = None
 
 
@@ -230,6 +228,37 @@ class Finals:
     separated: bool
 
 
+class Finish(NamedTuple):
+    """When each side had learned the task.
+
+    Attributes:
+        level: The retention floor, or if neither side ends there, just under the better one's end.
+        treated: The median update at which the arm reached it, or None for never.
+        control: The same for the controls.
+    """
+
+    level: float
+    treated: float | None
+    control: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class ActedOn:
+    """The weights that one lever acted on.
+
+    Attributes:
+        lever: Its name.
+        part: `hidden`, `copy`, `match` or `all`.
+        weights: The paths of the arrays, with an index for one layer of a stack or for a slice.
+        share: The share of the model's hidden weights that is among them.
+    """
+
+    lever: str
+    part: str
+    weights: Sequence[str]
+    share: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Verdict:
     """What a test says about one arm.
@@ -260,6 +289,8 @@ class Verdict:
         unit: What the waits were compared in: `updates`, or `tokens` or `examples` if the arm's
             updates cost more than the control's.
         floor: The value that treated branches were held to, which the controls may have lowered.
+        acted_on: The weights that its levers acted on.
+        finish: When each side had learned the task.
     """
 
     arm: str
@@ -284,6 +315,8 @@ class Verdict:
     next_test: str | None = None
     unit: str = UPDATES
     floor: float | None = None
+    acted_on: Sequence[ActedOn] = ()
+    finish: Finish | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -326,6 +359,7 @@ class ArmInfo:
         across_command: Like `command`, for a test of it across seeds that it has not had.
         rerun_shows_dose: For a loop that reports no dose: whether reruns showed that its fix goes
             on and off.
+        acted_on: The weights that its levers act on.
     """
 
     command: str | None = None
@@ -335,6 +369,7 @@ class ArmInfo:
     no_test: str | None = optional()
     across_command: str | None = optional()
     rerun_shows_dose: bool | None = optional()
+    acted_on: Sequence[ActedOn] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -50,11 +50,17 @@ class Dose(enum.Enum):
 def compare_doses(treated: Curve, control: Curve) -> Dose:
     """Compares the reported doses. A learning rate counts as one if it differs anywhere."""
     reported = [name for name in {*treated.columns, *control.columns} if name.startswith(DOSE)]
-    _, ours, theirs = np.intersect1d(treated.updates, control.updates, return_indices=True)
+    theirs = np.searchsorted(control.updates, treated.updates).clip(max=len(control) - 1)
+    ours = np.flatnonzero(control.updates[theirs] == treated.updates)
+    theirs = theirs[ours]
     rates = treated[LEARNING_RATE][ours], control[LEARNING_RATE][theirs]
     differs = abs(rates[0] - rates[1]) > 1e-6 * np.fmax(*rates)
     for name in reported:
-        pairs = zip(treated.raw(name)[ours], control.raw(name)[theirs], strict=True)
+        pairs = zip(
+            (treated.records[i].get(name) for i in ours.tolist()),
+            (control.records[i].get(name) for i in theirs.tolist()),
+            strict=True,
+        )
         differs |= np.array([_differ(*pair) for pair in pairs], bool)
     if (differs & in_retention(treated)[ours]).any():
         return Dose.STAYED_ON

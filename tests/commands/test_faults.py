@@ -137,7 +137,7 @@ def test_a_run_that_was_copied_without_its_saves_is_not_started_over(tmp_path):
     run = pj.train(tiny(**STUCK), cap=50, out=tmp_path)
     shutil.rmtree(tmp_path / "resume")
     before = contents(tmp_path)
-    with pytest.raises(pj.UsageError, match=r"resume is missing.* from update 50"):
+    with pytest.raises(pj.UsageError, match="saves in resume/ are missing"):
         pj.train(tiny(**STUCK), cap=100, out=tmp_path)
     assert pj.train(tiny(**STUCK), cap=50, out=tmp_path).runs == run.runs
     assert contents(tmp_path) == before
@@ -235,7 +235,7 @@ def test_a_second_job_on_one_folder_is_refused(array):
     assert status == 2 and "Another job is running" in said
 
 
-@pytest.mark.slow
+@pytest.mark.guarantee
 def test_killed_runs_match_a_whole_one(array):
     flags = ["--kills=2", "--save_every=0.1s", "--", *FLAGS[:-2], "--cap=420", "--retention=0"]
     job = python("-m", "scripts.kill_and_resume", *flags, cache=array[0])

@@ -253,9 +253,9 @@ def test_a_schedule_is_checked_in_every_interval_and_not_just_on_average():
     [
         ("sharpen", "no attention tap"),
         ("attention_dropout", "no attention tap"),
-        ("half_rate", "no copy weight matrix"),
-        ("weight_noise", "no hidden weight matrix"),
-        ("muon", "no hidden weight matrix"),
+        ("half_rate", "do not say which matrices are the copy half"),
+        ("weight_noise", "hidden matrices are not known"),
+        ("muon", "hidden matrices are not known"),
     ],
 )
 def test_a_lever_says_what_a_model_must_add(arm, message):

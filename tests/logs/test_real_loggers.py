@@ -4,7 +4,7 @@ import pytest
 
 import plateau_jax as pj
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.guarantee
 
 
 def accuracy_at(step):

@@ -89,6 +89,10 @@ def periodic(branch, _):
     return 60 if branch.is_on("fast") and branch.update % 35 == 34 else 1
 
 
+def ramped_and_left_on(branch, rate):
+    return min(3, 1 + branch.update / 10) if branch.is_on("fast") else rate
+
+
 def overridden(branch, _):
     return branch.is_on("fast") or 1
 
@@ -123,12 +127,28 @@ def test_a_dose_exposes_a_mistake_in_a_loop_that_does_not_repeat(choose, message
     ("choose", "repeats", "cause"),
     [
         *((choose, False, "needs_dose") for choose in (sound, left_on, overridden)),
-        *((choose, True, "needs_dose") for choose in (acts_once, set_once)),
+        *((choose, True, "needs_dose") for choose in (acts_once, set_once, ramped_and_left_on)),
         *((choose, True, "retained") for choose in (sound, periodic)),
     ],
 )
 def test_with_no_dose_only_an_exact_rerun_is_evidence(choose, repeats, cause, tmp_path):
-    assert branch_loop(with_rate(choose, repeats=repeats), tmp_path).verdicts[0].cause == cause
+    test = branch_loop(with_rate(choose, repeats=repeats), tmp_path / "test", retention=50)
+    assert test.verdicts[0].cause == cause
+    as_a_log = pj.judge(test, branch_at=0, out=tmp_path / "judged")
+    assert as_a_log.verdicts[0].outcome == test.verdicts[0].outcome
+
+
+def test_a_dose_of_batch_size_is_charged_for(tmp_path):
+    def run(branch):
+        skill, size, data = 0.0, 32, random.Random(branch.data_seed)
+        for _ in branch:
+            if branch.wants_evaluation:
+                branch.report(evaluate(skill, skill / 1e3, True), dose={"batch_size": size})
+            size = 128 if branch.is_on("fast") else 32
+            skill += (size / 32) ** 0.5 * data.expovariate(1)
+
+    (verdict,) = branch_loop(run, tmp_path).verdicts
+    assert (verdict.unit, verdict.cause) == ("examples", "later")
 
 
 def test_state_that_leaks_into_the_next_call_is_noted(tmp_path):

@@ -57,6 +57,7 @@ def test_two_processes_give_the_result_of_one(mode, options, tmp_path):
     assert len(calls) == len(alone.branches) + 3 + (mode == "crash")  # three are reruns
 
 
+@pytest.mark.guarantee
 def test_under_torchrun_every_rank_runs_every_branch(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "job.py").write_text(SCRIPT)

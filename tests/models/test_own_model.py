@@ -33,7 +33,7 @@ def functions(rate=0.0, softmax=pj.tap):
             x *= jax.random.bernoulli(key, 1 - rate, x.shape)
         return x @ params["head"]
 
-    return pj.Model.from_functions(init, apply)
+    return pj.Model.from_functions(init, apply, parts={"match": "query", "copy": "value"})
 
 
 class Net(nn.Module):

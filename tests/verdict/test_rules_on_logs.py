@@ -103,6 +103,28 @@ CASES = {
         log(lambda t, o: early(t, o, 0.6), late, 6000, 8000),
         "conflict",
     ),
+    "takes off later, and alone gets near a low ceiling": (
+        log(lambda t, o: early(t, o, 0.62), lambda t, o: late(t, o, 0.9), 6000, 8000),
+        "conflict",
+    ),
+    "is slower, and ends before the controls dip": (
+        log(
+            lambda t, o: np.where(abs(t - 5000) < 200, 0.1, early(t, o)),
+            lambda t, o: early(t - 500, o),
+            3000,
+            6000,
+        ).query("arm == 'control' or step <= 4000"),
+        "uneven_runs",
+    ),
+    "decays, beside controls that climb slowly": (
+        log(
+            lambda t, o: late(t, o, 0.6) + (t - 4000).clip(0) * 4e-5,
+            lambda t, o: early(t, o) - (t - 2000).clip(0) * 3e-5,
+            2000,
+            8000,
+        ),
+        "not_retained",
+    ),
     "a small drop of a loss with no goal": (
         log(
             lambda t, o: 2.3 + 0 * t,
