@@ -20,6 +20,12 @@ NAME_PATTERN = _command.text(
     "A regular expression with the groups arm and order, for run and file names that are not "
     "like muon-seed2 or control_3.",
 )
+PATTERN = _command.text(
+    "pattern",
+    None,
+    "For printed output that is not understood: a regular expression for a line, with a named "
+    "group for each column.",
+)
 PERCENT = _command.switch(
     "percent", None, "Logged accuracies are in percent. Default: inferred from their values."
 )
@@ -31,6 +37,6 @@ OUT = _command.text("out", None, "Where to write. Default: a folder under runs/.
 
 
 def options() -> dict[str, Any]:
-    as_typed = {flag.name: flag.value for flag in (METRIC, STEP, NAME_PATTERN, OUT)}
+    as_typed = {flag.name: flag.value for flag in (METRIC, STEP, NAME_PATTERN, PATTERN, OUT)}
     numbers = {flag.name: _command.number(flag) for flag in (GOAL, THRESHOLD, COPY_LEVEL, HOLD)}
     return as_typed | numbers | {"percent": PERCENT.value}

@@ -13,8 +13,8 @@ import numpy as np
 import optax
 
 from plateau_jax import config, devices, keys
-from plateau_jax.analysis.rules import Baseline, Branching, Evaluation, PlateauRule
 from plateau_jax.config import Settings, setting
+from plateau_jax.diagnosis.rules import Baseline, Branching, Evaluation, PlateauRule
 from plateau_jax.errors import UsageError, users_code
 from plateau_jax.models import probing
 from plateau_jax.models.base import Model, Params, Scores, attend, shapes_by_path

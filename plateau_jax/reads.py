@@ -23,7 +23,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.halves import Reading, Reads
+from plateau_jax.diagnosis.halves import Reading, Reads
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.models.base import Model, Params, Scores, attend

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.logged_states import diagnose_log
-from plateau_jax.analysis.rules import PlateauRule
+from plateau_jax.diagnosis.states import Facts, classify
 from plateau_jax.verdict.curves import Columns, Curve
 from plateau_jax.verdict.metric import LoggedMetric
 
@@ -102,7 +101,7 @@ def draw(shape, seed):
 
 def state_of(shape, seed):
     curve, metric = draw(shape, seed)
-    return diagnose_log(curve, metric, PlateauRule(), hold=3, copy_level=None).state
+    return classify(curve, Facts(metric)).state
 
 
 def measure(seeds):

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import plateau_jax as pj
 from plateau_jax import config
-from plateau_jax.analysis.rules import Evaluation
 from plateau_jax.commands import arms as arm_names
 from plateau_jax.commands import presets
 from plateau_jax.commands.arms import resolve_arms
+from plateau_jax.diagnosis.rules import Evaluation
 from plateau_jax.engine.stopping import parse_duration
 
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.diagnosis import DiagnosisResult, NextStep, RunDiagnosis
-from plateau_jax.analysis.halves import Half
-from plateau_jax.analysis.plateau import Plateau
 from plateau_jax.commands import flags, jobs, presets
 from plateau_jax.commands.arms import read_arms, resolve_arms
 from plateau_jax.commands.start import Catalogue, Start
+from plateau_jax.diagnosis.halves import Half
+from plateau_jax.diagnosis.plateau import Plateau
+from plateau_jax.diagnosis.results import DiagnosisResult, NextStep, RunDiagnosis
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.base import FROM_CHECKPOINT

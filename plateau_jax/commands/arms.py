@@ -12,10 +12,10 @@ from typing import Any, cast
 import jax
 
 from plateau_jax import levers
-from plateau_jax.analysis.rules import MOST_BRANCHES
 from plateau_jax.commands import presets
 from plateau_jax.commands.experiments import open_experiment
 from plateau_jax.config import parse_value
+from plateau_jax.diagnosis.rules import MOST_BRANCHES
 from plateau_jax.errors import (
     UsageError,
     blaming,

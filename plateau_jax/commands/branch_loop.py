@@ -6,8 +6,8 @@ from typing import Any
 
 import filelock
 
-from plateau_jax.analysis.rules import Branching, Evaluation
 from plateau_jax.commands.runs import LoopTest, write_run
+from plateau_jax.diagnosis.rules import Branching, Evaluation
 from plateau_jax.errors import UsageError
 from plateau_jax.loop.branch import Branch
 from plateau_jax.loop.kept import check_kept

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.rules import Leg
-from plateau_jax.analysis.states import trusted_state
 from plateau_jax.commands import experiments, flags, jobs, weights
 from plateau_jax.commands.arms import Arm
 from plateau_jax.commands.spec import Spec
 from plateau_jax.commands.start import Start, later_start
+from plateau_jax.diagnosis.rules import Leg
+from plateau_jax.diagnosis.states import trusted_state
 from plateau_jax.engine import checkpoints, runner
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.step import State

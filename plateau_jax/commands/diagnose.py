@@ -14,7 +14,7 @@ from plateau_jax.store.run_folder import PathLike, RunFolder
 if TYPE_CHECKING:
     from plateau_jax.commands.start import Start
     from plateau_jax.experiment import Experiment
-    from plateau_jax.logs.reader import LogSource
+    from plateau_jax.logs.runs import LogSource
 
 
 def diagnose(
@@ -29,6 +29,7 @@ def diagnose(
     threshold: float | None = None,
     step: str | None = None,
     name_pattern: str | None = None,
+    pattern: str | None = None,
     percent: bool | None = None,
     copy_level: float | None = None,
     hold: int | None = None,
@@ -51,6 +52,8 @@ def diagnose(
         threshold: For logs: the value that takeoff must pass. Default: midway to the goal.
         step: For logs: the column that counts updates.
         name_pattern: For logs: a regular expression with the groups `arm` and `order`.
+        pattern: For printed output that is not understood: a regular expression for a line, with a
+            named group for each column.
         percent: For logs: whether accuracies with no percent sign are in percent.
         copy_level: For logs: the stuck accuracy. Default: that at which each curve stalls.
         hold: For logs: how many evaluations in a row make a takeoff. Default: 3.
@@ -75,6 +78,7 @@ def diagnose(
         "threshold": threshold,
         "step": step,
         "name_pattern": name_pattern,
+        "pattern": pattern,
         "percent": percent,
         "copy_level": copy_level,
         "hold": hold,

@@ -13,26 +13,27 @@ import jax
 import numpy as np
 
 from plateau_jax import config, devices
-from plateau_jax.analysis.diagnosis import (
-    DiagnosisResult,
-    RunDiagnosis,
-    diagnose_curve,
-    with_reads,
-)
-from plateau_jax.analysis.halves import Reading
-from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.rules import DiagnosisRules, EarlyCheck, has_missed
-from plateau_jax.analysis.states import Context
 from plateau_jax.commands import experiments, jobs, presets
 from plateau_jax.commands.advice import with_advice
 from plateau_jax.commands.runs import Diagnosis, Run, write_run
 from plateau_jax.commands.start import IN_MEMORY, Start, split_name
+from plateau_jax.diagnosis.halves import Reading
+from plateau_jax.diagnosis.plateau import Plateau
+from plateau_jax.diagnosis.results import (
+    DiagnosisResult,
+    RunDiagnosis,
+    diagnosis_of,
+    with_reads,
+)
+from plateau_jax.diagnosis.rules import DiagnosisRules, EarlyCheck, has_missed
+from plateau_jax.diagnosis.states import Facts, classify
 from plateau_jax.engine import checkpoints
 from plateau_jax.errors import UsageError, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.reads import ALL, Quiz, attention_maps, draw_quiz, read_each
 from plateau_jax.report.diagnosis import name_of
 from plateau_jax.report.progress import Progress, say
+from plateau_jax.report.states import explain
 from plateau_jax.store.formats import to_json
 from plateau_jax.store.provenance import as_flags, as_settings, provenance
 from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder, fingerprint
@@ -171,13 +172,11 @@ def _require_evaluation(curves: Sequence[Curve], update: int) -> None:
 def _seeds(run: RunFolder, curves: Mapping[int, Curve], plateau: Plateau) -> list[_Subject]:
     stored = run.require_config()
     check = stored["job"].get("early_check") and EarlyCheck(*stored["job"]["early_check"])
-    expected_by = stored["experiment"]["baseline.branch_at"]
     store = checkpoints.Store(run.checkpoints)
     subjects = []
     for index, curve in curves.items():
         takeoff = find_takeoff(curve, plateau.metric, plateau.hold)
-        context = Context(plateau.metric, takeoff, expected_by=expected_by)
-        diagnosis = diagnose_curve(curve, plateau, context, arm=curve.arm, seed=curve.number)
+        diagnosis = _from_curve(curve, plateau, plateau.facts(), takeoff=takeoff)
         if has_missed(curve, check):
             reason = f"{diagnosis.reason}; it missed the early check, and was stopped"
             diagnosis = dataclasses.replace(diagnosis, reason=reason, was_stopped=True)
@@ -204,9 +203,10 @@ def _branches(
             origin = test.branch_point
         assert origin  # every test that we ran has one
         seed = branch.seed if starts else origin.seed
-        context = Context(metric, branch.takeoff, began=origin.state)
-        diagnosis = diagnose_curve(
-            curve, plateau, context, arm=curve.arm, seed=seed, order=curve.number
+        facts = plateau.facts(metric, began_stuck=origin.state != RunState.BEFORE_PLATEAU)
+        onset = {"loss_flat_from": None, "plateau_start": None}  # which lie before a branch
+        diagnosis = _from_curve(
+            curve, plateau, facts, takeoff=branch.takeoff, seed=seed, order=curve.number, **onset
         )
         weights = {}
         if first.updates() and last.updates() and not curve.diverged:
@@ -214,6 +214,13 @@ def _branches(
             weights[diagnosis.update] = _Place(last, last.updates()[0], index)
         subjects.append(_Subject(diagnosis, curve, weights))
     return subjects
+
+
+def _from_curve(curve: Curve, plateau: Plateau, facts: Facts, **more: Any) -> RunDiagnosis:
+    standing = classify(curve, facts)
+    if not (plateau.stated or curve.diverged):
+        more["standard_error"] = plateau.standard_error(min(curve["accuracy"][-1], 1))
+    return diagnosis_of(standing, explain(standing), **more)
 
 
 def _diagnose(

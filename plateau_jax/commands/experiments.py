@@ -16,8 +16,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from plateau_jax import config, devices, keys, levers
-from plateau_jax.analysis.plateau import Levels, Plateau
 from plateau_jax.commands import presets
+from plateau_jax.diagnosis.plateau import Levels, Plateau
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.scoring import ORDINARY, evaluate_once, evaluation_rows
 from plateau_jax.errors import UsageError, spell_argument, users_code

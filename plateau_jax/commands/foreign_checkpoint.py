@@ -16,7 +16,7 @@ import numpy as np
 from flax import traverse_util
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.rules import MOST_UPDATES
+from plateau_jax.diagnosis.rules import MOST_UPDATES
 from plateau_jax.engine import checkpoints
 from plateau_jax.errors import UsageError, spell_argument, spell_setting
 from plateau_jax.experiment import Experiment

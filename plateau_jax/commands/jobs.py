@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.rules import training_leg
 from plateau_jax.commands import experiments, presets
 from plateau_jax.commands.arms import Arm
 from plateau_jax.commands.spec import Spec
+from plateau_jax.diagnosis.rules import training_leg
 from plateau_jax.engine import runner
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.step import State

@@ -1,20 +1,29 @@
 """`judge`: the branch test's verdict, on curves that any training loop logged. It needs no JAX."""
 
+import hashlib
 import pathlib
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
-from plateau_jax.commands.judge_again import stored_test
+from plateau_jax.commands.judge_again import stored_test, with_recorded_rules
 from plateau_jax.commands.runs import Judgement, Run, write_run
 from plateau_jax.config import idle_additions
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs.branches import as_test
-from plateau_jax.logs.reader import LogOptions, LogSource, as_sources, read_logs
+from plateau_jax.logs.options import LogOptions
+from plateau_jax.logs.runs import LogSource, as_sources, read_logs
 from plateau_jax.report.reasons import with_reasons
 from plateau_jax.store.provenance import as_flags, as_settings, provenance
-from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder, without_home
+from plateau_jax.store.run_folder import (
+    PathLike,
+    RunFolder,
+    default_folder,
+    fingerprint,
+    without_home,
+)
 from plateau_jax.verdict.conclude import conclude
 from plateau_jax.verdict.curves import Curve
 from plateau_jax.verdict.results import Result
@@ -29,6 +38,7 @@ def judge(
     step: str | None = None,
     control: str | None = None,
     name_pattern: str | None = None,
+    pattern: str | None = None,
     percent: bool | None = None,
     branch_at: int | None = None,
     copy_level: float | None = None,
@@ -54,6 +64,8 @@ def judge(
         step: The column that counts updates.
         control: The control arm.
         name_pattern: A regular expression with the groups `arm` and `order`, for runs' names.
+        pattern: For printed output that is not understood: a regular expression for a line, with a
+            named group for each column.
         percent: Whether accuracies with no percent sign are in percent.
         branch_at: The logged step of the shared checkpoint.
         copy_level: The stuck level of an accuracy.
@@ -87,6 +99,7 @@ def judge(
         threshold=threshold,
         step=step,
         name_pattern=name_pattern,
+        pattern=pattern,
         percent=percent,
         copy_level=copy_level,
         hold=hold,
@@ -125,11 +138,15 @@ def folder_for_logs(
     **more: Any,
 ) -> tuple[RunFolder, dict[str, Any]]:
     """Returns the folder for a command on logs, and its `config.json`. `more` joins the job."""
-    paths = []
-    for source in sources:
-        name = "DataFrame" if isinstance(source, pd.DataFrame) else source
-        paths.append(pathlib.Path(name).expanduser())
-    job = {"kind": command, "logs": [str(path.resolve()) for path in paths]}
+    paths = [
+        pathlib.Path("DataFrame" if isinstance(s, pd.DataFrame) else s).expanduser()
+        for s in sources
+    ]
+    # A hash, since the folder may be shared and a full path is the user's own affair.
+    job: dict[str, Any] = {
+        "kind": command,
+        "inputs": fingerprint({"paths": [str(path.resolve()) for path in paths]}),
+    }
     idle = idle_additions(options)
     job |= {name: value for name, value in vars(options).items() if name not in idle} | more
     arguments = vars(options) | {name: value for name, value in more.items() if "." not in name}
@@ -140,7 +157,9 @@ def folder_for_logs(
     config |= {"title": without_home(title), "job": job, "takeoff_kind": None}
     if out is None:
         prefix = "verdict" if command == "judge" else "diagnosis"
-        out = default_folder(f"{prefix}-{paths[0].resolve().stem}", job)
+        frames = [pickle.dumps(source) for source in sources if isinstance(source, pd.DataFrame)]
+        contents = [hashlib.sha256(frame).hexdigest() for frame in frames]
+        out = default_folder(f"{prefix}-{paths[0].resolve().stem}", job | {"frames": contents})
     return RunFolder(out), config
 
 
@@ -151,6 +170,7 @@ def _conclude_logs(
     source = stored_test(sources, options)
     doubtful: Sequence[str] = ()
     if source is None:
-        logs = read_logs(sources, options.step, options.name_pattern, drops_doubtful=drops_doubtful)
-        source, doubtful = as_test(logs, options), logs.doubtful
+        logs = read_logs(sources, options, drops_doubtful=drops_doubtful)
+        source = as_test(logs, with_recorded_rules(options, logs, is_test=True))
+        doubtful = [file for file, log in logs.files.items() if log.may_be_cut]
     return with_reasons(conclude(source)), list(source.curves.values()), doubtful

@@ -3,12 +3,14 @@
 import dataclasses
 import pathlib
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
-from plateau_jax.errors import UsageError, unknown
+from plateau_jax.errors import UsageError, spell_command, unknown
 from plateau_jax.logs import goals
-from plateau_jax.logs.reader import LogOptions, LogSource
+from plateau_jax.logs.options import LogOptions
+from plateau_jax.logs.runs import Logs, LogSource
 from plateau_jax.store.migrations import with_rules
 from plateau_jax.store.run_folder import OWN_RUN, TEST_KINDS, RunFolder
 from plateau_jax.verdict.curves import BranchId, Curve, split_curves
@@ -19,6 +21,7 @@ from plateau_jax.verdict.source import Source
 # These options say how to read a log, so with any of them the curves are read as one.
 _FOR_LOGS = (
     "step",
+    "pattern",
     "name_pattern",
     "percent",
     "control",
@@ -121,3 +124,49 @@ def _changed_metric(source: Source, options: LogOptions) -> Metric:
     logged = goals.describe_metric(name, values, options)
     metric, _ = goals.metric_of_test(tables, source.setup.control, logged, stuck)
     return dataclasses.replace(metric, name=name)
+
+
+def with_recorded_rules(options: LogOptions, logs: Logs, *, is_test: bool) -> LogOptions:
+    """Fills in what a run of ours recorded, if the logs are its curves, edited or not."""
+    folders = {folder.path.resolve(): folder for folder in logs.own_runs if folder}
+    if is_test and len(folders) > 1:
+        raise UsageError(
+            "These are several of our own runs, which may not share a checkpoint or their "
+            f"settings. Join them with {spell_command('pool')}."
+        )
+    if len(folders) != 1:
+        return options
+    (folder,) = folders.values()
+    stored = folder.read_json("result.json") or {}
+    if is_test and not (stored and folder.kind in TEST_KINDS and not stored.get("starts")):
+        raise UsageError(
+            f"{folder.path} is not a finished test from one checkpoint, so its curves cannot be "
+            "judged. Its report has any verdicts. To test a fix, use "
+            f"{spell_command('branch_test')}."
+        )
+    name, goal = stored.get("metric", "accuracy"), stored.get("goal")
+    recorded: dict[str, Any] = {"metric": name}
+    if options.metric in (None, name) and stored.get("copy_level") is not None:
+        is_accuracy = (goal is None and "better" not in stored) or (
+            goal is not None and Metric(name, goal).is_accuracy
+        )
+        recorded |= {"goal": goal, "copy_level" if is_accuracy else "stuck": stored["copy_level"]}
+    if is_test:
+        result = with_rules(folder.parse(Result, stored), folder.require_config())
+        assert result.rules
+        recorded |= {
+            "branch_at": 0,
+            "control": result.control,
+            "hold": result.rules.hold,
+            "cap": result.rules.cap,
+        }
+        if options.metric in (None, name):
+            recorded["retention_floor"] = result.rules.retention_floor
+            recorded["copy_level" if result.rules.metric.is_accuracy else "stuck"] = (
+                result.rules.metric.stuck
+            )
+    if goal is None and "better" not in stored:
+        recorded["metric"] = "accuracy"  # which is its name in our curves
+    return dataclasses.replace(
+        options, **{key: value for key, value in recorded.items() if getattr(options, key) is None}
+    )

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plateau_jax import config
-from plateau_jax.analysis.rules import Baseline, Branching, Evaluation
+from plateau_jax.diagnosis.rules import Baseline, Branching, Evaluation
 from plateau_jax.errors import UsageError, spell_argument, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.models.transformer import Transformer

@@ -8,8 +8,8 @@ import pathlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from plateau_jax.analysis.diagnosis import DiagnosisResult, shown_metric
-from plateau_jax.analysis.seeds import TrainResult
+from plateau_jax.diagnosis.results import DiagnosisResult, shown_metric
+from plateau_jax.diagnosis.seeds import TrainResult
 from plateau_jax.errors import UsageError, printable, unknown
 from plateau_jax.report import effects, figures, summary, text
 from plateau_jax.report.diagnosis import summarise_diagnosis

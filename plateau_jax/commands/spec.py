@@ -7,7 +7,6 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from plateau_jax.analysis.rules import MOST_BRANCHES, EarlyCheck
 from plateau_jax.commands import experiments, flags, identity, presets, validation
 from plateau_jax.commands.arms import (
     Arm,
@@ -28,6 +27,7 @@ from plateau_jax.commands.seed_starts import (
 )
 from plateau_jax.commands.start import Start, is_foreign, later_start, open_start
 from plateau_jax.config import Settings, setting
+from plateau_jax.diagnosis.rules import MOST_BRANCHES, EarlyCheck
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.scoring import metric_names
 from plateau_jax.errors import UsageError, blaming, spell_argument, spell_lever_list, unknown

@@ -13,11 +13,11 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.rules import MOST_UPDATES
-from plateau_jax.analysis.states import choose_checkpoint, classify_checkpoint
 from plateau_jax.commands import experiments, presets
 from plateau_jax.commands.foreign_checkpoint import REPLICATED, match, read_foreign
+from plateau_jax.diagnosis.plateau import Plateau
+from plateau_jax.diagnosis.rules import MOST_UPDATES
+from plateau_jax.diagnosis.states import classify, is_past_plateau
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.scoring import evaluate_once
 from plateau_jax.errors import UsageError, describe_weights_file, spell_argument, spell_command
@@ -25,6 +25,7 @@ from plateau_jax.experiment import Experiment
 from plateau_jax.keys import raw_keys
 from plateau_jax.models.base import by_path
 from plateau_jax.models.losses import trainable, untrained
+from plateau_jax.report.states import explain
 from plateau_jax.store.run_folder import PathLike, RunFolder
 from plateau_jax.tasks.base import Finite
 from plateau_jax.verdict.curves import CONTROL
@@ -163,7 +164,7 @@ class Catalogue:
     def on_plateau(self, seed: int | None = None, update: int | None = None) -> Start | None:
         """Returns the best checkpoint on the plateau among those that match, if there is one."""
         matching = self._matching(seed, update)
-        chosen = choose_checkpoint(self._curves, self._plateau, matching, self._preferred)
+        chosen = self._plateau.choose_checkpoint(self._curves, matching, self._preferred)
         return chosen and self._at(*chosen)
 
     def pick(self, seed: int | None = None, update: int | None = None) -> Start:
@@ -196,13 +197,13 @@ class Catalogue:
         return [self._at(*pair) for pair in last_by_seed.items()]
 
     def _at(self, seed: int, update: int) -> Start:
-        state, reason = classify_checkpoint(self._curves[seed], self._plateau, update)
+        standing = classify(self._curves[seed].until(update), self._plateau.facts())
         return Start.of(
             run=self._path,
             seed=seed,
             update=update,
-            state=state,
-            reason=reason,
+            state=standing.checkpoint_state,
+            reason=explain(standing),
             _experiment=self._experiment,
         )
 
@@ -299,24 +300,19 @@ def open_foreign_start(given: Any, experiment: Experiment) -> tuple[Start, Exper
     metrics = evaluate_once(found.arrays["params"], experiment, found.arrays["optimizer"])
     value = metrics[metric.name]
     reading = f"{metric.name} is {metric.show(value)}"
-    if plateau.stated:
-        reason, most = reading, metric.goal - metric.sign * plateau.near_goal
-    elif plateau.is_fitted:  # so there is no level to compare with yet
-        reason, most = reading, plateau.rule.solved
-    else:
-        reason, most = plateau.describe_accuracy(value), metric.threshold
+    copy = "" if plateau.is_fitted else f" against a copy level of {plateau.levels.copy:.3f}"
     start = Start.of(
         run=found.run,
         seed=None,
         update=found.update,
         state=RunState.UNKNOWN,
-        reason=reason,
+        reason=reading + copy,
         has_optimizer=found.has_optimizer,
         _restored=found.arrays,
     )
     if not np.isfinite([metrics["loss"], value]).all():
         problem = f"its {metric.name if np.isfinite(metrics['loss']) else 'loss'} is not finite"
-    elif metric.sign * value > metric.sign * most:
+    elif is_past_plateau(value, plateau.levels.copy, plateau.facts()):
         problem = f"its {reading}, so it has taken off"
     else:
         return start, experiment

@@ -17,14 +17,14 @@ import jax
 import numpy as np
 
 from plateau_jax import devices, keys
-from plateau_jax.analysis.rules import training_leg
-from plateau_jax.analysis.seeds import SeedResult, TrainResult, measure_recipe, measure_seed
 from plateau_jax.commands import experiments, jobs, presets
 from plateau_jax.commands.arms import Arm
 from plateau_jax.commands.jobs import check_arm, describe_doses
 from plateau_jax.commands.runs import TrainRun, write_run
 from plateau_jax.commands.spec import Arms, Spec, specify_training, with_shorthands
 from plateau_jax.commands.start import Catalogue, Start
+from plateau_jax.diagnosis.rules import training_leg
+from plateau_jax.diagnosis.seeds import SeedResult, TrainResult, measure_recipe, measure_seed
 from plateau_jax.engine import checkpoints, runner
 from plateau_jax.engine.program import Branch, Program
 from plateau_jax.engine.step import State

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Self
 import jax
 import optax
 
-from plateau_jax.analysis.rules import MOST_UPDATES
 from plateau_jax.config import Settings, setting
+from plateau_jax.diagnosis.rules import MOST_UPDATES
 from plateau_jax.errors import UsageError, unknown
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.arguments import (

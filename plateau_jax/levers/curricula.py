@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from plateau_jax.analysis.rules import MOST_UPDATES
 from plateau_jax.config import setting
+from plateau_jax.diagnosis.rules import MOST_UPDATES
 from plateau_jax.errors import UsageError
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.arguments import Check, Evidence, Moment, Observation, mean

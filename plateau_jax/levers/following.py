@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from plateau_jax import devices
-from plateau_jax.analysis.rules import MOST_UPDATES
+from plateau_jax.diagnosis.rules import MOST_UPDATES
 from plateau_jax.errors import UsageError, users_code
 from plateau_jax.experiment import Experiment
 from plateau_jax.levers.arguments import Observation

@@ -1,7 +1,8 @@
-"""Reading the curves that other training loops logged. It needs no JAX.
+"""Reads the curves that other training loops logged. It needs no JAX.
 
-`files` loads a file as a table, and `layouts` splits the table into runs. `paths` and `loggers` say
-which files are one run's, and `reader` groups the runs into branches. `series` turns each branch
-into a curve of the metric that `metrics` chooses. `goals` finds that metric's levels, and
-`histories` compares the curves.
+`formats` reads each file into one tidy DataFrame of `run`, `step`, `name` and `value`, with the
+help of `tidy`, `printed` and `cells`. `runs` decides which files belong to one run, and its arm and
+order. `curves` makes each run's curve of the metric that `names` chooses. `branches` makes a test
+of
+those.
 """

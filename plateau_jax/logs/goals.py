@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from plateau_jax.analysis.outline import noise_behind
+from plateau_jax.diagnosis.trend import noise_of
 from plateau_jax.errors import UsageError, spell_argument
-from plateau_jax.logs import metrics
-from plateau_jax.logs.reader import Branch, LogOptions
+from plateau_jax.logs import names
+from plateau_jax.logs.options import LogOptions
+from plateau_jax.logs.runs import HIGHEST_FRACTION, Branch
 from plateau_jax.verdict.metric import SHARE_RETAINED, LoggedMetric, Metric, falls_by_name
 
-HIGHEST_FRACTION = 1.001  # rounding may lift an accuracy just above 1
 _CLEAR_RISE = 0.2  # of an accuracy
 _LOW_ACCURACY = 0.5  # for a goal or a threshold
 _FIRST_EVALUATIONS = 3  # of a control, which show the stuck level
@@ -38,9 +38,11 @@ def describe_metric(name: str, curves: Sequence[np.ndarray], options: LogOptions
         metric = LoggedMetric(name, 1, True, goal, threshold)
     else:
         falls = _falls_toward_its_aim(name, curves, options) if falls is None else falls
-        metric = LoggedMetric(name, -1 if falls else 1, False, options.goal, options.threshold)
-    if not metrics.is_known(name) and options.stuck is None:
-        _require_no_retreat(metric, curves)
+        in_percent = np.median(np.concatenate(curves)) > 1.5  # a word error rate can pass 1
+        worst = (100 if in_percent else 1) if names.is_error_rate(name) else None
+        metric = LoggedMetric(
+            name, -1 if falls else 1, False, options.goal, options.threshold, worst
+        )
     goal, threshold = metric.known_goal, metric.threshold
     if goal is not None and threshold is not None and metric.sign * (goal - threshold) <= 0:
         raise UsageError(
@@ -53,7 +55,7 @@ def describe_metric(name: str, curves: Sequence[np.ndarray], options: LogOptions
 def require_aim_for(name: str, loss: str | None, options: LogOptions) -> None:
     """Refuses a goal or a threshold that may be meant for the loss beside a chosen accuracy."""
     is_settled = options.metric or options.copy_level is not None or options.percent is not None
-    if is_settled or not loss or not metrics.is_accuracy(name):
+    if is_settled or not loss or not names.is_accuracy(name):
         return
     for option in ("goal", "threshold"):
         value = getattr(options, option)
@@ -66,14 +68,14 @@ def require_aim_for(name: str, loss: str | None, options: LogOptions) -> None:
 
 
 def _is_accuracy(name: str, curves: Sequence[np.ndarray], options: LogOptions) -> bool:
-    if metrics.is_accuracy(name) or options.copy_level is not None or options.percent is not None:
+    if names.is_accuracy(name) or options.copy_level is not None or options.percent is not None:
         return True
     if not all(curve.min() >= 0 and curve.max() <= HIGHEST_FRACTION for curve in curves):
         return False
     if options.goal is not None:
         return options.goal == 1
     has_risen = any(curve[-1] > curve[0] + _CLEAR_RISE for curve in curves)
-    return name.casefold() == metrics.NAMELESS and has_risen
+    return name.casefold() == names.NAMELESS and has_risen
 
 
 def _as_fraction(options: LogOptions, option: str) -> float | None:
@@ -98,19 +100,6 @@ def _falls_toward_its_aim(name: str, curves: Sequence[np.ndarray], options: LogO
     return bool(aim < start)
 
 
-def _require_no_retreat(metric: LoggedMetric, curves: Sequence[np.ndarray]) -> None:
-    """Refuses a metric of unknown name that moves away from its goal, as a misread one would."""
-    gains = [metric.sign * (curve[-1] - curve[0]) for curve in curves]
-    size = max(np.abs(curve).max() for curve in curves)
-    if -min(gains) > max(_CLEAR_RISE * size, 2 * max(gains)):
-        moves, kind = ("falls", "an error") if metric.sign > 0 else ("rises", "an accuracy")
-        raise UsageError(
-            f"{metric.name} {moves}, as {kind} does, and so moves away from its goal. Pass its "
-            f"value once the task is learned as {spell_argument('goal')}, and for an error, "
-            f"leave {spell_argument('copy_level')} out."
-        )
-
-
 def metric_of_test(
     tables: Mapping[Branch, pd.DataFrame], control: str, logged: LoggedMetric, stuck: float | None
 ) -> tuple[Metric, list[str]]:
@@ -127,9 +116,12 @@ def metric_of_test(
     remarks = []
     if stuck is None:
         stuck = logged.sign * _first_level(curves, logged)
+        worst = [curve.min() for curve in curves]
         if logged.threshold is None:
             _require_one_level(tables, control, logged, _jitter(curves))
-        remarks.append(f"The first evaluations give the stuck level: {logged.show(stuck)}.")
+        elif max(worst) < logged.sign * logged.threshold < logged.sign * stuck:
+            stuck = logged.sign * float(np.median(worst))  # every run got worse before it stuck
+        remarks.append(f"The curves give the stuck level: {logged.show(stuck)}.")
 
     goal = logged.known_goal
     if goal is None:
@@ -178,7 +170,7 @@ def _require_one_level(
 
 def _jitter(curves: Sequence[np.ndarray]) -> float:
     """Estimates the standard deviation of the first evaluations. A drop does not move it."""
-    return noise_behind(np.concatenate([np.diff(curve[:50]) for curve in curves]))
+    return noise_of(*(curve[:50] for curve in curves))
 
 
 def _infer_goal(

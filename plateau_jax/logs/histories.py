@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from plateau_jax.errors import UsageError, spell_argument
-from plateau_jax.logs import metrics
-from plateau_jax.logs.reader import Branch
-from plateau_jax.logs.series import Tables
+from plateau_jax.logs import names
+from plateau_jax.logs.curves import Tables
+from plateau_jax.logs.runs import Branch
 from plateau_jax.verdict.curves import first_streak
 from plateau_jax.verdict.metric import Metric
 
@@ -113,7 +113,11 @@ def require_stuck(tables: Tables, branch_at: int, control: str, metric: Metric) 
         # A fix may act at once, so a treated branch is only held to what it logged before.
         last_step = branch_at if branch[0] == control else branch_at - 1
         before = table.value[table.step <= last_step]
-        if len(before) and metric.passes(before.to_numpy())[-1]:
+        gets_stuck = (
+            metric.own_threshold is not None
+            and not metric.passes(table.value.dropna().to_numpy()).all()
+        )
+        if len(before) and metric.passes(before.to_numpy())[-1] and not gets_stuck:
             one, other = ("goal", "threshold") if metric.is_stated else ("copy_level", "percent")
             raise UsageError(
                 f"{_name(branch)} is at {metric.show(before.iloc[-1])} by the branch point, step "
@@ -140,6 +144,12 @@ def earlier_takeoff(tables: Tables, branch_at: int, metric: Metric, hold: int) -
     for branch, table in tables.items():
         history = table.iloc[: table.step.searchsorted(branch_at)]
         start = first_streak(metric.passes(history.value.to_numpy()), hold)
+        at_branch = table.value[table.step <= branch_at].to_numpy()[-1:]
+        if metric.own_threshold is not None and metric.passes(at_branch).any():
+            return (
+                f"{_name(branch)} was past the threshold at the branch point, and got stuck only "
+                "later; branch from there"
+            )
         if start is not None:
             return (
                 f"{_name(branch)} had taken off at step {history.step.iloc[start]}, before the "
@@ -160,7 +170,7 @@ def unshared_start(tables: Tables, branch_at: int, control: str, metric: Metric)
             continue
         longest = max(histories, key=lambda branch: histories[branch].count())
         rounding = _ROUNDING * np.fmax(1, histories[longest].abs().max())
-        is_share = column == "value" and metrics.is_accuracy(metric.name)
+        is_share = column == "value" and names.is_accuracy(metric.name)
         for branch, history in histories.items():
             gaps = (histories[longest] - history).abs()
             allowed = pd.Series(rounding, gaps.index)

@@ -1,146 +1,110 @@
-"""Reading a table of takeoff times, which has a row for each branch in place of a curve."""
+"""A table of takeoff times, which has a row for each branch in place of a curve."""
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from plateau_jax.errors import UsageError, blaming, spell_argument
-from plateau_jax.logs import columns
-from plateau_jax.logs.reader import Logs
+from plateau_jax.errors import UsageError, spell_argument
+from plateau_jax.logs import names
+from plateau_jax.logs.cells import as_numbers, as_text
 from plateau_jax.verdict.results import BranchResult, Skill, Status
-
-_Cells = Mapping[str, pd.Series]  # one row: a single cell for each column
 
 # What a takeoff cell may say in place of a time, and in front of one.
 _NEVER = ("never", "censored", "no", "no takeoff", "inf", "\u221e", "nan", "diverged")
-_NOT_BY = re.compile(r"(>|after|not by|none by)\s*", re.IGNORECASE)
-_STATUSES: dict[str, Status | None] = {
-    **dict.fromkeys(("", "ok", "done", "finished", "complete", "completed")),  # the time decides
-    **dict.fromkeys(("took_off", "takeoff", "take_off"), Status.TOOK_OFF),
-    **dict.fromkeys(("censored", "stuck", "never", "no_takeoff"), Status.CENSORED),
-    **dict.fromkeys(("timeout", "running"), Status.CENSORED),
-    "diverged": Status.DIVERGED,
-}
-# The table of branches in our own results has these too.
-_OPTIONAL_COUNTS = ("fell_at", "earliest", "copy_of")
+_NOT_BY = r"^(?:>|after|not by|none by)\s*"
+_TOOK_OFF = ("took_off", "takeoff", "take_off")
+_CENSORED = ("censored", "stuck", "never", "no_takeoff", "timeout", "running")
+_ENDED = ("", "ok", "done", "finished", "complete", "completed")  # so the time decides
+_COUNTS = ("fell_at", "earliest", "copy_of")  # which the branches of our own results have too
 
 
-class _Row(NamedTuple):
-    time: int | None  # of its takeoff, or if it had none, how long it waited
-    status: Status
-    final: float | None
-    optional_counts: dict[str, Any]
+def says_diverged(status: str) -> bool:
+    return bool(re.search(r"^diverg|(^|[\W_])nan([\W_]|$)", status))
 
 
-def read_takeoffs(
-    logs: Logs, branch_at: int, cap: int | None, *, with_finals: bool
-) -> list[BranchResult]:
-    """Returns how each branch ended.
+def parse(table: pd.DataFrame) -> dict[str, np.ndarray]:
+    """Returns each row's `time`, its flags, and any further figures, as numbers."""
 
-    A branch with no takeoff waited as long as the longest, unless it says how long, as in `>4000`.
+    def words(*wanted: str) -> pd.Series:
+        name = names.find(table, wanted)
+        cells = np.asarray(as_text(table[name])) if name else ""
+        return pd.Series(cells, table.index, object, name).str.casefold()
 
-    Args:
-        logs: Tables of takeoff times.
-        branch_at: The logged step of the shared checkpoint. Times count from it.
-        cap: A takeoff after so many updates does not count.
-        with_finals: Whether each row must give its accuracy after retention.
-    """
-    rows = {}
-    for branch, (piece,) in logs.branches.items():
-        with blaming(piece.file):
-            rows[branch] = _read_row(piece.run.metrics, branch_at, with_finals)
-    longest = max((row.time for row in rows.values() if row.time is not None), default=0)
+    def numbers(*wanted: str) -> np.ndarray:
+        return as_numbers(words(*wanted), are_counts=True)[0]
 
-    endings = []
-    for (arm, order), (time, status, final, counts) in rows.items():
-        waited = longest if time is None else time
-        if cap is not None and waited > cap:
-            waited = cap
-            if status == Status.TOOK_OFF:
-                status = Status.CENSORED
-        takeoff = time if status == Status.TOOK_OFF else None
-        endings.append(BranchResult(arm, order, takeoff, final, status, waited=waited, **counts))
-    return endings
-
-
-def _read_row(cells: _Cells, branch_at: int, with_final: bool) -> _Row:
-    takeoff_cell = columns.text(cells[columns.find(cells, columns.TAKEOFF) or ""])
-    row = takeoff_cell.index[0]
-    takeoff = takeoff_cell.iloc[0]
-    number = "" if takeoff.casefold() in _NEVER else _NOT_BY.sub("", takeoff)
-    time = _count(pd.Series([number], [row], name=takeoff_cell.name))
-    has_takeoff = time is not None and not _NOT_BY.match(takeoff)
-
-    stated = _stated_status(cells)
-    if _STATUSES[stated] == Status.TOOK_OFF and not has_takeoff:
-        raise UsageError(f"row {row} took off, by its status, and has no takeoff time.")
-    if "diverged" in (stated, takeoff.casefold()) or _word(cells, "diverged") in columns.TRUE:
-        status = Status.DIVERGED
-    elif not has_takeoff or _is_flagged_censored(cells):
-        status = Status.CENSORED
-    else:
-        status = _STATUSES[stated] or Status.TOOK_OFF
-
-    if time is None:
-        time = _count_in(cells, "waited")
-    if time is None and stated == "running":
-        raise UsageError(f"row {row} is still running. Say how far it is, as in >4000.")
-    if time is not None and time < branch_at:
-        raise UsageError(
-            f"a branch takes off at {takeoff}, before {spell_argument('branch_at', branch_at)}."
-        )
-    final = _final_accuracy(cells) if with_final and status != Status.DIVERGED else None
-    counts = {name: _count_in(cells, name) for name in _OPTIONAL_COUNTS}
-    given_counts: dict[str, Any] = {
-        name: count for name, count in counts.items() if count is not None
-    }
-    if _word(cells, "skill") in (Skill.LOST, Skill.UNFINISHED):
-        given_counts["skill"] = Skill(_word(cells, "skill"))
-    return _Row(None if time is None else time - branch_at, status, final, given_counts)
-
-
-def _stated_status(cells: _Cells) -> str:
-    """Returns the row's status, as a key of `_STATUSES`."""
-    status = columns.normalise(_word(cells, *columns.STATUS))
-    if re.search(columns.DIVERGED, status):
-        return "diverged"
-    if status not in _STATUSES:
-        raise UsageError(f"status is {status!r}. Write took_off, censored or diverged.")
-    return status
-
-
-def _is_flagged_censored(cells: _Cells) -> bool:
-    """Reads the event indicator of survival analysis, under either of its conventions."""
-    was_not_observed = _word(cells, Status.TOOK_OFF, "event", "observed") not in ("", *columns.TRUE)
-    return was_not_observed or _word(cells, "censored") in columns.TRUE
-
-
-def _final_accuracy(cells: _Cells) -> float:
-    name = columns.find(cells, ["final", "final_accuracy"])
-    values, has_sign = columns.measures(cells[name] if name else pd.Series())
-    if len(values):
-        final = values.iloc[0] / (100 if has_sign.iloc[0] else 1)
-        if 0 <= final <= 1:
-            return float(final)
-    raise UsageError(
-        f"{spell_argument('retention_floor')} needs a column `final`, with each branch's accuracy "
-        "after retention, from 0 to 1 or with a percent sign."
+    takeoff, status = words(*names.TAKEOFF), words(*names.STATUS).map(names.normalise)
+    time, _ = as_numbers(
+        takeoff.mask(takeoff.isin(_NEVER), "").str.replace(_NOT_BY, "", regex=True), are_counts=True
     )
+    has_time = np.isfinite(time) & ~takeoff.str.contains(_NOT_BY)
+    time = np.where(np.isnan(time), numbers("waited"), time)
+    diverged = status.map(says_diverged) | (takeoff == "diverged") | (numbers("diverged") == 1)
+    for is_wrong, problem in (
+        (
+            ~(status.isin([*_TOOK_OFF, *_CENSORED, *_ENDED]) | diverged),
+            "'s status is {!r}. Write took_off, censored or diverged.",
+        ),
+        (status.isin(_TOOK_OFF) & ~has_time, " took off, by its status, and has no takeoff time."),
+        (
+            (status == "running") & np.isnan(time),
+            " is still running. Say how far it is, as in >4000.",
+        ),
+        (
+            pd.Series((time % 1 > 0) | (time < 0), table.index),
+            "'s time is not a whole number from 0 up.",
+        ),
+    ):
+        if is_wrong.any():
+            raise UsageError(f"row {is_wrong.idxmax()}" + problem.format(status[is_wrong.idxmax()]))
+    # Survival analysis has two conventions for its event indicator.
+    censored = (numbers("censored") == 1) | (numbers("took_off", "event", "observed") == 0)
+    final, has_sign = as_numbers(words("final", "final_accuracy"))
+    columns = {"time": time, "final": final / (100 if has_sign else 1), "diverged": diverged}
+    columns["took_off"] = has_time & ~censored & ~status.isin(_CENSORED)
+    columns |= {name: numbers(name) for name in _COUNTS}
+    columns |= {str(skill): words("skill") == skill for skill in (Skill.LOST, Skill.UNFINISHED)}
+    for mark in ("no_test", "not_delivered"):
+        for reason in set(words(mark)) - {"", "false", "no"}:
+            columns[f"marked {mark}: {reason}"] = np.where(words(mark) == reason, 1, np.nan)
+    return {name: np.asarray(values, float) for name, values in columns.items()}
 
 
-def _word(cells: _Cells, *names: str) -> str:
-    """Returns the lower-case text under the first of these columns that the row has."""
-    name = columns.find(cells, names)
-    return str(columns.text(cells[name]).iloc[0]).casefold() if name else ""
-
-
-def _count_in(cells: _Cells, column: str) -> int | None:
-    name = columns.find(cells, [column])
-    return _count(cells[name]) if name else None
-
-
-def _count(cell: pd.Series) -> int | None:
-    counts = columns.counts(cell)
-    return int(counts.iloc[0]) if len(counts) else None
+def endings(
+    runs: Mapping[tuple[str, int], pd.DataFrame],
+    branch_at: int,
+    cap: int | None,
+    *,
+    with_finals: bool,
+) -> list[BranchResult]:
+    """Returns how each branch ended. With no time, it waited as long as the longest."""
+    cells = {branch: dict(zip(rows.name, rows.value, strict=True)) for branch, rows in runs.items()}
+    longest = max(row.get("time", branch_at) for row in cells.values())
+    results = []
+    for (arm, order), row in cells.items():
+        waited = int(row.get("time", longest)) - branch_at
+        if waited < 0:
+            early = f"a branch takes off at {row['time']:.0f}"
+            raise UsageError(f"{early}, before {spell_argument('branch_at', branch_at)}.")
+        took_off = row["took_off"] and waited <= (cap or waited)
+        status = (
+            Status.DIVERGED if row["diverged"] else Status.TOOK_OFF if took_off else Status.CENSORED
+        )
+        final = row.get("final", -1) if with_finals and not row["diverged"] else None
+        if final is not None and not 0 <= final <= 1:
+            raise UsageError(
+                f"{spell_argument('retention_floor')} needs a column `final`, with each branch's "
+                "accuracy after retention, from 0 to 1 or with a percent sign."
+            )
+        more: dict[str, Any] = {name: int(row[name]) for name in _COUNTS if name in row}
+        more.update(("skill", skill) for skill in Skill if row.get(skill))
+        takeoff = waited if status == Status.TOOK_OFF else None
+        results.append(
+            BranchResult(
+                arm, order, takeoff, final, status, waited=min(waited, cap or waited), **more
+            )
+        )
+    return results

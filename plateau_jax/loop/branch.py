@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from plateau_jax.analysis.rules import Leg
+from plateau_jax.diagnosis.rules import Leg
 from plateau_jax.errors import UsageError
 from plateau_jax.loop.plan import Plan
 from plateau_jax.verdict.curves import CONTROL, DOSE, MARKS, TREATMENT, BranchId, Record

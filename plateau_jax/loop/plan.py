@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from plateau_jax.analysis.rules import Branching, Evaluation
 from plateau_jax.config import Settings, setting
+from plateau_jax.diagnosis.rules import Branching, Evaluation
 from plateau_jax.errors import UsageError
 from plateau_jax.verdict.curves import CONTROL
 from plateau_jax.verdict.looks import MOST_SEEDS, fewest_seeds

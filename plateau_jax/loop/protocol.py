@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from plateau_jax.analysis.rules import PlateauRule
+from plateau_jax.diagnosis.states import Facts, is_past_plateau
 from plateau_jax.errors import UsageError
 from plateau_jax.loop.branch import describe
-from plateau_jax.loop.plan import Plan, has_reached
+from plateau_jax.loop.plan import Plan
 from plateau_jax.verdict import looks
 from plateau_jax.verdict.curves import CONTROL, BranchId, Curve, Record
+from plateau_jax.verdict.metric import LoggedMetric
 from plateau_jax.verdict.results import ArmInfo, Origin, SeedStart, Setup
 from plateau_jax.verdict.rules import Rules
 from plateau_jax.verdict.source import Source
@@ -112,12 +113,14 @@ class Protocol:
         """Says how a start's first evaluation shows that it is past its plateau, if it does."""
         value = first[self.plan.metric.name]
         metric = self.rules(first.get("seed"), first).metric
+        sign = {True: -1, False: 1, None: metric.sign}[metric.falls_by_name]
+        known = LoggedMetric(metric.name, sign, metric.is_accuracy, metric.goal, metric.threshold)
+        if not is_past_plateau(value, value, Facts(known, copy_level=self.plan.copy_level)):
+            return None
         begins = f"its {metric.name} is already {metric.show(value)}"
-        if has_reached(metric, value) or (metric.is_accuracy and value >= PlateauRule.solved):
+        if self.plan.copy_level is None:
             return f"{begins}, and the goal is {metric.goal:g}"
-        if metric.is_past(Curve([first]))[0]:
-            return f"{begins}, {metric.beyond} the threshold of {metric.show(metric.threshold)}"
-        return None
+        return f"{begins}, {metric.beyond} the threshold of {metric.show(metric.threshold)}"
 
     def source(self) -> Source:
         """Returns the finished test, for `conclude`."""

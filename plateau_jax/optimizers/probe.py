@@ -17,7 +17,7 @@ import numpy as np
 import optax
 
 from plateau_jax import devices
-from plateau_jax.analysis.rules import MOST_UPDATES
+from plateau_jax.diagnosis.rules import MOST_UPDATES
 from plateau_jax.errors import users_code
 from plateau_jax.models.base import Params, by_path
 from plateau_jax.optimizers import state as optimizer_state

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from plateau_jax.analysis.diagnosis import (
+from plateau_jax.diagnosis.halves import Half, RunReads
+from plateau_jax.diagnosis.results import (
     NO_LOGGED_READS,
     DiagnosisResult,
     RunDiagnosis,
     shown_metric,
 )
-from plateau_jax.analysis.halves import Half, RunReads
 from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read
 from plateau_jax.verdict.curves import CONTROL
 from plateau_jax.verdict.metric import Metric

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.diagnosis import DiagnosisResult, RunDiagnosis
-from plateau_jax.analysis.seeds import SeedResult
+from plateau_jax.diagnosis.results import DiagnosisResult, RunDiagnosis
+from plateau_jax.diagnosis.seeds import SeedResult
 from plateau_jax.errors import printable
 from plateau_jax.report import canvas
 from plateau_jax.report.canvas import COLOURS, GREY

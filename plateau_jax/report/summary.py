@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 
-from plateau_jax.analysis.seeds import RecipeResult, SeedResult, TrainResult
+from plateau_jax.diagnosis.seeds import RecipeResult, SeedResult, TrainResult
 from plateau_jax.report import effects
 from plateau_jax.report.progress import duration
 from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read, number

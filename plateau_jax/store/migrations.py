@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from plateau_jax.analysis.states import trusted_state
+from plateau_jax.diagnosis.states import trusted_state
 from plateau_jax.verdict.looks import least_certain
 from plateau_jax.verdict.metric import Metric
 from plateau_jax.verdict.results import Origin, Result

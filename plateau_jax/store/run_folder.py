@@ -3,21 +3,24 @@
 import contextlib
 import functools
 import hashlib
+import io
 import itertools
 import json
+import math
 import os
 import pathlib
 import re
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import filelock
 import numpy as np
 
-from plateau_jax.analysis.seeds import TrainResult
+from plateau_jax.diagnosis.seeds import TrainResult
 from plateau_jax.errors import Damaged, UsageError, spell_argument
 from plateau_jax.store import formats
-from plateau_jax.verdict.curves import Columns, Curve, Record, split_curves
+from plateau_jax.verdict.curves import NO_TEST, Columns, Curve, Record, split_curves
 from plateau_jax.verdict.results import PoolResult, Result
 
 FORMAT = 1
@@ -30,7 +33,8 @@ _LOCK = ".lock"
 _PARTIAL = ".partial"
 _RESTORE = "Restore it, or use another folder."
 _BEFORE_WORK = ("config.json", "experiment.py", IMPORTS, "locks", _LOCK, _PARTIAL)
-_ROWS_A_WRITE = 20_000
+_WHOLE = "curves.npz"
+_MOST_LINES = 20_000  # of logs, in metrics.jsonl
 _T = TypeVar("_T")
 
 
@@ -121,6 +125,8 @@ class RunFolder:
 
         With `mend`, such a file is written again. The folder must then be claimed.
         """
+        if (self.path / _WHOLE).exists():
+            return self._read_whole()
         try:
             logged = self._read_records()
             damage = None
@@ -143,6 +149,23 @@ class RunFolder:
         if mend and records is not logged:
             self.write_curves(curves)
         return curves
+
+    def _read_whole(self) -> list[Curve]:
+        import pandas as pd
+
+        by_curve: dict[str, dict[str, Any]] = {}
+        try:
+            with np.load(self.path / _WHOLE) as arrays:
+                for key, array in arrays.items():
+                    number, kind, name = key.split(" ", 2)
+                    columns = by_curve.setdefault(number, {})
+                    is_text = kind == "words"
+                    columns[name] = (
+                        pd.Categorical.from_codes(columns[name], array) if is_text else array
+                    )
+        except (zipfile.BadZipFile, ValueError, EOFError) as error:
+            raise Damaged(f"{self.path / _WHOLE} is damaged ({error}). {_RESTORE}") from None
+        return [Curve(Columns(columns)) for columns in by_curve.values()]
 
     def _read_records(self) -> list[Record]:
         path = self.path / _METRICS
@@ -192,13 +215,33 @@ class RunFolder:
         self.write(f"set_aside/{number}.jsonl", (self.path / _METRICS).read_bytes())
 
     def write_curves(self, curves: Iterable[Curve], tests: Sequence[Result] = ()) -> None:
-        """Writes `metrics.jsonl`, with the marks that these tests put on their curves."""
+        """Writes `metrics.jsonl`, with the marks that these tests put on their curves.
+
+        The curves of a long log go into `curves.npz`, and only a sample into `metrics.jsonl`.
+        """
+        curves = list(curves)
+        logged = [curve.records for curve in curves if isinstance(curve.records, Columns)]
+        stride = math.ceil(sum(map(len, logged)) / _MOST_LINES)
+        (self.path / _WHOLE).unlink(missing_ok=True)
+        if stride > 1:
+            arrays = {}
+            for number, columns in enumerate(logged):
+                for name, array in columns.arrays.items():
+                    arrays[f"{number} values {name}"] = getattr(array, "codes", array)
+                    if hasattr(array, "codes"):
+                        arrays[f"{number} words {name}"] = np.array(array.categories.tolist())
+            np.savez_compressed(packed := io.BytesIO(), **arrays)
+            self.write(_WHOLE, packed.getvalue())
 
         def lines() -> Iterator[str]:
             for curve in curves:
                 if isinstance(curve.records, Columns):
                     marks = formats.marks_of_arm(tests[0], curve.arm) if tests else {}
-                    yield from _as_lines(curve.records, marks)
+                    if stride > 1:
+                        marks[NO_TEST] = (
+                            f"these curves are a sample; judge the folder that has {_WHOLE}"
+                        )
+                    yield _as_lines(curve.records, stride, marks)
                 else:
                     yield from map(_as_line, _with_marks(curve, tests).records)
 
@@ -274,7 +317,11 @@ class RunFolder:
                     f"Pass a new or empty folder as {out}."
                 )
             return
-        changes = differences(self.require_config()["job"], job)
+        stored = dict(self.require_config()["job"])
+        if "logs" in stored and "inputs" in job:  # release 0.2.0 stored the paths, not their hash
+            paths = [str(pathlib.Path(path).expanduser()) for path in stored.pop("logs")]
+            stored["inputs"] = fingerprint({"paths": paths})
+        changes = differences(stored, job)
         if changes and self.has_work():
             raise UsageError(
                 f"{self.path} holds a different job: {changes}. Nothing was changed. "
@@ -322,15 +369,17 @@ def _as_line(record: Record) -> str:
     return json.dumps(record | {"format": FORMAT}, allow_nan=False) + "\n"
 
 
-def _as_lines(columns: Columns, marks: Mapping[str, Any]) -> Iterator[str]:
-    """Writes a long log in pieces, with its marks on the first line alone."""
+def _as_lines(columns: Columns, stride: int, marks: Mapping[str, Any]) -> str:
+    """Returns every so many records of a log and its last, with its marks on the first alone."""
     import pandas as pd
 
     frame = pd.DataFrame(columns.arrays, copy=False)
-    pieces = [frame.iloc[:1].assign(**marks)]
-    pieces += [frame.iloc[at : at + _ROWS_A_WRITE] for at in range(1, len(frame), _ROWS_A_WRITE)]
-    for piece in pieces:
-        yield piece.assign(format=FORMAT).to_json(orient="records", lines=True, double_precision=12)
+    pieces = [frame.iloc[:1].assign(**marks), frame.iloc[stride:-1:stride], frame.iloc[1:][-1:]]
+    return "".join(
+        piece.assign(format=FORMAT).to_json(orient="records", lines=True, double_precision=12)
+        for piece in pieces
+        if len(piece)
+    )
 
 
 def without_home(value: Any) -> Any:

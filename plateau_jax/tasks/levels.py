@@ -5,7 +5,7 @@ Shapes: N distinct candidates before a question, D properties a description.
 
 import numpy as np
 
-from plateau_jax.analysis.plateau import Levels
+from plateau_jax.diagnosis.plateau import Levels
 from plateau_jax.errors import UsageError
 from plateau_jax.tasks.base import Batch, Task
 

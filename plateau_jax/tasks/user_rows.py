@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from plateau_jax.analysis.rules import MOST_INPUT_BYTES
+from plateau_jax.diagnosis.rules import MOST_INPUT_BYTES
 from plateau_jax.errors import UsageError, checking_shapes, users_code
 
 _MOST_HELD_OUT = 2048

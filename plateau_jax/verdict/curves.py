@@ -12,7 +12,7 @@ CONTROL = "control"
 TRAINING, TREATMENT, RETENTION = "training", "treatment", "retention"  # the phases
 
 # Names of columns.
-TRAIN_LOSS, LEARNING_RATE = "train_loss", "learning_rate"
+TRAIN_LOSS, TRAIN_ACCURACY, LEARNING_RATE = "train_loss", "train_accuracy", "learning_rate"
 TRAIN_TOKENS, TRAIN_EXAMPLES = "train_tokens", "train_examples"  # in one update
 ACTED, ACTED_AT_START = "acted", "acted_at_start"  # logged beside a user's lever
 NOT_DELIVERED, NO_TEST, COPY_OF = MARKS = ("not_delivered", "no_test", "copy_of")
@@ -84,8 +84,9 @@ class Curve:
 
     @functools.cached_property
     def updates(self) -> np.ndarray:
-        """The update of each evaluation."""
-        return np.asarray(self.raw("update"), int)
+        """The update of each evaluation. A log that counts epochs may have fractions."""
+        updates = np.asarray(self.raw("update"), float)
+        return updates if (updates % 1).any() else updates.astype(int)
 
     @functools.cached_property
     def is_treated(self) -> np.ndarray:

@@ -19,13 +19,27 @@ SHARE_RETAINED = 0.9  # of the way to the goal, for a metric that is no accuracy
 # Words in a metric's name.
 _ACCURACY = {"accuracy", "acc"}
 FALLING = {
-    *("loss", "nll", "xent", "crossentropy", "ce", "bce", "kl", "bpb", "bpc", "perplexity", "ppl"),
+    *(
+        "loss",
+        "losses",
+        "nll",
+        "xent",
+        "crossentropy",
+        "ce",
+        "bce",
+        "kl",
+        "bpb",
+        "bpc",
+        "perplexity",
+        "ppl",
+    ),
     *("error", "err", "mse", "rmse", "mae", "mape", "wer", "cer", "fid", "cost"),
 }
 RISING = {
     *_ACCURACY,
     *("r2", "f1", "auc", "auroc", "precision", "recall", "map", "iou", "miou", "dice"),
-    *("bleu", "rouge", "psnr", "ssim", "reward", "return"),
+    *("bleu", "rouge", "psnr", "ssim", "success"),
+    *("reward", "rewards", "rew", "return", "returns"),
 }
 
 
@@ -194,6 +208,8 @@ class LoggedMetric:
         is_accuracy: Whether it is a share of right answers, from 0 to 1.
         goal: The goal, if the user stated one.
         threshold: The threshold, if the user stated one.
+        worst_error: For an error rate: 1, or 100 if it is in percent.
+        keeps_name: Whether its curves have it under its own name, even if it is an accuracy.
     """
 
     name: str
@@ -201,6 +217,20 @@ class LoggedMetric:
     is_accuracy: bool
     goal: float | None = None
     threshold: float | None = None
+    worst_error: float | None = None
+    keeps_name: bool = False
+
+    @property
+    def perfect(self) -> float | None:
+        """The known goal, or an error rate's 0."""
+        return 0.0 if self.goal is None and self.worst_error else self.known_goal
+
+    @property
+    def full_scale(self) -> float | None:
+        """For an accuracy or an error rate: the distance from the worst value to the goal."""
+        if self.worst_error:
+            return self.worst_error - (self.goal or 0)
+        return self.known_goal if self.is_accuracy else None
 
     @property
     def known_goal(self) -> float | None:
@@ -214,7 +244,7 @@ class LoggedMetric:
     @property
     def column(self) -> str:
         """Its name in a curve."""
-        return "accuracy" if self.is_plain_accuracy else self.name
+        return "accuracy" if self.is_plain_accuracy and not self.keeps_name else self.name
 
     def between(self, stuck: float, goal: float) -> Metric:
         """Returns the metric that decides takeoff, given both ends of its way."""

@@ -14,8 +14,8 @@ from circuits import EXPERIMENT, circuit
 from helpers import STUCK, launch, tiny
 
 import plateau_jax as pj
-from plateau_jax.analysis.halves import Half
 from plateau_jax.commands import advice
+from plateau_jax.diagnosis.halves import Half
 from plateau_jax.engine import checkpoints
 from plateau_jax.paper import pieces
 from plateau_jax.paper.post import JOBS

@@ -171,7 +171,6 @@ REFUSED = {
     "already differ there.*`branch_at`": (CLEAN.assign(step=CLEAN.step + 2500), {}),
     "another origin": (CLEAN.assign(step=CLEAN.step + 5500 * IS_CONTROL), {"branch_at": 0}),
     "mse is not one": (MSE.rename(columns={"accuracy": "mse"}), {"copy_level": 0.1}),
-    "gap falls, as an error does": (MSE.rename(columns={"accuracy": "gap"}), {"goal": 1}),
     "says that it was on": (CLEAN, {"retention": 3000}),
     "`retention_floor` is for": (CLEAN.drop(columns="phase"), {"retention_floor": 0.5}),
     "Leave `name_pattern` out": (CLEAN, {"name_pattern": "(?P<arm>.*)"}),
@@ -234,3 +233,29 @@ def test_a_large_log_is_read_in_chunks_and_one_that_cannot_fit_is_refused(monkey
     monkeypatch.setattr(grants, "memory_left", lambda: (260e6, "its container allows"))
     with pytest.raises(pj.UsageError, match="the limit is 1 MB, as its container allows"):
         verdict("log.csv")
+
+
+def test_a_long_log_is_kept_whole_in_less_room_than_it_took(tmp_path):
+    table = logged.curves(end=30_000, every=1)
+    judged = pj.judge(saved(text := table.to_csv(index=False)), copy_level=0.1, retention=1000)
+    assert sum(file.stat().st_size for file in judged.path.rglob("*")) < len(text)
+    assert pj.load(judged.path).to_frame().accuracy.tolist() == table.accuracy.tolist()
+    assert pj.judge(judged).verdicts == judged.verdicts
+    sample = pd.read_json(judged.path / "metrics.jsonl", lines=True)
+    assert (judged.verdicts[0].outcome, verdict(sample).cause) == ("pass", "no_test")
+
+
+def test_the_run_that_the_branches_left_is_no_arm_and_a_word_in_a_name_is_no_control():
+    later = CLEAN[CLEAN.step > 0].assign(step=lambda t: t.step + 2000)
+    parent = logged.curves({"baseline": [None]}, end=3000).assign(phase="treatment")
+    assert verdict(pd.concat([parent, later]), branch_at=2000).outcome == "pass"
+    with pytest.raises(pj.UsageError, match="Which arm is the control"):
+        verdict(CLEAN.replace({"control": "adamw", "fix": "baseline+noise"}))
+
+
+def test_a_reward_that_fell_is_not_better_when_lower():
+    reward = np.where(CLEAN.step < 750, 5, np.where(IS_CONTROL, -25, 26 * CLEAN.accuracy - 25))
+    table = CLEAN.drop(columns="accuracy").assign(ep_rew_mean=reward + CLEAN.accuracy / 9)
+    judged = pj.judge(table, threshold=-12)
+    assert [branch.takeoff is not None for branch in judged.branches] == [False] * 3 + [True] * 3
+    assert judged.verdicts[0].cause == "no_test"

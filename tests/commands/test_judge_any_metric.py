@@ -8,7 +8,8 @@ import pytest
 
 import plateau_jax as pj
 from plateau_jax.logs.branches import as_test
-from plateau_jax.logs.reader import LogOptions, read_logs
+from plateau_jax.logs.options import LogOptions
+from plateau_jax.logs.runs import read_logs
 
 CLEAN = logged.curves().assign(phase=lambda t: np.where(t.step > 5000, "retention", "treatment"))
 TAKEOFFS = [3000, 4000, 3500, 1000, 2000, 1500]
@@ -26,7 +27,7 @@ def as_metric(name="val_loss", stuck=4.85, learned=4.6, table=CLEAN):
 
 
 def rules_of(table, **options):
-    return as_test(read_logs([table], None, None), LogOptions(**options)).rules
+    return as_test(read_logs([table], LogOptions(**options)), LogOptions(**options)).rules
 
 
 @pytest.mark.parametrize(

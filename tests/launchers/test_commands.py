@@ -208,10 +208,10 @@ BAD_FILES = [
     ("file", pathlib.Path.touch, "branch_test --arm=muon --out=test --dry_run", "a different job"),
     ("file", pathlib.Path.touch, "branch_test --arm=muon --checkpoint=test", "not a launch.train"),
     ("log.csv", pathlib.Path.touch, "judge log.csv", "log.csv"),
-    ("log.csv", huge, "judge log.csv", "the limit is 2 GB"),
+    ("log.csv", huge, "judge log.csv", "the limit is 2,000 MB"),
     ("log.csv", lambda p: p.write_bytes(b"step,acc\n\xff,1"), "judge log.csv", "not text in UTF-8"),
     ("rows.npz", pathlib.Path.touch, "train --task=rows.npz", "not a .npz archive"),
-    ("rows.npz", huge_archive, "train --task=rows.npz", "the limit is 2 GB"),
+    ("rows.npz", huge_archive, "train --task=rows.npz", "the limit is 2,000 MB"),
     ("own.py", lambda p: p.write_text("def experiment(:"), "train --experiment=own.py", "Syntax"),
     ("own.py", lambda p: p.write_text("x = 1"), "train --experiment=own.py", "experiment()"),
 ]

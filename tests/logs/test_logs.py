@@ -7,16 +7,16 @@ import pytest
 
 import plateau_jax as pj
 from plateau_jax.errors import UsageError
-from plateau_jax.logs.paths import split_name
-from plateau_jax.logs.reader import LogOptions, read_logs
-from plateau_jax.logs.series import read_curves
+from plateau_jax.logs.curves import read_curves
+from plateau_jax.logs.options import LogOptions
+from plateau_jax.logs.runs import read_logs, split_names
 
 CLEAN = logged.curves()
 
 
-def read(source, metric=None, step=None, pattern=None, **options):
+def read(source, metric=None, **options):
     options = LogOptions(metric=metric, **options)
-    tables = read_curves(read_logs([source], step, pattern), options).tables
+    tables = read_curves(read_logs([source], options), options, is_test=True).tables
     return {(arm.lower(), order): table for (arm, order), table in tables.items()}
 
 
@@ -82,7 +82,9 @@ def test_files_as_people_save_them_give_the_same_curves(text, tmp_path):
 REFUSED = {
     "is empty": "",
     "no column of steps.*`step`": as_text().replace("step", "when"),
-    "Which metric.*`metric`": as_text(CLEAN.rename(columns={"accuracy": "a"}).assign(b=0.5)),
+    "Which metric.*`metric`": as_text(
+        CLEAN.rename(columns={"accuracy": "a"}).assign(b=CLEAN.accuracy)
+    ),
     "'score' does not say.*goal=1": as_text().replace("accuracy", "score"),
     "row 3, accuracy is 'oops'": as_text(CLEAN.assign(accuracy=[0.1, "oops", *CLEAN.accuracy[2:]])),
     "two columns called accuracy": as_text(CLEAN.assign(Accuracy=0.5)),
@@ -97,7 +99,7 @@ REFUSED = {
     "later is unknown": as_text(restarted(CLEAN).sample(frac=1, random_state=0)),
     "row 2 has no arm": as_text().replace("control", "", 1),
     "an accuracy is from 0 to 1": as_text(CLEAN.assign(accuracy=1000 * CLEAN.accuracy)),
-    "row 152 alone has an accuracy above 1": as_text() + "fix,3,6250,9.9\n",
+    "one row alone has an accuracy above 1": as_text() + "fix,3,6250,9.9\n",
     "Mean is a summary": as_text() + "Mean,2,3000,0.5\n",
     "not the table of runs": as_text(CLEAN[CLEAN.step == 6000]),
     "averages and not branches": "Step,a - acc,a - acc__MIN,a - acc__MAX\n0,0.2,0.1,0.3\n",
@@ -172,10 +174,23 @@ def test_what_a_rollback_abandoned_is_dropped_also_across_lightnings_versions(tm
     ],
 )
 def test_a_dose_in_a_name_is_not_taken_for_the_order(name, parts):
-    assert split_name(name, None) == parts
+    assert split_names([name, "other_2", "other_3"], None)[0] == parts
 
 
 def test_options_name_what_cannot_be_inferred():
     names = "x" + CLEAN.order.astype(str) + "y" + CLEAN.arm
     odd = pd.DataFrame({"run": names, "t": CLEAN.step, "score": CLEAN.accuracy, "other": 0.5})
-    assert_clean(read(odd, "score", goal=1, step="t", pattern=r"x(?P<order>\d)y(?P<arm>\w+)"))
+    assert_clean(read(odd, "score", goal=1, step="t", name_pattern=r"x(?P<order>\d)y(?P<arm>\w+)"))
+
+
+@pytest.mark.parametrize(
+    ("runs", "arms"),
+    [
+        ("control_1 control_2 control_3 warmup100 warmup500 warmup2000", 4),
+        ("control_1 control_2 control_3 depth_2 depth_4 depth_8", 4),
+        ("control_7 control_42 control_99 muon_7 muon_42 muon_99", 2),
+        ("control1 control2 control3 muon4 muon5 muon6", 2),
+    ],
+)
+def test_a_last_number_is_an_order_only_if_it_counts_or_is_shared(runs, arms):
+    assert len({arm for arm, _ in split_names(runs.split(), None)}) == arms

@@ -190,7 +190,7 @@ def test_whatever_one_run_wrote_gives_one_diagnosis(write, tmp_path):
     diagnosis = pj.diagnose("logs")
     assert [(d["state"], d["takeoff"]) for d in diagnosis.diagnoses] == [("took_off", 800)]
     assert len(str(diagnosis).partition("\n\n")[0].splitlines()) <= 1 + 3
-    assert "branch" not in str(diagnosis)
+    assert diagnosis.diagnoses[0]["branch_at"] < 800
 
 
 def test_what_a_restart_voided_is_gone(tmp_path):

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import plateau_jax as pj
-from plateau_jax.analysis.plateau import Levels, Plateau
-from plateau_jax.analysis.rules import PlateauRule, Rules
-from plateau_jax.analysis.seeds import measure_seed
-from plateau_jax.analysis.states import classify_checkpoint
+from plateau_jax.diagnosis.plateau import Levels, Plateau
+from plateau_jax.diagnosis.rules import PlateauRule, Rules
+from plateau_jax.diagnosis.seeds import measure_seed
+from plateau_jax.diagnosis.states import classify
 from plateau_jax.verdict.conclude import conclude
 from plateau_jax.verdict.curves import BranchId, Curve
 from plateau_jax.verdict.results import ArmInfo, Setup
@@ -94,7 +94,7 @@ def test_flat_and_far_short_of_the_goal_is_the_plateau(shape, sign):
     values, state = SHAPES[shape]
     run = curve(sign * np.array(values))
     fitted = plateau(sign * values[0], goal=0.0).fitted_to([run])
-    assert classify_checkpoint(run, fitted, 80).state == state
+    assert classify(run, fitted.facts()).checkpoint_state == state
 
 
 def test_coming_back_from_worse_than_untrained_is_no_takeoff():
@@ -107,7 +107,7 @@ def test_coming_back_from_worse_than_untrained_is_no_takeoff():
 def test_a_dead_or_unstable_run_is_no_plateau(loss, still):
     run = curve([1.0] * 9, loss=loss, train_loss=loss, stood_still=[still] * 9)
     fitted = dataclasses.replace(plateau(1.0, goal=0.0), is_fitted=False)
-    assert classify_checkpoint(run, fitted, 80).state == "before_plateau"
+    assert classify(run, fitted.facts()).checkpoint_state == "before_plateau"
 
 
 @pytest.mark.parametrize("arguments", [("loss",), ("loss", "0"), ("loss", np.inf), (0.0, 0.0)])
@@ -119,7 +119,9 @@ def test_the_goal_is_never_guessed(arguments):
 @pytest.mark.parametrize(("fresh", "end", "goal"), [(1.1, 0.27, 0.25), (0.0, 0.98, 1.0)])
 def test_flat_and_close_to_the_goal_is_no_plateau(fresh, end, goal):
     run = curve([fresh] + [end] * 8)
-    assert classify_checkpoint(run, plateau(fresh, goal).fitted_to([run]), 80).state == "took_off"
+    assert (
+        classify(run, plateau(fresh, goal).fitted_to([run]).facts()).checkpoint_state == "took_off"
+    )
 
 
 def test_the_digits_shown_follow_the_way_to_the_goal():

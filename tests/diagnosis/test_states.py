@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 from helpers import curve
 
-from plateau_jax.analysis.plateau import Levels, Plateau
-from plateau_jax.analysis.rules import PlateauRule
-from plateau_jax.analysis.seeds import measure_seed
-from plateau_jax.analysis.states import choose_checkpoint, classify_checkpoint
+from plateau_jax.diagnosis.plateau import Levels, Plateau
+from plateau_jax.diagnosis.rules import PlateauRule
+from plateau_jax.diagnosis.seeds import measure_seed
+from plateau_jax.diagnosis.states import classify
 
 PLATEAU = Plateau(Levels(0.1, 0.15, 900), PlateauRule(), hold=2, prerequisites={}, ordinary_from=0)
 LOSS = [5.5, 5.1, 4.86, 4.85, 4.85, 4.85, 4.84, 4.75, 4.6, 4.57]
@@ -16,11 +16,11 @@ STUCK = curve([0, *[0.1] * 9], loss=[5.5, *[4.85] * 9])
 
 
 def states(run, plateau=PLATEAU):
-    return [classify_checkpoint(run, plateau, update).state for update in run.updates]
+    return [classify(run.until(update), plateau.facts()).checkpoint_state for update in run.updates]
 
 
 def test_a_typical_run_is_on_the_plateau_from_its_flat_loss_until_it_rises():
-    expected = ["before_plateau"] * 2 + ["on_plateau"] * 5 + ["rising"] + ["took_off"] * 2
+    expected = ["before_plateau"] * 4 + ["on_plateau"] * 3 + ["rising"] + ["took_off"] * 2
     assert states(TYPICAL) == expected
     assert (
         vars(measure_seed("control", 1, TYPICAL, PLATEAU)).items()
@@ -51,7 +51,7 @@ def test_a_fall_after_takeoff_an_unconfirmed_rise_and_divergence_are_past_the_pl
 def test_the_curriculum_must_be_over_and_its_prerequisite_met():
     staged = dataclasses.replace(PLATEAU, prerequisites={"verbatim": 0.95}, ordinary_from=200)
     run = curve([0.1] * 6, loss=[5.5, *[2] * 5], verbatim=[0, 1, 1, 0.9, 0.95, None])
-    assert [state == "on_plateau" for state in states(run, staged)] == [0, 0, 1, 0, 1, 0]
+    assert [state == "on_plateau" for state in states(run, staged)] == [0, 0, 0, 0, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -60,10 +60,10 @@ def test_the_curriculum_must_be_over_and_its_prerequisite_met():
         ({1: TYPICAL, 2: STUCK}, 500, (1, 500)),
         ({1: TYPICAL, 2: STUCK, 3: STUCK}, 800, (2, 800)),
         ({1: TYPICAL}, 900, (1, 600)),
-        ({1: TYPICAL}, 100, (1, 200)),
+        ({1: TYPICAL}, 100, (1, 400)),
         ({1: TYPICAL.until(300)}, 300, None),
     ],
 )
 def test_choosing_a_checkpoint(curves, preferred, chosen):
     saved = [(seed, update) for seed, run in curves.items() for update in run.updates.tolist()]
-    assert choose_checkpoint(curves, PLATEAU, saved, preferred) == chosen
+    assert PLATEAU.choose_checkpoint(curves, saved, preferred) == chosen

@@ -5,9 +5,9 @@ import pytest
 from helpers import curve, tiny
 
 import plateau_jax as pj
-from plateau_jax.analysis.plateau import Levels, Plateau
-from plateau_jax.analysis.rules import PlateauRule
-from plateau_jax.analysis.seeds import measure_recipe, measure_seed
+from plateau_jax.diagnosis.plateau import Levels, Plateau
+from plateau_jax.diagnosis.rules import PlateauRule
+from plateau_jax.diagnosis.seeds import measure_recipe, measure_seed
 
 PLATEAU = Plateau(Levels(0.39, 0.39, 500), PlateauRule(), 3, {"verbatim_accuracy": 0.95}, 20_000)
 

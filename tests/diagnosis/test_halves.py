@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from plateau_jax.analysis.halves import Reading, Reads, Trace, slow_half, summarise_reads
-from plateau_jax.analysis.rules import ReadRule
+from plateau_jax.diagnosis.halves import Reading, Reads, Trace, slow_half, summarise_reads
+from plateau_jax.diagnosis.rules import ReadRule
 
 
 def reads(forced, preference=0.0, **changes):

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.rules import EarlyCheck, has_missed
 from plateau_jax.config import optional
+from plateau_jax.diagnosis.plateau import Plateau
+from plateau_jax.diagnosis.rules import EarlyCheck, has_missed
+from plateau_jax.diagnosis.states import classify
 from plateau_jax.verdict.branch import find_takeoff, status_of
 from plateau_jax.verdict.curves import Curve, first_streak
 from plateau_jax.verdict.results import CheckResult, Status, Timing
@@ -119,7 +120,9 @@ def measure_seed(
     """Returns how one run from scratch went. A takeoff to a second level has not learned."""
     metric = plateau.metric
     takeoff = find_takeoff(curve, metric, plateau.hold)
-    loss_flat_from, plateau_start = plateau.find_onset(curve, takeoff)
+    standing = classify(
+        curve if takeoff is None else curve.until(max(0, takeoff - 1)), plateau.facts()
+    )
     is_solved = metric.sign * curve[metric.name] >= metric.sign * metric.level(plateau.rule.solved)
     learned = first_streak(is_solved, plateau.hold)
     at_switch = {}
@@ -129,8 +132,8 @@ def measure_seed(
     return SeedResult(
         arm=arm,
         seed=seed,
-        loss_flat_from=loss_flat_from,
-        plateau_start=plateau_start,
+        loss_flat_from=standing.loss_flat_from,
+        plateau_start=standing.plateau_start,
         takeoff=takeoff,
         final=curve.last(metric.name),
         status=status_of(curve, takeoff),

@@ -2,15 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from plateau_jax.analysis import halves
-from plateau_jax.analysis.halves import Half, Reading, RunReads, Trace
-from plateau_jax.analysis.plateau import Plateau
-from plateau_jax.analysis.rules import ReadRule
-from plateau_jax.analysis.states import Context, classify
 from plateau_jax.config import optional
+from plateau_jax.diagnosis import halves
+from plateau_jax.diagnosis.halves import Half, Reading, RunReads, Trace
+from plateau_jax.diagnosis.rules import ReadRule
+from plateau_jax.diagnosis.states import Finding, Standing
 from plateau_jax.verdict.branch import status_of
 from plateau_jax.verdict.curves import Curve
 from plateau_jax.verdict.metric import Metric
@@ -19,8 +19,6 @@ from plateau_jax.verdict.results import Account, RunState, Status
 _LAST_STRETCH = 1 / 6  # of the usual wait: the post's 2,000 updates before takeoff
 NO_LOGGED_READS = "the log has no columns forced_lead and preference"
 _TOO_EARLY = "it is too early to tell"
-# A diagnosis gives no advice on these, so it reports them alike, each with its own reason.
-_REPORTED_AS_OTHER = (RunState.RISING, RunState.MEMORISING, RunState.DIVERGED)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,8 +30,8 @@ class RunDiagnosis:
         seed: Its seed, or that of its test's checkpoint.
         order: In a test, its data order.
         update: The update that it has got to.
-        state: `before_plateau`, `on_plateau`, `second_level`, `took_off` or `other`. A log may
-            also be `learned` or `improving`.
+        state: `before_plateau`, `on_plateau`, `improving`, `took_off`, `second_level`,
+            `learned` or `other`.
         reason: The figures that say so.
         loss_flat_from: The update at which its loss went flat.
         plateau_start: The update at which its accuracy settled at the copy level.
@@ -41,6 +39,7 @@ class RunDiagnosis:
         second_level_from: The update at which it stalled again, short of a solved task.
         level: For a log: the value at which it is or was stuck, if it was.
         threshold: For a log: the value that its takeoff must pass, if that is known.
+        branch_at: For a log: a step on its plateau, from which to test a fix.
         was_stopped: Whether an early check stopped it.
         memorising: Whether its training loss falls while evaluation does not follow.
         status: `took_off`, `censored` or `diverged`. None in a result that was stored without it.
@@ -65,6 +64,7 @@ class RunDiagnosis:
     second_level_from: int | None
     level: float | None = optional()
     threshold: float | None = optional()
+    branch_at: int | None = optional()
     was_stopped: bool = False
     memorising: bool
     status: Status | None = optional()
@@ -141,41 +141,24 @@ def shown_metric(result: DiagnosisResult) -> Metric:
     return Metric.of(result)
 
 
-def diagnose_curve(
-    curve: Curve,
-    plateau: Plateau,
-    context: Context,
-    *,
-    arm: str,
-    seed: int | None,
-    order: int | None = None,
-) -> RunDiagnosis:
+def diagnosis_of(standing: Standing, reason: str, **more: Any) -> RunDiagnosis:
     """Returns what a run's curve alone says. The slow half is left unclear."""
-    state, reason = classify(curve, plateau, context)
-    loss_flat_from = plateau_start = None
-    if context.began is None:  # a branch begins on the plateau
-        loss_flat_from, plateau_start = plateau.find_onset(curve, context.takeoff)
-    second_level = plateau.find_second_level(curve)
-    accuracy = curve.last(context.metric.name)
-    error = None
-    if accuracy is not None and not plateau.stated:
-        error = plateau.standard_error(min(accuracy, 1))
-    return RunDiagnosis(
-        arm=arm,
-        seed=seed,
-        order=order,
-        update=int(curve.updates[-1]),
-        state=RunState.OTHER if state in _REPORTED_AS_OTHER else state,
-        reason=reason,
-        loss_flat_from=loss_flat_from,
-        plateau_start=plateau_start,
-        takeoff=context.takeoff,
-        second_level_from=second_level and second_level[0],
-        memorising=state == RunState.MEMORISING,
-        status=status_of(curve, context.takeoff),
-        accuracy=accuracy,
-        standard_error=error,
-    )
+    curve = standing.curve
+    fields = {
+        "arm": curve.arm,
+        "seed": curve.number,
+        "update": curve.updates[-1].item(),
+        "state": standing.state,
+        "reason": reason,
+        "loss_flat_from": standing.loss_flat_from,
+        "plateau_start": standing.plateau_start,
+        "takeoff": standing.takeoff,
+        "second_level_from": standing.second_level_from,
+        "memorising": standing.finding == Finding.MEMORISING,
+        "accuracy": curve.last(standing.facts.metric.column),
+        "standard_error": None,
+    } | more
+    return RunDiagnosis(**fields, status=status_of(curve, fields["takeoff"]))
 
 
 def stuck_stretch(run: RunDiagnosis, curve: Curve) -> tuple[int, int]:

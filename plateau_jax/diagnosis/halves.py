@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plateau_jax.analysis.rules import ReadRule
+from plateau_jax.diagnosis.rules import ReadRule
 from plateau_jax.verdict.results import Word
 
 

@@ -4,21 +4,21 @@ import numpy as np
 import pytest
 from helpers import curve
 
-from plateau_jax.analysis.diagnosis import diagnose_curve, stuck_stretch
-from plateau_jax.analysis.plateau import Levels, Plateau
-from plateau_jax.analysis.rules import PlateauRule
-from plateau_jax.analysis.states import Context
-from plateau_jax.verdict.branch import find_takeoff
+from plateau_jax.diagnosis.plateau import Levels, Plateau
+from plateau_jax.diagnosis.results import diagnosis_of, stuck_stretch
+from plateau_jax.diagnosis.rules import PlateauRule
+from plateau_jax.diagnosis.states import classify
+from plateau_jax.report.states import explain
 
 PLATEAU = Plateau(Levels(0.1, 0.15, 900), PlateauRule(), hold=2, prerequisites={}, ordinary_from=0)
 FALL, CLIMB = [5.5, 5.1, *[4.85] * 5], [0, 0.02, 0.05, *[0.1] * 4]
 
 
 def stage(accuracy, loss, plateau=PLATEAU, **metrics):
-    run = curve(accuracy, loss=loss, **metrics)
-    takeoff = find_takeoff(run, plateau.metric, plateau.hold)
-    context = Context(plateau.metric, takeoff, expected_by=500)
-    return diagnose_curve(run, plateau, context, arm="control", seed=1)
+    length = len(accuracy)
+    run = curve(accuracy, loss=loss, arm=["control"] * length, seed=[1] * length, **metrics)
+    standing = classify(run, plateau.facts())
+    return diagnosis_of(standing, explain(standing))
 
 
 def stuck(accuracy, loss):
@@ -28,23 +28,21 @@ def stuck(accuracy, loss):
 @pytest.mark.parametrize(
     ("accuracy", "loss", "state", "words"),
     [
-        ([0], [5.5], "before_plateau", "not fallen"),
-        ([0, 0.01], [5.5, 5.49], "before_plateau", "not fallen"),
+        ([0], [5.5], "before_plateau", "too short"),
+        ([0, 0.01], [5.5, 5.49], "before_plateau", "too short"),
         ([0.1] * 7, [5.5, 5, 4.5, 4, 3.5, 3, 2.5], "before_plateau", "gone flat"),
         (CLIMB, FALL, "on_plateau", "levelled off at update 200"),
         ([0] * 7, FALL, "on_plateau", "accuracy is 0.000"),
-        ([*CLIMB, 0.1], [*FALL, 4.95], "on_plateau", "went flat at update 200"),
-        ([*CLIMB, *[0.1] * 3], [*FALL, 4.7, 4.5, 4.3], "other", "moving again"),
-        ([*CLIMB, 0.3], [*FALL, 4.8], "other", "may be leaving"),
+        ([*CLIMB, 0.1], [*FALL, 4.95], "on_plateau", "levelled off at update 200"),
+        ([*CLIMB, 0.3], [*FALL, 4.8], "improving", "may be leaving"),
         ([*CLIMB, 0.9], [*FALL, 4.6], "took_off", "no takeoff was confirmed"),
         ([*CLIMB, 0.9, 1], [*FALL, 4.6, 4.5], "took_off", "at update 700"),
         ([*CLIMB, 0.9, 1, 0.1], [*FALL, 4.6, 4.5, 4.85], "other", "fell back"),
         ([*CLIMB, *[0.77, 0.78] * 3], [*FALL, *[4.6] * 6], "second_level", "since update 700"),
         ([*CLIMB, *[0.4] * 8], [*FALL, *[4.7] * 8], "second_level", "since update 700"),
-        ([*CLIMB, *np.linspace(0.8, 0.835, 6)], [*FALL, *[4.6] * 6], "took_off", "0.835"),
+        ([*CLIMB, *np.linspace(0.8, 0.87, 6)], [*FALL, *[4.6] * 6], "took_off", "0.870"),
         ([*CLIMB, *[0.97] * 6], [*FALL, *[4.6] * 6], "took_off", "0.970"),
-        ([0.1] * 3, [5.5] * 3, "other", "learning rate of zero"),
-        ([0.1] * 7, [5.5, *[5.49] * 6], "other", "hardly under"),
+        ([0.1] * 7, [5.5, *[5.49] * 6], "before_plateau", "it was 5.5 and is 5.49"),
         ([0.1] * 7, [5.5, *[90] * 6], "other", "unstable"),
     ],
 )
@@ -75,15 +73,20 @@ def test_a_curriculum_may_raise_the_evaluation_loss_and_must_be_learned():
 
 
 @pytest.mark.parametrize(
-    ("accuracy", "loss", "takeoff", "began", "state"),
+    ("accuracy", "loss", "began_stuck", "state"),
     [
-        ([0.1, 0.1], [4.85, 4.85], None, "on_plateau", "on_plateau"),
-        ([0.1, 0.1], [5.4, 5.3], None, "before_plateau", "before_plateau"),
-        ([0.1, 0.01], [4.85, 5.5], None, "on_plateau", "other"),
-        ([0.1, 0.9, 1], [4.85, 4.6, 4.5], 100, "on_plateau", "took_off"),
-        ([0.1, 0.2, 0.4], [4.85, 4.8, 4.7], None, "on_plateau", "other"),
+        ([0.1, 0.1], [4.85, 4.85], True, "on_plateau"),
+        ([0.1, 0.1], [5.4, 5.3], False, "before_plateau"),
+        ([0.1, 0.01, 0.01], [4.85, 6.5, 6.5], True, "other"),
+        ([0.1, 0.9, 1], [4.85, 4.6, 4.5], True, "took_off"),
+        ([0.1, 0.2, 0.4], [4.85, 4.8, 4.7], True, "improving"),
     ],
 )
-def test_where_a_branch_ends(accuracy, loss, takeoff, began, state):
-    run, context = curve(accuracy, loss=loss), Context(PLATEAU.metric, takeoff, began=began)
-    assert diagnose_curve(run, PLATEAU, context, arm="fix", seed=1, order=1).state == state
+def test_where_a_branch_ends(accuracy, loss, began_stuck, state):
+    facts = PLATEAU.facts(began_stuck=began_stuck)
+    assert classify(curve(accuracy, loss=loss), facts).state == state
+
+
+def test_weights_that_stand_still_are_not_training():
+    found = stage(CLIMB, FALL, stood_still=[0] * 4 + [1] * 3)
+    assert found.state == "other" and "not training" in found.reason

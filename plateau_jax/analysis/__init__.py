@@ -1,1 +1,0 @@
-"""From curves to results, as pure functions. Nothing here imports JAX or opens a file."""
