@@ -39,6 +39,12 @@ def read_curves(logs: Logs, options: LogOptions, *, is_test: bool) -> Curves:
     series = {branch: _by_name(run.rows, spellings) for branch, run in logs.runs.items()}
     logged = [name for name in spellings.values() if not name.startswith(FLAGS)]
     curves = _curves_among(logged, series)
+    never_finite = [name for name in logged if names.is_loss(name) and not _longest(name, series)]
+    if never_finite and not any(map(names.is_known, curves)):
+        raise UsageError(
+            f"{never_finite[0]} is NaN from the first row, so the run diverged at once. It has no "
+            "curve."
+        )
     name = names.find(logged, [options.metric]) if options.metric else names.choose_metric(curves)
     if name is None:
         raise unknown("metric", options.metric or "", logged)

@@ -72,7 +72,15 @@ def read_text(path: pathlib.Path, options: LogOptions) -> Log:
         ]
         if head and all(re.fullmatch(r'\{".*\}\s*', line) for line in head[:-1] or head):
             return read_json(path, options)
-        if _find_header(head, options) or "\0" in "".join(head[:1]):
+        if not head or "\0" in head[0][:4]:
+            raise UsageError("it is not text in UTF-8. Save it again as UTF-8." if head else _EMPTY)
+        # Prose has commas too, so a table must hold in every line.
+        at, separator, columns = _find_header(head, options) or (0, "", [])
+        if (
+            columns
+            and all(len(_split(line, separator)) == len(columns) for line in head[at:-1])
+            and len(head) > at + 2
+        ):
             return read_table(path, options)
         file.seek(0)
         log = tidy(printed.find_figures(file), options)
@@ -166,7 +174,9 @@ def _find_header(lines: Sequence[str], options: LogOptions) -> tuple[int, str, l
                 not any(map(any, below)) and separator != " " and named[1:]
             ):
                 headers.append((at, separator, cells))
-    return max(headers, key=lambda h: (h[1] != " " and len(h[2]) > 1, sum(map(bool, h[2]))), default=None)
+    return max(
+        headers, key=lambda h: (h[1] != " " and len(h[2]) > 1, sum(map(bool, h[2]))), default=None
+    )
 
 
 def _check_last_line(path: pathlib.Path, separator: str) -> tuple[bool, bool]:

@@ -55,6 +55,8 @@ def tidy(table: pd.DataFrame, options: LogOptions, run: str | None = None) -> Lo
 
     Its index has the numbers of the rows, for messages. `run` names its run, if no column does.
     """
+    if not len(table):
+        raise UsageError("it has no rows. If its run was lost, run it again, or delete it.")
     if is_chart(table.columns):
         return _tidy_chart(table, options)
     table = table.loc[:, [bool(name) and not name.startswith("Unnamed: ") for name in table]]
@@ -328,13 +330,13 @@ def _tidy_chart(table: pd.DataFrame, options: LogOptions) -> Log:
         own = pd.concat(
             [pd.DataFrame(axes), own.drop(columns=[*axes, names.CALLS], errors="ignore")], axis=1
         )[own.notna().any(axis=1)]
+        if own.empty:
+            raise UsageError(f"the run {run} has no values. Leave it out of the chart.")
         log = tidy(own, options, run)
         rows = log.rows[log.rows.name != EMPTY]
         logs.append(
             log._replace(
-                rows=rows.assign(
-                    run=rows.run.cat.rename_categories([Label(name=run, id=number)] * len(own[:1]))
-                )
+                rows=rows.assign(run=rows.run.cat.rename_categories([Label(name=run, id=number)]))
             )
         )
     how = f"a Weights & Biases chart; {logs[0].how}; runs from the columns"

@@ -140,3 +140,10 @@ def test_two_frames_get_two_folders_and_no_folder_names_a_path_that_was_not_type
     LOG.to_csv("run_$lr_$wd.csv")
     diagnosis = pj.diagnose("run_$lr_$wd.csv")
     assert str(tmp_path) not in json.dumps([diagnosis.config, diagnosis.result])
+
+
+def test_prose_with_commas_is_no_header_and_a_loss_that_was_never_finite_is_said_to_be(tmp_path):
+    lines = ["epochs, loss", "10, 3", *(f"step {s}, loss nan, mfu {s}, a, b" for s in range(9))]
+    (tmp_path / "train.log").write_text("\n".join(lines))
+    with pytest.raises(pj.UsageError, match="diverged at once"):
+        found("train.log")
