@@ -471,12 +471,13 @@ class Experiment(Settings):
     def evaluated(self, params: Params, optimizer: optax.OptState) -> Params:
         """Returns the weights that an evaluation scores."""
         with users_code("eval_params", "It is called as eval_params(opt_state, params)."):
-            return self.eval_params(optimizer, params) if self.eval_params else params
-
-    @property
-    def hidden_weights(self) -> int:
-        """How many numbers the hidden matrices hold."""
-        return sum(math.prod(matrix.shape) for matrix in self.parts.matrices["hidden"])
+            scored = self.eval_params(optimizer, params) if self.eval_params else params
+        if shapes_by_path(scored) != shapes_by_path(params):
+            raise UsageError(
+                "eval_params(opt_state, params) must return a tree like the weights, with the same "
+                "paths and shapes."
+            )
+        return scored
 
     @functools.cached_property
     def model_probe(self) -> list[float] | None:

@@ -181,7 +181,7 @@ def read_each(
     sharded = jax.shard_map(
         batched, mesh=mesh, in_specs=(split, shared), out_specs=split, check_vma=False
     )
-    is_large = experiment.hidden_weights > devices.LARGE
+    is_large = experiment.parts.hidden_weights > devices.LARGE
     options = devices.compiler_options(jax.default_backend(), is_large=is_large)
     program = jax.jit(sharded, compiler_options=options)
 

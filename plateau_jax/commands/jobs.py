@@ -242,7 +242,9 @@ def acted_on(arm: Arm, experiment: Experiment) -> list[ActedOn]:
             sizes = jax.eval_shape(
                 functools.partial(take, experiment=experiment, part=hidden), shapes
             )
-            share = sum(each.size for each in sizes.values()) / (experiment.hidden_weights or 1)
+            share = sum(each.size for each in sizes.values()) / (
+                experiment.parts.hidden_weights or 1
+            )
             found.append(ActedOn(lever.name, lever.part, list(taken), round(share, 4)))
     return found
 

@@ -294,6 +294,8 @@ def with_baseline(
             return train_and_read()
         except Damaged as error:
             say(f"Warning: the baseline will be trained again. {str(error).partition('. ')[0]}.")
+            if not out.is_relative_to(devices.cache_folder()):
+                shutil.copytree(out, out.with_suffix(".damaged"), dirs_exist_ok=True)
             shutil.rmtree(out)
             return train_and_read()
 
@@ -336,7 +338,8 @@ def _require_whole(baseline: Spec) -> None:
         folder.check(baseline.job)
         curves = folder.curves()
         result = folder.result(TrainResult)
-        if not result or result.updates < baseline.experiment.baseline.updates:
+        is_cached = folder.path.is_relative_to(devices.cache_folder())  # so nobody's work
+        if is_cached and (not result or result.updates < baseline.experiment.baseline.updates):
             folder.require_saves()
     except UsageError as error:  # the entry's name is its job's hash, so it can hold no other
         raise Damaged(str(error)) from None

@@ -69,15 +69,18 @@ def check_experiment(experiment: Experiment) -> None:
 
 
 def _require_usable_optimizer(experiment: Experiment) -> None:
+    params, state = experiment.shapes
+    if experiment.eval_params:
+        jax.eval_shape(experiment.evaluated, params, state)
     if isinstance(experiment.optimizer, AdamW):
         return
-    params, state = experiment.shapes
     with users_code("The optimizer", OPTIMIZER_CONTRACT):
         jax.eval_shape(lambda p, s: experiment.transform.update(p, s, p, value=1.0), params, state)
     if optimizer_state.find(state, optimizer_state.is_schedule_free) and not experiment.eval_params:
         raise UsageError(
             "A schedule-free optimizer trains other weights than those that it should be scored "
-            "by. Give the experiment eval_params=optax.contrib.schedule_free_eval_params."
+            "by. Give the experiment eval_params=optax.contrib.schedule_free_eval_params. In a "
+            "chain, give that function the schedule-free part of the state."
         )
 
 

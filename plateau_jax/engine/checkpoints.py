@@ -16,7 +16,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax import traverse_util
 
-from plateau_jax.errors import Damaged, UsageError
+from plateau_jax.errors import Damaged, UsageError, spell_argument
 from plateau_jax.keys import raw_keys
 from plateau_jax.models.base import by_path, path_name
 from plateau_jax.report.progress import say
@@ -78,15 +78,32 @@ class Store:
 
     def newest(self) -> tuple[Arrays, dict[str, Any]] | None:
         """Restores the latest sound checkpoint, if any. It sets damaged ones aside, and warns."""
+        found, damaged = None, []
         for update in reversed(self.updates()):
             try:
-                return self.restore(update)
+                found = self.restore(update)
+                break
             except Damaged:
-                aside = self._path(update).with_suffix(".damaged")
-                say(f"Warning: the checkpoint {self._path(update)} is damaged, so it is skipped.")
-                shutil.rmtree(aside, ignore_errors=True)
-                self._path(update).rename(aside)
-        return None
+                damaged.append(self._path(update))
+        for path in damaged:
+            # Files may be missing only for now, as during a copy.
+            if not (
+                found
+                or (
+                    (path / "manifest" / "metadata").exists()
+                    and (path / "arrays" / "_METADATA").exists()
+                )
+            ):
+                raise UsageError(
+                    f"The save {path} lacks some of its files, so the job cannot resume. Nothing "
+                    "was "
+                    f"changed. Put them back, or pass another {spell_argument('out')}."
+                )
+        for path in damaged:
+            say(f"Warning: the checkpoint {path} is damaged, so it is skipped.")
+            shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
+            path.rename(path.with_suffix(".damaged"))
+        return found
 
     def _path(self, update: int) -> pathlib.Path:
         return self.folder / str(update)

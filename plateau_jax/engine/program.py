@@ -84,7 +84,7 @@ class Program:
 
         # A CPU takes a batch in chunks that fit its cache. But with cores to spare, a large
         # model is faster if each product is shared out among them.
-        self._is_large = experiment.hidden_weights > devices.LARGE
+        self._is_large = experiment.parts.hidden_weights > devices.LARGE
         is_shared_out = self._is_large and len(hardware) >= _CORES_TO_SHARE * self.tiles.devices
         self._chunk = experiment.model.tokens_in_cache if is_cpu and not is_shared_out else None
         is_small_loss = is_cpu and not experiment.has_rows and not self._is_large

@@ -122,6 +122,8 @@ def run(job: Job, start: State, folder: RunFolder, stopper: Stopper) -> tuple[St
 def _resume_or_start(job: Job, start: State, saves: checkpoints.Store) -> tuple[State, Log]:
     saved = saves.newest()
     if saved is None:
+        if (saves.folder.parent / "metrics.jsonl").exists():  # every save was damaged
+            RunFolder(saves.folder.parent).set_curves_aside()
         return start, Log([[] for _ in job.names])
     arrays, log_fields = saved
     # This release may log more measures than the one that saved. Those start empty.

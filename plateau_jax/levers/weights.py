@@ -118,9 +118,9 @@ def weight_rms(seen: Observation) -> jax.Array:
     return rms(hidden_or_all(seen.params, seen.experiment))
 
 
-def _added_noise(seen: Observation) -> dict[str, jax.Array]:
+def _added_noise(seen: Observation, part: str = "hidden") -> dict[str, jax.Array]:
     added = optax.tree.sub(seen.updates.final, seen.updates.scaled)
-    return take(added, seen.experiment, "hidden")
+    return take(added, seen.experiment, part)
 
 
 def noise_rms(seen: Observation) -> jax.Array:
@@ -133,7 +133,7 @@ def _noise_measure(part: str) -> Measure:
     """Returns a measure of the noise's RMS over each matrix's own, averaged over a part."""
 
     def measure(seen: Observation) -> jax.Array:
-        noise = _added_noise(seen)
+        noise = _added_noise(seen, part)
         matrices = take(seen.params, seen.experiment, part)
         ratios = [rms(noise[path]) / rms(matrix) for path, matrix in matrices.items()]
         return jnp.nanmean(jnp.stack(ratios))

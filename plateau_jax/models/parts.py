@@ -5,7 +5,6 @@ and key matrices) and `copy` (the value and output matrices).
 """
 
 import dataclasses
-import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -21,7 +20,12 @@ HALVES = ("copy", "match")
 Parts = Mapping[str, Any]
 """What a user states about their weights. `Model.from_functions` describes it."""
 
-_EMBEDDING = re.compile(r"emb|wte|wpe", re.IGNORECASE)
+# A table of positions, or an output layer that is applied twice, is used like a hidden matrix.
+_NOT_HIDDEN = re.compile(
+    r"(^|[/_])((un)?embed(ding)?s?|emb|wte|wpe|w_[eu]|pos|latents|(lm_)?head|readout)(_\d+)?"
+    r"(/kernel|/weight|/w)?$",
+    re.IGNORECASE,
+)
 _ROLES = {"copy": ("value|v", "output|out|o"), "match": ("query|q", "key|k")}
 _SLICED = re.compile(r"(.*)\[([-\d,. ]*:[-\d:,. ]*)\]")
 
@@ -63,7 +67,8 @@ class Found:
     """A model's matrices by part. `doubts` says, for a part that is not settled, what to state."""
 
     matrices: Mapping[str, Sequence[Matrix]]
-    doubts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    doubts: Mapping[str, str]
+    hidden_weights: int  # how many numbers they hold, with any that the user's `hidden` leaves out
 
 
 def check_parts(parts: Parts) -> None:
@@ -98,59 +103,80 @@ def find_parts(
         matrices = []
         for text in _listed(parts[part]):
             pattern, selection = _split_slice(text)
-            own = [
-                m
-                for path in shapes
-                if re.search(pattern, path)
-                for m in matrices_of(path, selection)
-            ]
+            paths = [path for path in shapes if re.search(pattern, path)]
+            used = [path for path in paths if path in usage.layouts or path in usage.opaque]
+            own = [m for path in used or paths for m in matrices_of(path, selection)]
             if not own:
                 choices = ", ".join([path for path in shapes if len(shapes[path]) > 1][:20])
                 raise UsageError(f"In parts, {text!r} matches no matrix. The paths: {choices}.")
             matrices += own
-        return list({matrix.name: matrix for matrix in matrices}.values())
+        whole = {matrix.path for matrix in matrices if matrix.is_whole}
+        return list({m.name: m for m in matrices if m.is_whole or m.path not in whole}.values())
 
     found = {part: stated(part) for part in ("hidden", *HALVES) if part in parts}
     doubts = {}
-    if "hidden" in found:
-        paths = {matrix.path for matrix in found["hidden"]}
-    else:
-        embeddings = usage.looked_up | (usage.first if has_tokens else set())
-        paths = {path for path in usage.inner - embeddings if not _EMBEDDING.search(path)}
-        paths &= usage.layouts.keys()
-        found["hidden"] = []
-        unseen = [path for path in shapes if path in usage.opaque and len(shapes[path]) > 1]
-        if unseen or not paths:
-            guess = _pattern([*paths, *unseen] or [p for p in shapes if len(shapes[p]) > 1])
-            why = f"a custom kernel takes {unseen[0]}" if unseen else "none feeds a later layer"
+    embeddings = usage.looked_up | (usage.first if has_tokens else set())
+    traced = {path for path in usage.inner - embeddings if not _NOT_HIDDEN.search(path)}
+    traced &= usage.layouts.keys()
+    paths = {matrix.path for half in HALVES for matrix in found.get(half, ())}
+    if "hidden" not in found:
+        paths |= traced
+        unseen = [
+            p for p in shapes if p in usage.opaque - usage.layouts.keys() and len(shapes[p]) > 1
+        ]
+        if unseen or not traced:
+            guess = _pattern([*traced, *unseen] or [p for p in shapes if len(shapes[p]) > 1])
+            why = (
+                f"the use of {unseen[0]} cannot be followed"
+                if unseen
+                else "none feeds a later layer"
+            )
             doubts["hidden"] = (
                 f"the hidden matrices are not known, since {why}. Name them, without embeddings "
-                f"and the output layer, as in parts={{'hidden': {guess!r}}}."
+                f"and the output layer, as in parts={{'hidden': {guess!r}}}. If an array stacks "
+                "layers or experts, name it under 'stacked' too."
             )
-    more = (paths if "hidden" not in parts else set()) | {
-        matrix.path for half in HALVES for matrix in found.get(half, ())
-    } - {matrix.path for matrix in found["hidden"]}
-    found["hidden"] += [matrix for path in shapes if path in more for matrix in matrices_of(path)]
+    hidden = found.setdefault("hidden", [])
+    paths -= {matrix.path for matrix in hidden}
+    hidden += [matrix for path in shapes if path in paths for matrix in matrices_of(path)]
 
     for half in set(HALVES) - parts.keys():
-        names = [rf"(^|/)(w_?|to_)?({role})(_?proj)?(/|$)" for role in _ROLES[half]]
-        sides = [[m for m in found["hidden"] if re.search(n, m.path, re.IGNORECASE)] for n in names]
-        is_settled = 0 < len(sides[0]) == len(sides[1])
-        found[half] = [m for m in found["hidden"] if is_settled and m in sides[0] + sides[1]]
-        if not is_settled:
+        paths = _find_half(half, usage)
+        found[half] = [matrix for matrix in hidden if matrix.path in paths]
+        if not found[half]:
             doubts[half] = (
-                f"the names of the weights do not say which matrices are the {half} half. "
-                f"Check this against your model, and pass it: parts={_guess_halves(shapes, usage)}"
+                f"it is not known which matrices are the {half} half. "
+                f"{_ask_for_halves(shapes, usage)}"
             )
-    return Found(found, doubts)
+    every = traced | {matrix.path for matrix in hidden}
+    return Found(found, doubts, sum(math.prod(shapes[path]) for path in every))
+
+
+def _find_half(half: str, usage: Usage) -> set[str]:
+    """Returns a half's paths, if each attention has a matrix of its own for each of its roles."""
+    if usage.attention:
+        are_separate = all(
+            len(frozenset().union(*each)) == sum(map(len, each)) == 4 for each in usage.attention
+        )
+        roles = [
+            role for each in usage.attention for role in (each[:2] if half == "match" else each[2:])
+        ]
+        return set().union(*roles) if are_separate else set()
+    # An attention with no softmax, or inside a custom kernel, shows only by its names.
+    names = [rf"(?i)(^|/)(w_?|to_)?({role})(_?proj)?(/|$)" for role in _ROLES[half]]
+    first, second = ({path for path in usage.layouts if re.search(name, path)} for name in names)
+    return first | second if len(first) == len(second) else set()
 
 
 def _split_stack(
     path: str, shape: tuple[int, ...], layout: Layout, selection: Sequence[Any]
 ) -> list[Matrix]:
-    """Returns the matrix of each stacked layer. `selection` cuts the array's last axes."""
-    cuts = [each for each in selection if each is not ...]
-    slices = [*[slice(None)] * (len(shape) - len(cuts)), *cuts]
+    """Returns the matrix of each stacked layer."""
+    selection = list(selection) if ... in selection else [*selection, ...]  # as in NumPy
+    at, missing = selection.index(...), len(shape) + 1 - len(selection)
+    if missing < 0 or selection.count(...) > 1:
+        raise UsageError(f"In parts, a slice does not fit {path}, whose shape is {shape}.")
+    slices = [*selection[:at], *[slice(None)] * missing, *selection[at + 1 :]]
     sizes = [len(range(size)[cut]) for size, cut in zip(shape, slices, strict=True)]
     kept = sorted([*layout.rows, *layout.columns])
     stacks = [axis for axis in range(len(shape)) if axis not in kept]
@@ -165,23 +191,29 @@ def _split_stack(
     return matrices if rows * columns else []
 
 
-def _guess_halves(shapes: Mapping[str, tuple[int, ...]], usage: Usage) -> dict[str, Any]:
-    """Returns `parts` for a fused kernel in the order Q, K, V, or else an example."""
-    used = list(usage.layouts)
-    for fused, output in itertools.pairwise(used):
-        *_, rows, columns = shapes[fused]
-        if 3 * min(rows, columns) == max(rows, columns):
-            cut, last = 2 * min(rows, columns), ", :" * (rows > columns)
-            qkv = _pattern([fused])
-            copy = [f"{qkv}[..., {cut}:{last}]", _pattern([output])]
-            return {"match": f"{qkv}[..., :{cut}{last}]", "copy": copy}
-    return {"match": "wq|wk", "copy": "wv|wo"}
+def _ask_for_halves(shapes: Mapping[str, tuple[int, ...]], usage: Usage) -> str:
+    fused = [path for each in usage.attention if each[0] == each[1] == each[2] for path in each[0]]
+    axes = [a for path in fused[:1] for a, size in enumerate(shapes[path]) if size % 3 == 0]
+    if not axes:
+        paths = ", ".join(list(usage.layouts)[:12])
+        return (
+            "Name the query and key matrices, and the value and output ones, as in "
+            f"parts={{'match': 'wq|wk', 'copy': 'wv|wo'}}. The paths: {paths}."
+        )
+    shape = shapes[fused[0]]
+    axis = max(axes, key=lambda axis: (shape[axis] == 3 and len(shape) > 3, shape[axis]))
+    qkv, cut, rest = _pattern(fused), 2 * shape[axis] // 3, ", :" * (len(shape) - 1 - axis)
+    output = _pattern([path for each in usage.attention for path in each[3]])
+    parts = {"match": f"{qkv}[..., :{cut}{rest}]", "copy": [f"{qkv}[..., {cut}:{rest}]", output]}
+    return (
+        f"If {fused[0]} holds all of Q, then K, then V, and not one head after another, pass "
+        f"parts={parts}"
+    )
 
 
 def _pattern(paths: Sequence[str]) -> str:
-    """Returns a regular expression for these paths, in any layer."""
-    endings = ("/".join(path.split("/")[-2:]) for path in sorted(paths))
-    return f"(^|/)({'|'.join(dict.fromkeys(endings))})$"
+    """Returns a regular expression for exactly these paths."""
+    return f"^({'|'.join(sorted(set(paths)))})$"
 
 
 def _listed(patterns: Any) -> list[str]:

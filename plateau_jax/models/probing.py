@@ -3,6 +3,7 @@
 Shapes: B rows, L tokens a row, Q positions checked, V logits.
 """
 
+import numbers
 import sys
 from typing import Any
 
@@ -181,12 +182,14 @@ def require_dropout_on(model: OwnModel, shapes: Params, examples: Any) -> None:
 
     with users_code("The model in training"):
         jax.eval_shape(trace, shapes, keys.root("probe"))
-    rates = [
-        getattr(layer, "rate" if type(layer).__name__ == "Dropout" else "dropout_rate", 0)
-        for layer in layers
-        if type(layer).__module__.startswith("flax.")
-    ]
-    if any(isinstance(rate, float) and rate for rate in rates) and not has_dropout(
+    rates = []
+    for layer in layers:
+        kinds = [
+            kind.__name__ for kind in type(layer).__mro__ if kind.__module__.startswith("flax.")
+        ]
+        if any("Attention" in kind or kind == "Dropout" for kind in kinds):
+            rates.append(getattr(layer, "rate" if "Dropout" in kinds else "dropout_rate", 0))
+    if any(isinstance(rate, numbers.Real) and rate for rate in rates) and not has_dropout(
         model, shapes, examples
     ):
         how = _STATE_THE_FLAG

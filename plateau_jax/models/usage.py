@@ -36,7 +36,9 @@ class Usage:
     inner: set[str] = dataclasses.field(default_factory=set)  # their output meets later weights
     first: set[str] = dataclasses.field(default_factory=set)  # no weights come before them
     looked_up: set[str] = dataclasses.field(default_factory=set)  # embeddings
-    opaque: set[str] = dataclasses.field(default_factory=set)  # given to a custom kernel
+    opaque: set[str] = dataclasses.field(default_factory=set)  # used in a way that we cannot follow
+    # For each softmax attention: the weights that make its queries, keys, values and output.
+    attention: list[tuple[frozenset[str], ...]] = dataclasses.field(default_factory=list)
 
 
 class _Value(NamedTuple):
@@ -45,6 +47,8 @@ class _Value(NamedTuple):
     weights: tuple[tuple[str, _Axes], ...] = ()  # the weights that it is a rearrangement of
     after: frozenset[str] = frozenset()  # the nearest weights that were applied on the way to it
     has_data: bool = False  # whether it depends on the batch
+    # How far into an attention it is: the queries and keys, a mark for the softmax, the values.
+    attention: tuple[frozenset[str], ...] = ()
 
 
 def trace_usage(forward: Callable[[Params, Any], Any], shapes: Params, batch: Any) -> Usage:
@@ -78,7 +82,8 @@ def _apply(equation: Any, operands: Sequence[_Value], usage: Usage) -> list[_Val
     shapes = [variable.aval.shape for variable in equation.invars]
     paths = frozenset(path for operand in operands for path, _ in operand.weights)
     after = frozenset().union(*(operand.after for operand in operands))
-    merged = _Value((), after, any(operand.has_data for operand in operands))
+    attention = max((operand.attention for operand in operands), key=len, default=())
+    merged = _Value((), after, any(operand.has_data for operand in operands), attention)
 
     if name in _OPAQUE:
         usage.opaque |= paths
@@ -105,13 +110,44 @@ def _apply(equation: Any, operands: Sequence[_Value], usage: Usage) -> list[_Val
         for side, operand in enumerate(operands):
             for path, axes in operand.weights:
                 _record_product(path, axes, equation, side, usage)
-                if not after:
+                if merged.has_data and not after:
                     usage.first.add(path)
         usage.inner |= after
-        return [merged._replace(after=paths)]
+        if len(attention) == 4:
+            usage.attention.append((*attention[:2], attention[3], paths))
+        return [merged._replace(after=paths, attention=())]
+    if name == "dot_general" and all(operand.has_data for operand in operands):
+        if len(attention) == 3:
+            values = min(operands, key=lambda operand: len(operand.attention)).after
+            return [merged._replace(attention=(*attention, values))]
+        return [merged._replace(attention=tuple(operand.after for operand in operands))]
+    if name == "exp" and len(attention) == 2:
+        return [merged._replace(attention=(*attention, frozenset()))]
     if name == "gather" and operands[0].weights and operands[1].has_data:
-        usage.looked_up |= paths
-        return [merged._replace(after=paths)]
+        numbers = params["dimension_numbers"]
+        if sum(size > 1 for size in params["slice_sizes"]) < 2:
+            usage.looked_up |= paths
+            return [merged._replace(after=paths)]
+        # It picks whole matrices, such as experts.
+        dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+        kept = [axis for axis in range(len(shapes[0])) if axis not in dropped]
+        moved = dict(zip(numbers.offset_dims, kept, strict=True))
+        rank = equation.outvars[0].aval.ndim
+        picked = tuple(
+            (
+                path,
+                tuple(axes[moved[axis]] if axis in moved else frozenset() for axis in range(rank)),
+            )
+            for path, axes in operands[0].weights
+        )
+        return [_Value(picked, after)]
+    if name == "mul" and merged.has_data:  # a product that is written out, or a gain of two axes
+        for operand, shape in zip(operands, shapes, strict=True):
+            for path, axes in operand.weights:
+                if sum(bool(held) and size > 1 for held, size in zip(axes, shape, strict=True)) > 1:
+                    usage.opaque.add(path)
+    if name == "select_n":  # which fills a gather's rows that are out of range
+        return [merged._replace(weights=max((operand.weights for operand in operands), key=len))]
     if merged.has_data:
         return [merged] * len(equation.outvars)
     return [

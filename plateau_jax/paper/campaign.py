@@ -270,7 +270,7 @@ class Campaign:
             length = experiment.test.cap + experiment.test.retention
         branches = each * (len(job.arms) + 1)
         base = self.bases[origin_of(job).task]
-        seconds *= max(1, experiment.hidden_weights / base.hidden_weights)
+        seconds *= max(1, experiment.parts.hidden_weights / base.parts.hidden_weights)
         return np.array([1, branches, branches * length, compiling + branches * length * seconds])
 
     def _is_shortened(self, job: Job) -> bool:

@@ -294,7 +294,9 @@ class RunFolder:
         """Refuses to resume a job whose saves have gone, since it would train over its curves."""
         looks = [self.look(int(name)) for name in names_in(self.path / "looks")]
         for folder in looks or [self]:
-            if (folder.path / _METRICS).exists() and not names_in(folder.saves):
+            if (folder.path / _METRICS).exists() and not any(
+                re.fullmatch(r"\d+(\.damaged)?", name) for name in names_in(folder.saves)
+            ):
                 raise UsageError(
                     f"{folder.path} has curves, and its saves in {folder.saves.name}/ are missing, "
                     "so the job cannot resume. Nothing was changed. Put them back, or pass another "

@@ -192,3 +192,18 @@ def test_a_job_that_cannot_fit_is_refused_before_its_weights_are_made(monkeypatc
 def test_a_figure_takes_any_title_and_its_pdf_logs_nothing(caplog):
     caplog.set_level(logging.INFO)
     assert canvas.to_pdf(canvas.new_figure(3, 2, "my run_$lr_$wd.csv")) and not caplog.records
+
+
+@pytest.mark.parametrize("left", ["folders", "a stray file"])
+def test_saves_whose_files_are_gone_stop_the_job_and_change_nothing(left, stopped, tmp_path):
+    out = shutil.copytree(stopped, tmp_path / "out")
+    for path in list((out / "resume").rglob("*"))[::-1]:
+        if path.is_file():
+            path.unlink()
+        elif left == "a stray file":
+            path.rmdir()
+    (out / "resume/.DS_Store").touch()
+    before = metrics(pj.load(out)), sorted((out / "resume").iterdir())
+    with pytest.raises(pj.UsageError, match="Nothing was changed"):
+        branch_test(out)
+    assert (metrics(pj.load(out)), sorted((out / "resume").iterdir())) == before

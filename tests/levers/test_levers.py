@@ -253,7 +253,7 @@ def test_a_schedule_is_checked_in_every_interval_and_not_just_on_average():
     [
         ("sharpen", "no attention tap"),
         ("attention_dropout", "no attention tap"),
-        ("half_rate", "do not say which matrices are the copy half"),
+        ("half_rate", "not known which matrices are the copy half"),
         ("weight_noise", "hidden matrices are not known"),
         ("muon", "hidden matrices are not known"),
     ],

@@ -108,7 +108,7 @@ MODELS = {
 @pytest.mark.parametrize(("net", "size"), MODELS.values(), ids=list(MODELS))
 def test_muon_moves_every_hidden_weight_and_no_other(net, size):
     experiment = on_tokens(net)
-    assert experiment.hidden_weights == size
+    assert experiment.parts.hidden_weights == size
     for path, (control, treated) in by_path(under_muon(experiment)).items():
         is_hidden = path.endswith("kernel") and not path.startswith("last")
         assert (control != treated).mean() == pytest.approx(float(is_hidden), abs=0.02), path
@@ -167,7 +167,7 @@ def test_what_no_trace_shows_is_asked_for():
     def init(key):
         return {"w": jax.random.normal(key, (2, 3, 3))}
 
-    with pytest.raises(pj.UsageError, match=re.escape("parts={'hidden': '(^|/)(w)$'}")):
+    with pytest.raises(pj.UsageError, match=re.escape("parts={'hidden': '^(w)$'}")):
         resolve_arms(
             read_arms("muon:lr=1e-3", "train"), on_images(init, lambda p, x: x * p["w"].sum())
         )
@@ -224,3 +224,63 @@ def test_dropout_that_is_never_on_is_refused_until_its_flag_is_stated(net, train
         check_experiment(on_tokens(net))
     model = pj.Model.from_linen(net, training=training)
     check_experiment(dataclasses.replace(on_tokens(net), model=model))
+
+
+def found_in(apply, parts=None, **shapes):
+    shapes |= {"E": (VOCAB, WIDTH), "U": (WIDTH, VOCAB)}
+    model = pj.Model.from_functions(
+        lambda _: {name: jnp.ones(shape) for name, shape in shapes.items()},
+        lambda p, tokens: apply(p, p["E"][tokens]) @ p["U"],
+        parts=parts,
+    )
+    task = pj.Task.from_sampler(sample, VOCAB)
+    return pj.Experiment(task=task, model=model, optimizer=optax.adam(1e-3)).parts
+
+
+def recurrent(p, x):
+    def step(h, x):
+        return (h := jnp.tanh(h @ p["a"] + x @ p["b"])), h
+
+    return jax.lax.scan(step, jnp.zeros(x[:, 0].shape), x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+def experts(p, x):
+    return jnp.einsum("bld,bldf->blf", x, p["a"][(x @ p["b"]).argmax(-1) % 2])
+
+
+SQUARE = (WIDTH, WIDTH)
+
+
+@pytest.mark.parametrize(
+    ("apply", "a", "count"),
+    [
+        (recurrent, SQUARE, 2),
+        (experts, (2, *SQUARE), 3),
+        (lambda p, x: x @ (p["a"] @ p["b"]), SQUARE, 2),
+    ],
+)
+def test_recurrent_routed_and_factored_matrices_are_hidden(apply, a, count):
+    found = found_in(apply, a=a, b=SQUARE)
+    assert len(found.matrices["hidden"]) == count and "hidden" not in found.doubts
+
+
+def test_a_product_that_is_written_out_is_asked_about_and_a_subset_is_no_whole():
+    def apply(p, x):
+        return (x[..., None] * p["a"]).sum(-2) @ p["membrane"] @ p["c"]
+
+    shapes = dict.fromkeys(("a", "membrane", "c"), SQUARE)
+    assert "^(a|c|membrane)$" in found_in(apply, **shapes).doubts["hidden"]
+    found = found_in(apply, {"hidden": "^a[:2]"}, **shapes)
+    assert [m.shape for m in found.matrices["hidden"]] == [(2, WIDTH)]
+    assert found.hidden_weights == 3 * WIDTH**2
+
+
+def test_the_halves_are_found_by_their_use_whatever_their_names():
+    def apply(p, x):
+        return mix(x @ p["a"], x @ p["b"], x @ p["key"]) @ p["d"] @ p["out"]
+
+    found = found_in(apply, **dict.fromkeys(("a", "b", "key", "d", "out"), SQUARE)).matrices
+    assert [[m.path for m in found[half]] for half in ("match", "copy")] == [
+        ["a", "b"],
+        ["d", "key"],
+    ]

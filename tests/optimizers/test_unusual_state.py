@@ -1,5 +1,7 @@
 """Optimizers that hold a random key, or other weights than those to be scored."""
 
+import dataclasses
+
 import chex
 import jax
 import optax
@@ -54,3 +56,9 @@ def test_a_schedule_free_optimizer_is_scored_at_its_average(tmp_path):
 def test_one_that_does_not_fit_the_contract_is_told_so(optimizer):
     with pytest.raises(pj.UsageError, match="An optimizer is called as"):
         pj.check(table_model.experiment(optimizer))
+
+
+def test_weights_to_evaluate_must_be_shaped_like_the_weights():
+    experiment = table_model.experiment(optax.adam(0.05))
+    with pytest.raises(pj.UsageError, match="a tree like the weights"):
+        pj.check(dataclasses.replace(experiment, eval_params=lambda state, _: state))
