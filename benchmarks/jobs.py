@@ -14,15 +14,13 @@ import tempfile
 import time
 from typing import Any
 
-from absl import flags
-
 from benchmarks.workers import resident_bytes
 from launch import _command
 from plateau_jax.errors import UsageError
 from plateau_jax.report.progress import say
 from plateau_jax.report.text import Table
 
-JSON = flags.DEFINE_string("json", None, "A file to write the figures to.")
+JSON = _command.text("json", None, "A file to write the figures to.")
 
 # At a rate of zero nothing takes off, so every branch runs to the cap.
 _FIXED = "--arm=placebo --retention=0 --set=optimizer.learning_rate=0"

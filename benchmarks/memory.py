@@ -13,7 +13,6 @@ import sys
 from typing import Any
 
 import jax
-from absl import flags
 from jax.experimental import topologies
 
 import plateau_jax as pj
@@ -25,8 +24,8 @@ from plateau_jax.errors import UsageError, unknown
 from plateau_jax.report.progress import say
 from plateau_jax.report.text import Summary, Table
 
-TASK = flags.DEFINE_multi_string("task", [*ARMS], "Only this task. Repeatable.")
-JSON = flags.DEFINE_string("json", None, "A file to write the figures to, after each program.")
+TASK = _command.repeated("task", "Only this task. Repeatable.")
+JSON = _command.text("json", None, "A file to write the figures to, after each program.")
 
 _MOST_BYTES = 18e9
 _BLOCK = 47  # updates in a block; no other loop of the program has so many turns
@@ -55,7 +54,7 @@ def main() -> None:
     card = absent_card() if is_absent else jax.local_devices()[0]
     figures = {"card": card.device_kind, "is_absent": is_absent, "jax": jax.__version__}
     programs: list[dict[str, Any]] = []
-    for task in TASK.value:
+    for task in TASK.value or ARMS:
         for arm in (ARMS[task], "muon"):
             for precision in ("float32", "bfloat16"):
                 say(f"Compiling {task} with {arm} in {precision}.")

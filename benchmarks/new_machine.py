@@ -23,17 +23,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import psutil
-from absl import flags
 
 from launch import _command
 from plateau_jax.engine.stopping import parse_duration
 from plateau_jax.errors import Stopped, unknown
 from plateau_jax.report.progress import say
 
-OUT = flags.DEFINE_string("out", "checked", "The folder for the results.")
-STEP = flags.DEFINE_multi_string("step", [], "Only this step. Repeatable.")
-PRESET = flags.DEFINE_string("preset", "paper", "The size to replay, to time and to test.")
-TIME_LIMIT = flags.DEFINE_string("time_limit", "530s", "The longest that this command may take.")
+OUT = _command.text("out", "checked", "The folder for the results.")
+STEP = _command.repeated("step", "Only this step. Repeatable.")
+PRESET = _command.text("preset", "paper", "The size to replay, to time and to test.")
+TIME_LIMIT = _command.text("time_limit", "530s", "The longest that this command may take.")
 
 _CHECKOUT = pathlib.Path(__file__).parents[1]
 _SECONDS_TO_SAVE = 30

@@ -18,8 +18,6 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from absl import flags
-
 from benchmarks.work import BRANCHES, Style, Variant, Work
 from benchmarks.workers import Team, call_apart
 from launch import _command
@@ -36,14 +34,12 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "24 branches": {"branches": 24},
     "96 branches": {"branches": 96},
 }
-QUICK = flags.DEFINE_bool("quick", False, "Fewer rounds, and only the peers that have been best.")
-CASE = flags.DEFINE_multi_string("case", [], f"Only these, of {', '.join(_CASES)}. Repeatable.")
-JSON = flags.DEFINE_string("json", None, "A file to write the figures to, after each case.")
-PRECISION = flags.DEFINE_string(
-    "precision", "float32", "Or tensorfloat32 or bfloat16, for both sides."
-)
-PEERS = flags.DEFINE_bool("peers", True, "--nopeers times our side alone, with no PyTorch.")
-VARIANTS = flags.DEFINE_bool("variants", False, f"Also time ours with: {'; '.join(_VARIANTS)}.")
+QUICK = _command.switch("quick", False, "Fewer rounds, and only the peers that have been best.")
+CASE = _command.repeated("case", f"Only these, of {', '.join(_CASES)}. Repeatable.")
+JSON = _command.text("json", None, "A file to write the figures to, after each case.")
+PRECISION = _command.text("precision", "float32", "Or tensorfloat32 or bfloat16, for both sides.")
+PEERS = _command.switch("peers", True, "--nopeers times our side alone, with no PyTorch.")
+VARIANTS = _command.switch("variants", False, f"Also time ours with: {'; '.join(_VARIANTS)}.")
 
 _OURS = "ours"
 _SECONDS_A_TURN = 1.0  # as long as a job's calls

@@ -1,9 +1,12 @@
 """The benchmark compares like with like. Nothing here is timed."""
 
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
-from helpers import TINY_TASKS
+from helpers import CHECKOUT, TINY_TASKS
 
 import plateau_jax as pj
 from benchmarks import ours
@@ -84,3 +87,14 @@ def test_the_kernels_of_a_loop_are_counted_with_their_products_bytes_and_waits()
     assert [kernel.flops for kernel in products] == [2 * 32 * 64 * 64] * 2
     assert {kernel.bytes for kernel in products} == {4 * (2 * 32 * 64 + 64 * 64)}
     assert hlo.waits(body) == 1
+
+
+@pytest.mark.parametrize("name", ["new_machine", "jobs"])
+def test_a_benchmark_knows_its_flags(name):
+    done = subprocess.run(
+        [sys.executable, "-m", f"benchmarks.{name}", "--help"],
+        capture_output=True,
+        text=True,
+        cwd=CHECKOUT,
+    )
+    assert done.returncode == 0 and "\n  --" in done.stdout
