@@ -21,9 +21,9 @@ import optax
 
 import plateau_jax as pj
 from plateau_jax import devices, keys
-from plateau_jax.commands.arms import read_arms, resolve_arms
 from plateau_jax.engine import runner
-from plateau_jax.engine.program import Branch, Program
+from plateau_jax.engine.program import BranchSetup, Program
+from plateau_jax.levers.arms import read_arms, resolve_arms
 from plateau_jax.levers.base import FROM_CHECKPOINT
 from plateau_jax.tasks.base import batch_indices
 from plateau_jax.tasks.examples import count_examples, take
@@ -82,7 +82,7 @@ def time_ours(name: str) -> float:
     experiment = open_example(name)["experiment"]()
     (arm,) = resolve_arms(read_arms(ARMS[name], FROM_CHECKPOINT), experiment)
     roots = keys.raw_roots("order", [1, 2, 3])
-    branches = [Branch(root, levers) for levers in ((), arm.levers) for root in roots]
+    branches = [BranchSetup(root, levers) for levers in ((), arm.levers) for root in roots]
     program = Program(experiment, branches, [experiment.evaluation.every])
     state = program.shared_state(*devices.run_once(lambda: experiment.init(keys.root("weights"))))
     program.compile(state, 0)

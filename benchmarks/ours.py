@@ -13,9 +13,9 @@ import numpy as np
 import plateau_jax as pj
 from benchmarks.work import BRANCHES, Block, Variant, Work
 from plateau_jax import devices, keys
-from plateau_jax.commands.arms import read_arms, resolve_arms
-from plateau_jax.engine.program import Branch, Program
+from plateau_jax.engine.program import BranchSetup, Program
 from plateau_jax.engine.scoring import evaluation_rows
+from plateau_jax.levers.arms import read_arms, resolve_arms
 from plateau_jax.levers.base import FROM_CHECKPOINT
 from plateau_jax.models.base import by_path
 
@@ -55,7 +55,7 @@ def program_of(
     typed = read_arms(name or ARMS[experiment.task.name], FROM_CHECKPOINT)
     (arm,) = resolve_arms(typed, experiment)
     orders = keys.raw_roots("order", range(1, count // 2 + 1))
-    branches = [Branch(key, levers) for levers in ((), arm.levers) for key in orders]
+    branches = [BranchSetup(key, levers) for levers in ((), arm.levers) for key in orders]
     return Program(experiment, branches, hardware)
 
 

@@ -24,6 +24,8 @@ _DISK_FIX = (
 class _FlagTerms(Terms):
     """Names options in messages as a shell user types them."""
 
+    is_python = False
+
     def argument(self, name: str, value: Any) -> str:
         flag = {"arms": "arm", "studies": "study"}.get(name, name)
         if isinstance(value, bool):

@@ -44,8 +44,13 @@ def run(main: Callable[[], None]) -> None:
             raise UsageError("--experiment gives the task and its size. Drop --task and --preset.")
         if "help" not in ARM.value:
             return main()
-        from plateau_jax.commands.arms import arm_help
+        from plateau_jax.experiments import presets
+        from plateau_jax.levers.arms import arm_help
+        from plateau_jax.training.sources import open_experiment
 
-        print(arm_help(TASK.value, _job.PRESET.value or "small", EXPERIMENT.value))
+        tasks = [TASK.value] if TASK.value else presets.POSTS_TASKS
+        if EXPERIMENT.value:
+            return print(arm_help([open_experiment(EXPERIMENT.value)]))
+        print(arm_help([presets.preset(task, _job.PRESET.value or "small") for task in tasks]))
 
     _command.run(main_or_help)

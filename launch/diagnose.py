@@ -24,7 +24,7 @@ def main(*paths: str) -> None:
     if not paths:
         raise UsageError("Name the run to diagnose, as in: python -m launch.diagnose runs/mqar")
     import plateau_jax as pj
-    from plateau_jax.commands.diagnose import are_logs
+    from plateau_jax.api.diagnose import are_logs
 
     run = paths if paths[1:] else paths[0]
     if not are_logs(run):

@@ -10,30 +10,30 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.3.0"
 
 _HOMES = {
-    "Experiment": "experiment",
+    "Experiment": "experiments.experiment",
     "Lever": "levers.base",
     "Metric": "verdict.metric",
     "Model": "models.base",
-    "Start": "commands.start",
+    "Start": "training.start",
     "Stopped": "errors",
     "Task": "tasks.base",
     "Transformer": "models.transformer",
     "TwoFactors": "paper.two_factors",
     "UsageError": "errors",
-    "branch_loop": "commands.branch_loop",
-    "branch_test": "commands.branch_test",
-    "check": "commands.check",
-    "diagnose": "commands.diagnose",
-    "judge": "commands.judge",
+    "branch_loop": "api.branch_loop",
+    "branch_test": "api.branch_test",
+    "check": "api.check",
+    "diagnose": "api.diagnose",
+    "judge": "api.judge",
     "load": "loading",
     "muon": "optimizers",
-    "pool": "commands.pool",
-    "preset": "commands.presets",
+    "pool": "api.pool",
+    "preset": "experiments.presets",
     "reproduce": "paper.reproduce",
     "setup": "devices",
     "tap": "models.tap",
     "tapped_attention": "models.tap",
-    "train": "commands.train",
+    "train": "api.train",
     "zoology_mqar": "tasks.mqar",
 }
 __all__ = [
@@ -67,18 +67,17 @@ __all__ = [
 
 if TYPE_CHECKING:
     from plateau_jax import levers
-    from plateau_jax.commands.branch_loop import branch_loop
-    from plateau_jax.commands.branch_test import branch_test
-    from plateau_jax.commands.check import check
-    from plateau_jax.commands.diagnose import diagnose
-    from plateau_jax.commands.judge import judge
-    from plateau_jax.commands.pool import pool
-    from plateau_jax.commands.presets import preset
-    from plateau_jax.commands.start import Start
-    from plateau_jax.commands.train import train
+    from plateau_jax.api.branch_loop import branch_loop
+    from plateau_jax.api.branch_test import branch_test
+    from plateau_jax.api.check import check
+    from plateau_jax.api.diagnose import diagnose
+    from plateau_jax.api.judge import judge
+    from plateau_jax.api.pool import pool
+    from plateau_jax.api.train import train
     from plateau_jax.devices import setup
     from plateau_jax.errors import Stopped, UsageError
-    from plateau_jax.experiment import Experiment
+    from plateau_jax.experiments.experiment import Experiment
+    from plateau_jax.experiments.presets import preset
     from plateau_jax.levers.base import Lever
     from plateau_jax.loading import load
     from plateau_jax.models.base import Model
@@ -89,6 +88,7 @@ if TYPE_CHECKING:
     from plateau_jax.paper.two_factors import TwoFactors
     from plateau_jax.tasks.base import Task
     from plateau_jax.tasks.mqar import zoology_mqar
+    from plateau_jax.training.start import Start
     from plateau_jax.verdict.metric import Metric
 else:
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from plateau_jax import grants
+from plateau_jax import resources
 from plateau_jax.errors import UsageError
 
 LARGE = 250_000  # a model with more hidden weights than this is compiled otherwise
@@ -48,7 +48,7 @@ def setup() -> None:
         >>> pj.setup()  # doctest: +SKIP
     """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("PJRT_NPROC", str(grants.cores()))  # the size of XLA's thread pools
+    os.environ.setdefault("PJRT_NPROC", str(resources.cores()))  # the size of XLA's thread pools
     # Or autotuning results from a run without exact replay would reach later, exact runs.
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if jax.config.values["jax_compilation_cache_dir"] is None:
@@ -56,7 +56,7 @@ def setup() -> None:
     is_count_set = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 0 and not is_count_set:
         with contextlib.suppress(RuntimeError):  # JAX has started; its devices will do
-            jax.config.update("jax_num_cpu_devices", grants.cores())
+            jax.config.update("jax_num_cpu_devices", resources.cores())
 
 
 def _use_compilation_cache() -> None:
@@ -86,7 +86,7 @@ def describe() -> str:
     return f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"
 
 
-def has_unused_nvidia_card() -> bool:
+def has_unused_gpu() -> bool:
     """Returns whether JAX fell back to the CPU although an NVIDIA driver is installed."""
     is_chosen = jax.config.values["jax_platforms"] == "cpu"
     return is_cpu() and not is_chosen and shutil.which("nvidia-smi") is not None
@@ -177,7 +177,7 @@ def require_room(needed: float, devices: int = 1) -> None:
         room = devices * stats["bytes_limit"]
         whose = "JAX, which takes 75% of a GPU unless XLA_CLIENT_MEM_FRACTION is set, has"
     else:
-        room, whose = grants.memory()  # a CPU's devices share one memory
+        room, whose = resources.memory()  # a CPU's devices share one memory
     if needed > room:
         raise UsageError(
             f"This job needs at least {needed / 1e9:,.2f} GB of memory, and {whose} "

@@ -47,6 +47,8 @@ class Terms:
     The launchers put a subclass in their place, which writes flags.
     """
 
+    is_python = True
+
     def argument(self, name: str, value: Any) -> str:
         return f"`{name}`" if value is None else f"{name}={value!r}"
 
@@ -72,6 +74,10 @@ def using_terms(terms: Terms) -> Iterator[None]:
         yield
     finally:
         _terms.reset(token)
+
+
+def caller_is_python() -> bool:
+    return _terms.get().is_python
 
 
 def spell_argument(name: str, value: Any = None) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from plateau_jax.commands.runs import RUN_TYPES
+from plateau_jax.api.runs import RUN_TYPES
 from plateau_jax.errors import UsageError
 from plateau_jax.paper.reproduce import Reproduction
 from plateau_jax.store.run_folder import PathLike, RunFolder
@@ -31,6 +31,6 @@ def load(path: PathLike, experiment: Any = None) -> Any:
         return run_types[kind](path)
     if kind not in ("train", "branch_test"):
         raise UsageError(f"{path} has no experiment. Leave that out.")
-    from plateau_jax.commands.experiments import as_trained, open_experiment
+    from plateau_jax.training.sources import as_trained, open_experiment
 
     return RUN_TYPES[kind](path, as_trained(open_experiment(experiment), path))

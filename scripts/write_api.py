@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import plateau_jax as pj
-from plateau_jax.commands import runs
+from plateau_jax.api import runs
 from plateau_jax.levers import arguments
 from plateau_jax.loop.branch import Branch
 from plateau_jax.paper import reproduce

@@ -12,10 +12,10 @@ import pytest
 
 import plateau_jax as pj
 from plateau_jax import devices, keys
-from plateau_jax.commands.arms import LEVERS, read_arms, resolve_arms
 from plateau_jax.engine import runner
-from plateau_jax.engine.program import Branch, Program
+from plateau_jax.engine.program import BranchSetup, Program
 from plateau_jax.levers.arguments import Evidence
+from plateau_jax.levers.arms import LEVERS, read_arms, resolve_arms
 from plateau_jax.verdict.curves import Curve
 
 TINY = {
@@ -79,7 +79,7 @@ def stop_at(monkeypatch, clock, number=signal.SIGTERM):
 
 
 def branch(order, *levers):
-    return Branch(keys.raw_roots("order", [order])[0], levers)
+    return BranchSetup(keys.raw_roots("order", [order])[0], levers)
 
 
 def curve(accuracies, every=100, **metrics):

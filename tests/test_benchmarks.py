@@ -1,12 +1,13 @@
 """The benchmark compares like with like. Nothing here is timed."""
 
+import pathlib
 import subprocess
 import sys
 
 import jax
 import numpy as np
 import pytest
-from helpers import CHECKOUT, TINY_TASKS
+from helpers import TINY_TASKS
 
 import plateau_jax as pj
 from benchmarks import ours
@@ -95,6 +96,6 @@ def test_a_benchmark_knows_its_flags(name):
         [sys.executable, "-m", f"benchmarks.{name}", "--help"],
         capture_output=True,
         text=True,
-        cwd=CHECKOUT,
+        cwd=pathlib.Path(__file__).parents[1],
     )
     assert done.returncode == 0 and "\n  --" in done.stdout

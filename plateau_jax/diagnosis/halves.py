@@ -40,7 +40,7 @@ class Reads(NamedTuple):
     preference: np.ndarray  # YxH; against the other candidates alone
 
 
-class Reading(NamedTuple):
+class CircuitReads(NamedTuple):
     """Reads on two sets of rows, so that the layer and head are not chosen on those reported."""
 
     reported: Reads
@@ -151,7 +151,7 @@ class Trace:
     heads: Mapping[str, np.ndarray]
 
     @classmethod
-    def of(cls, readings: Mapping[int, Reading], stuck: tuple[int, int]) -> "Trace":
+    def of(cls, readings: Mapping[int, CircuitReads], stuck: tuple[int, int]) -> "Trace":
         """Stacks readings that are given by update. `stuck` is the stretch to compare on."""
         updates = np.array(list(readings))
         every = _stack([reading.reported for reading in readings.values()])

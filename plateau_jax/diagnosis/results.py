@@ -8,7 +8,7 @@ import numpy as np
 
 from plateau_jax.config import optional
 from plateau_jax.diagnosis import halves
-from plateau_jax.diagnosis.halves import Half, Reading, RunReads, Trace
+from plateau_jax.diagnosis.halves import CircuitReads, Half, RunReads, Trace
 from plateau_jax.diagnosis.rules import ReadRule
 from plateau_jax.diagnosis.states import Finding, Standing
 from plateau_jax.verdict.branch import status_of
@@ -180,7 +180,7 @@ def stuck_stretch(run: RunDiagnosis, curve: Curve) -> tuple[int, int]:
 def with_reads(
     run: RunDiagnosis,
     curve: Curve,
-    readings: Mapping[int, Mapping[str, Reading]],
+    readings: Mapping[int, Mapping[str, CircuitReads]],
     rule: ReadRule,
     *,
     kind: str,

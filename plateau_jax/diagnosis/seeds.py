@@ -8,11 +8,11 @@ import numpy as np
 
 from plateau_jax.config import optional
 from plateau_jax.diagnosis.plateau import Plateau
-from plateau_jax.diagnosis.rules import EarlyCheck, has_missed
 from plateau_jax.diagnosis.states import classify
 from plateau_jax.verdict.branch import find_takeoff, status_of
 from plateau_jax.verdict.curves import Curve, first_streak
 from plateau_jax.verdict.results import CheckResult, Status, Timing
+from plateau_jax.verdict.settings import EarlyCheck, has_missed
 
 
 @dataclasses.dataclass(frozen=True)

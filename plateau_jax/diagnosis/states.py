@@ -166,6 +166,11 @@ def classify(curve: Curve, facts: Facts) -> Standing:
             "plateau_start": run.plateau_start,
             "branch_at": (trend if is_on_it else run.stuck[len(run.stuck) // 2]).steps[-1].item(),
         }
+    if finding == Finding.NOT_TRAINING:  # it may have been stuck while its rate was still high
+        rates = curve[LEARNING_RATE]
+        high = curve.updates[rates >= np.fmax.reduce(rates) / 4]
+        steps = [each.steps[-1].item() for each in run.stuck if each.steps[-1] in high]
+        found["branch_at"] = steps[-1] if steps else None
     if run.threshold is not None and (facts.is_ours or finding not in _NO_PLATEAU):
         found["threshold"] = sign * run.threshold
     best = (sign * trend.best[0], trend.best[1])
@@ -260,9 +265,7 @@ class _Run:
             return Finding.MEMORISING
         if facts.began_stuck:
             return Finding.STUCK
-        has_fallen = self.loss_fall >= facts.rule.least_fall
-        needs_flat_loss = facts.loss_falls_first or (has_fallen and self.metric.full_scale)
-        if needs_flat_loss and self.loss_flat_from is None:
+        if self.loss_flat_from is None if facts.loss_falls_first else self._loss_is_falling():
             return Finding.LOSS_NOT_FLAT
         if facts.is_ours:
             return Finding.STUCK
@@ -291,7 +294,7 @@ class _Run:
         come = trend.level - self.first
         if self.metric.sign < 0 < -trend.level:  # a loss ends at 0
             come = min(come, -trend.level)
-        return max(come, abs(trend.level) / 20, 2 * _CLEAR * trend.noise)
+        return max(come, abs(trend.level) / 20, _CLEAR * trend.noise)
 
     def _find_plateau(self) -> None:
         """Finds the last flat stretch before a takeoff, or before the end."""
@@ -438,7 +441,12 @@ class _Run:
         if not (self.metric.sign < 0 or self.metric.full_scale or facts.is_ours):
             is_logged[:] = False  # beside a reward, a loss says nothing about progress
         loss, steps = loss[is_logged], curve.updates[is_logged]
-        self.loss, self.loss_fall, self.loss_flat_from = loss, math.nan, None
+        self.loss, self.loss_steps, self.loss_fall, self.loss_flat_from = (
+            loss,
+            steps,
+            math.nan,
+            None,
+        )
         if len(loss) >= rule.window and loss[0]:
             # The held-out loss may rise while training goes well.
             latest = np.fmin(np.median(loss[-rule.window :]), curve[TRAIN_LOSS][-1])
@@ -447,11 +455,17 @@ class _Run:
             falls = loss[0] - stretches.max(axis=1)
             is_flat = np.ptp(stretches, axis=1) <= rule.flatness * falls
             is_flat &= falls >= rule.least_fall * loss[0]
-            if not facts.loss_falls_first:  # a noisy loss has stopped falling when it rises
-                is_flat |= (stretches[:, -1] >= stretches[:, 0]) & (falls != 0)
             is_flat &= steps[: len(is_flat)] >= facts.ordinary_from
             self.loss_flat_from = steps[is_flat.argmax()].item() if is_flat.any() else None
         self.never_moved = not (self._has_moved() or self.loss_fall >= rule.least_fall)
+
+    def _loss_is_falling(self) -> bool:
+        """Says whether the loss beside a flat accuracy is still in its first fall."""
+        if not (self.metric.full_scale and len(self.loss) >= self.facts.rule.window):
+            return False
+        trend = Trend(self.loss_steps, -self.loss)
+        fall, (gain, error) = self.loss[0] + trend.now, trend.gain
+        return bool(fall > self.facts.rule.least_fall * self.loss[0] and gain - error > fall / 3)
 
     def _overfits(self) -> bool:
         """Says whether the model fits its training rows, and clearly better than held-out ones."""

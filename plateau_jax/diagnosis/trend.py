@@ -30,11 +30,14 @@ class Trend:
         """
         if len(self.values) < _FEWEST:
             return False
-        gain, error = self._gain
+        gain, error = self.gain
         is_fast = gain + (error if beyond_doubt else -error) > _CREEP * distance_left
         has_jumped = self.now - self.level > _JUMP * distance_left + self.noise
-        least = _STEADY * distance_left
-        is_steady = gain - 2 * error > least and (self._gains_by_doubling > least).all()
+        least, gains = _STEADY * distance_left, self._gains_by_doubling
+        # A straight line gained half as much at each doubling before.
+        is_steady = (
+            gain - 2 * error > least and (gains > least * 0.5 ** np.arange(len(gains))[::-1]).all()
+        )
         return not (is_fast or has_jumped or is_steady)
 
     @functools.cached_property
@@ -93,7 +96,7 @@ class Trend:
         yield self
 
     @property
-    def _gain(self) -> tuple[float, float]:
+    def gain(self) -> tuple[float, float]:
         """What the line through the last third gains over the run's length, and its error."""
         steps, values = self.steps[self.late :], self.values[self.late :]
         half = len(values) // 2

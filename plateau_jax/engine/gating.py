@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from plateau_jax.errors import checking_shapes
 from plateau_jax.keys import stream
 from plateau_jax.levers.arguments import STAGES, Observation, Trail
-from plateau_jax.levers.base import Lever, fills, with_doses
+from plateau_jax.levers.base import Lever, overrides, with_doses
 
 _ROUNDING = 1e-4  # a change below this share of an array's norm counts as none
 
@@ -92,7 +92,7 @@ def through(
     trail = [value]
     for stage in STAGES:
         for gated in levers:
-            if gated.lever.stage == stage and fills(gated.lever, hook):
+            if gated.lever.stage == stage and overrides(gated.lever, hook):
                 value = apply(gated, value)
         trail.append(value)
     return Trail(*trail)
@@ -139,7 +139,7 @@ def has_changed(trails: Sequence[Trail]) -> jax.Array:
 
 def any_fills(levers: Sequence[Gated], *hooks: str) -> bool:
     """Returns whether any of the levers defines any of these hooks."""
-    return any(fills(gated.lever, hook) for gated in levers for hook in hooks)
+    return any(overrides(gated.lever, hook) for gated in levers for hook in hooks)
 
 
 def _differs(old: Any, new: Any) -> Any:

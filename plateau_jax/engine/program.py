@@ -23,7 +23,7 @@ from plateau_jax.engine.advance import AXIS, Call, Tile, Tiles, build_advance
 from plateau_jax.engine.gating import Treatment
 from plateau_jax.engine.scoring import evaluate, evaluation_rows
 from plateau_jax.engine.step import Group, State, start_branch, step
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.keys import wrap
 from plateau_jax.levers import is_ours
 from plateau_jax.levers.arguments import Measure
@@ -36,7 +36,7 @@ _LONGEST_BLOCK = 50
 _CORES_TO_SHARE = 4
 
 
-class Branch(NamedTuple):
+class BranchSetup(NamedTuple):
     """One training run: its data order, and the levers that act on it. A control has none."""
 
     key: np.ndarray  # the raw key of the data order or seed, from `keys.raw_roots`
@@ -60,7 +60,7 @@ class Program:
     def __init__(
         self,
         experiment: Experiment,
-        branches: Sequence[Branch],
+        branches: Sequence[BranchSetup],
         hardware: Sequence[Any] = (),
         measures: Iterable[Measure] | None = None,
     ) -> None:

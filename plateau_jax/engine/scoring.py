@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from plateau_jax import devices, keys
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.models.base import Block, Model, Params, Scores
 from plateau_jax.models.losses import LossModel
 from plateau_jax.models.tap import attend

@@ -27,7 +27,7 @@ from plateau_jax.engine.gating import (
 )
 from plateau_jax.engine.scoring import plain_gradient, score
 from plateau_jax.errors import checking_shapes
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.keys import stream, wrap
 from plateau_jax.levers.arguments import (
     Attention,

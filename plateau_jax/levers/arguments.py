@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.models.base import Params
 from plateau_jax.tasks.base import Batch, Knobs, Rows
 from plateau_jax.verdict.curves import ACTED, ACTED_AT_START, TRAIN_LOSS, Curve

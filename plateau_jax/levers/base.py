@@ -10,9 +10,8 @@ import jax
 import optax
 
 from plateau_jax.config import Settings, setting
-from plateau_jax.diagnosis.rules import MOST_UPDATES
 from plateau_jax.errors import UsageError, unknown
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.levers.arguments import (
     SCALES,
     Check,
@@ -26,6 +25,7 @@ from plateau_jax.levers.arguments import (
 from plateau_jax.models.base import Params
 from plateau_jax.tasks.base import Knobs, Task
 from plateau_jax.verdict.curves import Curve
+from plateau_jax.verdict.settings import MOST_UPDATES
 
 OPTIMIZER = "the optimizer"
 DECAY = "the weight decay"
@@ -371,7 +371,7 @@ def _typed_fields(kind: type[Lever]) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(kind) if field.metadata.get("typed", True)]
 
 
-def fills(lever: Lever, hook: str) -> bool:
+def overrides(lever: Lever, hook: str) -> bool:
     """Returns whether the lever overrides this hook."""
     return getattr(type(lever), hook) is not getattr(Lever, hook)
 

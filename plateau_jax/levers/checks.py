@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from plateau_jax.config import setting
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.levers.arguments import (
     ADDS,
     Check,

@@ -11,9 +11,8 @@ import numpy as np
 import optax
 
 from plateau_jax.config import setting
-from plateau_jax.diagnosis.rules import MOST_UPDATES
 from plateau_jax.errors import UsageError
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.levers.arguments import Check, Evidence, Moment, Observation, mean
 from plateau_jax.levers.base import FROM_SCRATCH, Lever, share_of_wait
 from plateau_jax.levers.rows import flip_coin, restatement_share, tokens_per_row
@@ -21,6 +20,7 @@ from plateau_jax.models.base import Params
 from plateau_jax.tasks.base import Knobs
 from plateau_jax.tasks.graded import Graded
 from plateau_jax.tasks.mqar import Mqar
+from plateau_jax.verdict.settings import MOST_UPDATES
 
 
 def _full_length(experiment: Experiment) -> int:

@@ -14,13 +14,13 @@ import numpy as np
 import optax
 
 from plateau_jax import devices
-from plateau_jax.diagnosis.rules import MOST_UPDATES
 from plateau_jax.errors import UsageError, users_code
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.levers.arguments import Observation
 from plateau_jax.models.base import Params, by_path
 from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.optimizers.probe import CLOCKS
+from plateau_jax.verdict.settings import MOST_UPDATES
 
 _OTHER_LEVER = "Or write a lever that changes the optimizer's steps, in its hook `update`."
 

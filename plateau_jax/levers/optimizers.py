@@ -11,9 +11,8 @@ import numpy as np
 import optax
 
 from plateau_jax.config import setting
-from plateau_jax.diagnosis.rules import MOST_UPDATES
 from plateau_jax.errors import UsageError
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.levers import following
 from plateau_jax.levers.arguments import (
     REPLACES,
@@ -40,6 +39,7 @@ from plateau_jax.levers.weights import (
 from plateau_jax.models.base import Params
 from plateau_jax.models.parts import HALVES
 from plateau_jax.optimizers import muon, stack_by_shape
+from plateau_jax.verdict.settings import MOST_UPDATES
 
 _PILOT_RATES = np.array([1 / 4, 1 / 2, 1, 2])  # that `MatchedAdamW` tries, over Muon's rate
 

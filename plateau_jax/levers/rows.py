@@ -12,7 +12,7 @@ import numpy as np
 
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError, unknown
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.keys import chance
 from plateau_jax.levers.arguments import ADDS, Check, Evidence, Measure, Moment, Observation, mean
 from plateau_jax.levers.base import Lever

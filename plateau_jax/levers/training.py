@@ -9,7 +9,7 @@ import optax
 
 from plateau_jax.config import setting
 from plateau_jax.errors import UsageError
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.levers import following
 from plateau_jax.levers.arguments import (
     REPLACES,

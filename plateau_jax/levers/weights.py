@@ -17,9 +17,8 @@ import optax
 
 from plateau_jax import keys
 from plateau_jax.config import setting
-from plateau_jax.diagnosis.rules import MOST_UPDATES
 from plateau_jax.errors import UsageError
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.levers.arguments import (
     ADDS,
     REPLACES,
@@ -37,6 +36,7 @@ from plateau_jax.levers.arguments import (
 from plateau_jax.levers.base import FROM_CHECKPOINT, FadingLever, Lever, share_of_wait
 from plateau_jax.models.base import Params, by_path
 from plateau_jax.models.parts import HALVES, Matrix
+from plateau_jax.verdict.settings import MOST_UPDATES
 
 
 def _matrices(experiment: Experiment, part: str) -> list[Matrix]:

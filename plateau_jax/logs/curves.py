@@ -11,12 +11,12 @@ import pandas as pd
 from plateau_jax.errors import UsageError, blaming, spell_argument, unknown
 from plateau_jax.logs import goals, names
 from plateau_jax.logs.options import LogOptions
-from plateau_jax.logs.runs import HIGHEST_FRACTION, Branch, Logs
+from plateau_jax.logs.runs import HIGHEST_FRACTION, Logs, RunKey
 from plateau_jax.logs.tidy import DIVERGED, EMPTY, FLAGS, IN_RETENTION
 from plateau_jax.verdict import curves as columns
 from plateau_jax.verdict.metric import LoggedMetric, words_in
 
-Tables = Mapping[Branch, pd.DataFrame]
+Tables = Mapping[RunKey, pd.DataFrame]
 _Series = dict[str, pd.DataFrame]  # one run's `step` and `value`, by the normalised name
 
 _CARRIED = (columns.TRAIN_TOKENS, columns.TRAIN_EXAMPLES, "forced_lead", "preference")
@@ -83,6 +83,10 @@ def read_curves(logs: Logs, options: LogOptions, *, is_test: bool) -> Curves:
     if not runs:
         raise UsageError(f"No run has a finite {name}. Pass another {spell_argument('metric')}.")
 
+    for own in series.values():
+        _mark_false_zeros(
+            own, [n for n in logged if names.is_loss(n) and not names.is_held_out(n)], name
+        )
     finite = {branch: own[key][np.isfinite(own[key].value)] for branch, own in series.items()}
     metric = goals.describe_metric(
         name,
@@ -150,16 +154,16 @@ def _by_name(rows: pd.DataFrame, spellings: dict[str, str]) -> _Series:
     }
 
 
-def _longest(name: str, series: Mapping[Branch, _Series]) -> int:
+def _longest(name: str, series: Mapping[RunKey, _Series]) -> int:
     """Returns at how many steps some run has a finite value of a metric, up to 100."""
     logged = (own[names.normalise(name)] for own in series.values() if names.normalise(name) in own)
     return max(rows.step[np.isfinite(rows.value)][:100].nunique() for rows in logged)
 
 
-def _curves_among(logged: Sequence[str], series: Mapping[Branch, _Series]) -> list[str]:
+def _curves_among(logged: Sequence[str], series: Mapping[RunKey, _Series]) -> list[str]:
     """Leaves out summaries, the learning rate, and settings such as a constant `grad_acc`."""
     lengths = {name: _longest(name, series) for name in logged if not names.is_learning_rate(name)}
-    fewest = max(1, min(3, max(lengths.values(), default=0)))
+    fewest = max(1, min(5, max(lengths.values(), default=0)))
 
     def varies(name: str) -> bool:
         values = [
@@ -172,6 +176,19 @@ def _curves_among(logged: Sequence[str], series: Mapping[Branch, _Series]) -> li
 
     curves = [name for name, length in lengths.items() if length >= fewest]
     return [name for name in curves if is_measure(name) or varies(name)]
+
+
+def _mark_false_zeros(own: _Series, losses: Sequence[str], metric: str) -> None:
+    """A `Trainer` logs 0.0 in place of a NaN loss. No real loss falls to exactly 0 at one step."""
+    if names.is_accuracy(metric) and own[names.normalise(metric)].value.iloc[-1] > 0.9:
+        return
+    for key in {*map(names.normalise, losses)} & {*own}:
+        values = own[key].value.to_numpy()
+        last = np.flatnonzero(values).max(initial=-1)
+        if 0 <= last < len(values) - 1 and values[last] > 0.1:
+            own[key] = own[key].assign(
+                value=np.where(np.arange(len(values)) > last, np.inf, values)
+            )
 
 
 def _attempts(rows: pd.DataFrame, metric: pd.DataFrame) -> list[pd.DataFrame]:
@@ -283,8 +300,8 @@ def _beside(
 
 
 def _divergences(
-    tables: Tables, series: Mapping[Branch, _Series], metric: LoggedMetric, logged: Sequence[str]
-) -> dict[Branch, float]:
+    tables: Tables, series: Mapping[RunKey, _Series], metric: LoggedMetric, logged: Sequence[str]
+) -> dict[RunKey, float]:
     """Returns the step at which each run diverged, or infinity.
 
     It shows as a flag, or as a value that is overdue because it has turned NaN for good. pandas

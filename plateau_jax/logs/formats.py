@@ -1,4 +1,4 @@
-"""The formats of log files. Each is one function, which returns a tidy `Log`.
+"""The formats of log files. Each is one function, which returns a tidy `LogFile`.
 
 To add a format, load its cells into a table with a row for each evaluation, hand that to `tidy`,
 and name the function in `reader_of`.
@@ -21,9 +21,9 @@ from plateau_jax.errors import UsageError, describe_weights_file
 from plateau_jax.logs import names, printed
 from plateau_jax.logs.options import LogOptions
 from plateau_jax.logs.printed import NoFigures
-from plateau_jax.logs.tidy import RESTART, Log, concat, is_chart, tidy
+from plateau_jax.logs.tidy import RESTART, LogFile, concat, is_chart, tidy
 
-Reader = Callable[[pathlib.Path, LogOptions], Log]
+Reader = Callable[[pathlib.Path, LogOptions], LogFile]
 TEXT_SUFFIXES = (".txt", ".log", ".out", ".err")
 
 _MOST_LINES_ABOVE_THE_HEADER = 50
@@ -46,7 +46,7 @@ def reader_of(path: pathlib.Path) -> Reader | None:
     return (by_suffix | dict.fromkeys(TEXT_SUFFIXES, read_text)).get(path.suffix.lower())
 
 
-def read_file(path: pathlib.Path, options: LogOptions) -> Log:
+def read_file(path: pathlib.Path, options: LogOptions) -> LogFile:
     if advice := describe_weights_file(path):
         raise UsageError(advice)
     try:
@@ -57,19 +57,26 @@ def read_file(path: pathlib.Path, options: LogOptions) -> Log:
         raise UsageError(f"it cannot be read ({str(error).strip()}). Correct that line.") from None
 
 
-def read_frame(frame: pd.DataFrame, options: LogOptions) -> Log:
-    return tidy(frame.set_axis(range(1, len(frame) + 1)).rename(columns=str), options)
+def read_frame(frame: pd.DataFrame, options: LogOptions) -> LogFile:
+    frame = frame.reset_index(
+        drop=not any(frame.index.names) or bool({*frame.index.names} & {*frame})
+    )
+    # A pivot has a column for each arm and order.
+    columns = [
+        "_".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name)
+        for name in frame
+    ]
+    return tidy(frame.set_axis(range(1, len(frame) + 1)).set_axis(columns, axis=1), options)
 
 
-def read_text(path: pathlib.Path, options: LogOptions) -> Log:
+def read_text(path: pathlib.Path, options: LogOptions) -> LogFile:
     """Reads a text file, which may hold JSON lines, a table or printed output."""
     # A terminal's output may hold any bytes, and they are no part of a figure.
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
+    with path.open(encoding="utf-8-sig", errors="replace", newline="\n") as file:
         if options.pattern:
             return tidy(printed.match_lines(file, options.pattern), options)
-        head = [
-            line for line in itertools.islice(file, _MOST_LINES_ABOVE_THE_HEADER) if line.strip()
-        ]
+        start = "".join(itertools.islice(file, _MOST_LINES_ABOVE_THE_HEADER))
+        head = list(filter(str.strip, start.splitlines()))[:_MOST_LINES_ABOVE_THE_HEADER]
         if head and all(re.fullmatch(r'\{".*\}\s*', line) for line in head[:-1] or head):
             return read_json(path, options)
         if not head or "\0" in head[0][:4]:
@@ -87,7 +94,7 @@ def read_text(path: pathlib.Path, options: LogOptions) -> Log:
     return log._replace(how=f"printed output; {log.how}")
 
 
-def read_table(path: pathlib.Path, options: LogOptions, *, drops_last: bool = False) -> Log:
+def read_table(path: pathlib.Path, options: LogOptions, *, drops_last: bool = False) -> LogFile:
     """Reads a table with a header, whose cells are set apart by a separator or by spaces."""
     with path.open(encoding="utf-8-sig") as file:
         head = list(itertools.islice(file, _MOST_LINES_ABOVE_THE_HEADER))
@@ -200,7 +207,7 @@ def _check_last_line(path: pathlib.Path, separator: str) -> tuple[bool, bool]:
     return False, len(cell) < max(map(len, above)) and not is_precise
 
 
-def read_json(path: pathlib.Path, options: LogOptions) -> Log:
+def read_json(path: pathlib.Path, options: LogOptions) -> LogFile:
     """Reads JSON lines, or the lists of numbers and of objects at any depth of a JSON file."""
     with path.open(encoding="utf-8-sig") as file:
         head = file.read(2**20)
@@ -211,17 +218,11 @@ def read_json(path: pathlib.Path, options: LogOptions) -> Log:
             return _read_json_lines(file, options)
         content = _JSON.decode(file.read())
     if isinstance(content, dict) and "log_history" in content:
-        table = _as_table(content["log_history"])
-        if "loss" in table:  # a `Trainer` logs a loss of 0.0 in place of NaN
-            loss = pd.to_numeric(table.loss, errors="coerce").dropna()
-            zeros = loss[loss[::-1].abs().cummax()[::-1] == 0]
-            if len(zeros) and loss.shift()[zeros.index[0]] > 0.1:
-                table.loc[zeros.index, "loss"] = np.inf
-        return tidy(table, options)
+        return tidy(_as_table(content["log_history"]), options)
     return _tidy_nested(content, options)
 
 
-def _read_json_lines(lines: Any, options: LogOptions) -> Log:
+def _read_json_lines(lines: Any, options: LogOptions) -> LogFile:
     tables, cut = [], ""
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     while chunk := list(itertools.islice(numbered, 50_000)):
@@ -249,15 +250,20 @@ def _as_table(entries: list[Any]) -> pd.DataFrame:
 
 
 def _find_tables(
-    content: Any, keys: tuple[str, ...]
+    content: Any, keys: tuple[str, ...], steps: Any = ()
 ) -> Iterator[tuple[tuple[str, ...], pd.DataFrame]]:
-    """Yields each table in nested JSON, with the keys that lead to it."""
+    """Yields each table in nested JSON, with the keys that lead to it. `steps` are a parent's."""
+
+    def is_by_step(value: Any) -> bool:
+        return isinstance(value, dict) and len(value) > 2 and all(map(str.isdecimal, value))
+
     if (
         isinstance(content, dict)
-        and len(content) > 2
-        and all(map(str.isdecimal, content))
-        and not any(_find_tables(next(iter(content.values())), ()))
+        and names.find(content, names.CLOCKS)
+        and all(map(is_by_step, content.values()))
     ):
+        content = {name: list(column.values()) for name, column in content.items()}  # from pandas
+    if is_by_step(content) and not any(_find_tables(next(iter(content.values())), ())):
         content = [
             {"step": int(step)} | (v if isinstance(v, dict) else {"value": v})
             for step, v in content.items()
@@ -268,50 +274,54 @@ def _find_tables(
             for k, v in content.items()
             if isinstance(v, list) and v and not isinstance(v[0], list | dict)
         }
+        if clock := names.find(lists, names.CLOCKS):
+            steps = lists[clock]
         for length in dict.fromkeys(map(len, lists.values())):
-            yield (
-                keys,
-                pd.DataFrame(
-                    {k: v for k, v in lists.items() if len(v) == length}, range(1, length + 1)
-                ),
-            )
+            columns = {"step": steps} if len(steps) == length and not clock else {}
+            columns |= {k: v for k, v in lists.items() if len(v) == length}
+            yield keys, pd.DataFrame(columns, range(1, length + 1))
         for key in [key for key in content if key not in lists]:
-            yield from _find_tables(content[key], (*keys, key))
+            yield from _find_tables(content[key], (*keys, key), steps)
     elif isinstance(content, list) and content:
         if isinstance(content[0], dict):
-            table = _as_table(content)
-            if names.find(table, [*names.CLOCKS, *names.TAKEOFF]) or not any(
-                _find_tables(content[0], ())
-            ):
-                yield keys, table
+            inner = [table for _, table in _find_tables(content[0], ())]
+            if not any(len(table) > 4 and any(map(names.is_known, table)) for table in inner):
+                yield keys, _as_table(content)
                 return
             for number, entry in enumerate(content, 1):  # a list of runs
                 yield from _find_tables(entry, (*keys, str(entry.get("name", f"run_{number}"))))
         elif not isinstance(content[0], list):
             yield keys, pd.DataFrame({names.NAMELESS: content})
-        elif {len(e) if isinstance(e, list) else 0 for e in content} in (
-            {2},
-            {3},
-        ):  # TensorBoard puts the time first
+        elif all(
+            isinstance(e, list) and len(e) in (2, 3) and isinstance(e[-2], int) for e in content
+        ):
+            # Pairs of a step and a value. TensorBoard puts the time before them.
             yield (
                 keys,
                 pd.DataFrame([entry[-2:] for entry in content], columns=["step", names.NAMELESS]),
             )
 
 
-def _tidy_nested(content: Any, options: LogOptions) -> Log:
+def _tidy_nested(content: Any, options: LogOptions) -> LogFile:
     """Keys such as `val` or `loss` become part of a metric's name, and the others name a run."""
     by_run: dict[str, list[pd.DataFrame]] = {}
     for keys, table in _find_tables(content, ()):
-        prefix = [key for key in keys if names.words_in(key) & names.METRIC_WORDS]
+        is_nameless = names.NAMELESS in table
+        prefix = [
+            key
+            for key in keys
+            if names.words_in(key) & names.METRIC_WORDS
+            and (names.is_plain(key) or (is_nameless and key == keys[-1]))
+        ]
         kept = [*names.CLOCKS, *itertools.chain(*names.LABELS.values()), "metric", "tag"]
         if prefix and not names.find(table, ["metric", "tag"]):
             full = {name: "/".join([*prefix, name]).removesuffix("/value") for name in table}
             table = table.rename(columns={n: full[n] for n in table if not names.find([n], kept)})
         wanted = [names.NAMELESS, *names.TAKEOFF, options.metric or names.NAMELESS]
-        has_metric = names.find(table, wanted) or any(map(names.is_known, table))
+        is_bare = names.NAMELESS in table and keys  # such as a model's `id2label`
+        has_metric = (not is_bare and names.find(table, wanted)) or any(map(names.is_known, table))
         if len(table) > 1 and (
-            has_metric or (names.find(table, names.CLOCKS) and table.shape[1] > 1)
+            has_metric or (names.find(table, names.CLOCKS) and table.shape[1] > 1 and not is_bare)
         ):
             by_run.setdefault("/".join(key for key in keys if key not in prefix), []).append(table)
     if not by_run:
@@ -338,8 +348,8 @@ def _tidy_nested(content: Any, options: LogOptions) -> Log:
     return logs[0]._replace(rows=concat([log.rows for log in logs]))
 
 
-def read_numpy(path: pathlib.Path, options: LogOptions) -> Log:
-    """Reads a `.npy` array, or the arrays of a `.npz`. A row of several values gives its mean."""
+def read_numpy(path: pathlib.Path, options: LogOptions) -> LogFile:
+    """Reads a `.npy` array, or the arrays of a `.npz`."""
     try:
         loaded = np.load(path)
         arrays = {names.NAMELESS: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
@@ -347,8 +357,10 @@ def read_numpy(path: pathlib.Path, options: LogOptions) -> Log:
         raise UsageError(
             f"it is no plain NumPy array ({error}). Save the numbers as CSV."
         ) from None
-    if isinstance(loaded, np.ndarray) and loaded.squeeze().ndim != 1:
-        raise NoFigures(f"its shape is {loaded.shape}. Save one curve in it, or make a CSV table.")
+    for name, array in arrays.items():
+        # Stable Baselines3 saves each episode of an evaluation. Other columns may be seeds.
+        if array.squeeze().ndim > 1 and not {"timesteps", "results"} <= {*arrays}:
+            raise NoFigures(f"{name} has shape {array.shape}. Save each run in a file of its own.")
     numeric = {
         name: a.reshape(len(a), -1).mean(axis=1)
         for name, a in arrays.items()
@@ -360,7 +372,7 @@ def read_numpy(path: pathlib.Path, options: LogOptions) -> Log:
     )
 
 
-def read_mlflow(path: pathlib.Path, options: LogOptions) -> Log:
+def read_mlflow(path: pathlib.Path, options: LogOptions) -> LogFile:
     """Reads one metric of a run in `mlruns/`. Each line has a time, a value and a step."""
     folder = next(parent for parent in path.parents if parent.name == "metrics")
     title = folder.parent / "tags" / "mlflow.runName"
@@ -373,7 +385,7 @@ def read_mlflow(path: pathlib.Path, options: LogOptions) -> Log:
     return tidy(table, options, title.read_text("utf-8") if title.exists() else folder.parent.name)
 
 
-def read_events(path: pathlib.Path, options: LogOptions) -> Log:
+def read_events(path: pathlib.Path, options: LogOptions) -> LogFile:
     """Reads every scalar of a TensorBoard event file. Its own loaders stop at damage in silence."""
     try:
         from tensorboard.compat.proto.event_pb2 import Event

@@ -13,7 +13,7 @@ from plateau_jax.diagnosis.trend import noise_of
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs import names
 from plateau_jax.logs.options import LogOptions
-from plateau_jax.logs.runs import HIGHEST_FRACTION, Branch
+from plateau_jax.logs.runs import HIGHEST_FRACTION, RunKey
 from plateau_jax.verdict.metric import SHARE_RETAINED, LoggedMetric, Metric, falls_by_name
 
 _CLEAR_RISE = 0.2  # of an accuracy
@@ -101,7 +101,7 @@ def _falls_toward_its_aim(name: str, curves: Sequence[np.ndarray], options: LogO
 
 
 def metric_of_test(
-    tables: Mapping[Branch, pd.DataFrame], control: str, logged: LoggedMetric, stuck: float | None
+    tables: Mapping[RunKey, pd.DataFrame], control: str, logged: LoggedMetric, stuck: float | None
 ) -> tuple[Metric, list[str]]:
     """Returns what decides takeoff in these branches, and what was inferred for that, in words.
 
@@ -150,7 +150,7 @@ def _first_level(curves: Sequence[np.ndarray], logged: LoggedMetric) -> float:
 
 
 def _require_one_level(
-    tables: Mapping[Branch, pd.DataFrame], control: str, logged: LoggedMetric, jitter: float
+    tables: Mapping[RunKey, pd.DataFrame], control: str, logged: LoggedMetric, jitter: float
 ) -> None:
     starts = []
     for (arm, _), table in tables.items():

@@ -10,7 +10,7 @@ import pandas as pd
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs import names
 from plateau_jax.logs.curves import Tables
-from plateau_jax.logs.runs import Branch
+from plateau_jax.logs.runs import RunKey
 from plateau_jax.verdict.curves import first_streak
 from plateau_jax.verdict.metric import Metric
 
@@ -219,5 +219,5 @@ def _interval(table: pd.DataFrame) -> float:
     return float(np.median(np.diff(table.step))) if len(table) > 1 else np.inf
 
 
-def _name(branch: Branch) -> str:
+def _name(branch: RunKey) -> str:
     return "{} (order {})".format(*branch)

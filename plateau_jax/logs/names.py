@@ -28,6 +28,7 @@ NAMELESS = "value"  # a metric that its file does not name
 
 # Words in a metric's name.
 HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "testing", "dev"}
+HELD_OUT |= {"heldout", "holdout", "held"}
 TRAINING = {"train", "training"}
 SPLITS = HELD_OUT | TRAINING
 _ACCURACY = {"acc", "accs", "accuracy", "accuracies", "exact", "em", "top1", "top5"}
@@ -96,7 +97,12 @@ def choose_metric(curves: Sequence[str]) -> str:
     The task's own measure comes before a loss, and within each, held-out rows come first.
     """
     known = list(filter(is_known, curves))
-    usable = [name for name in known if not is_training(name) or words_in(name) & _REWARD]
+    training = list(filter(is_training, known))
+    if choose_companions(curves, "").get("train_loss") in ("loss", "Loss"):  # as Keras names them
+        training += [
+            name for name in known if not is_held_out(name) and any(map(is_held_out, known))
+        ]
+    usable = [name for name in known if name not in training or words_in(name) & _REWARD]
     measures = [name for name in usable if not falls_by_name(name) or is_error_rate(name)]
     held_out = list(filter(is_held_out, measures))
     errors = [name for name in usable if name not in measures]

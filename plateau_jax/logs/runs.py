@@ -13,30 +13,30 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 
-from plateau_jax import grants
-from plateau_jax.diagnosis.rules import MOST_INPUT_BYTES
+from plateau_jax import resources
 from plateau_jax.errors import UsageError, blaming, spell_argument
 from plateau_jax.logs import formats, names
 from plateau_jax.logs.options import LogOptions
 from plateau_jax.logs.printed import NoFigures
-from plateau_jax.logs.tidy import FLAGS, RESTART, Label, Log, concat
+from plateau_jax.logs.tidy import FLAGS, RESTART, Label, LogFile, concat
 from plateau_jax.store.run_folder import OWN_RUN, PathLike, RunFolder
 from plateau_jax.verdict.curves import CONTROL, join_curves
 from plateau_jax.verdict.metric import words_in
 from plateau_jax.verdict.results import Account, FileAccount
+from plateau_jax.verdict.settings import MOST_INPUT_BYTES
 
 LogSource: TypeAlias = PathLike | pd.DataFrame
-Branch = tuple[str, int]  # arm and data order
+RunKey = tuple[str, int]  # arm and data order
 
 HIGHEST_FRACTION = 1.001  # rounding may lift an accuracy just above 1
 _MEMORY_PER_BYTE = 12  # at the peak, for each byte of a file
 # Words that say what a file or folder is, and not whose.
 _FILLERS = {"log", "logs", "metrics", "history", "results", "progress", "output", "slurm", "runs"}
-_FILLERS |= {"csv", "tb", "tensorboard", "lightning", "trainer", "state", "training"}
+_FILLERS |= {"csv", "tb", "tensorboard", "lightning", "trainer", "state", "training", "train"}
 # What is new at each launch of a script. A round number is a step or a dose, and no job's id.
 _LAUNCH = re.compile(
     r"^version_\d+$|^[a-z]{3}\d\d_\d\d-\d\d-\d\d_.*|(?:^|[\W_])(?:(?:part|job|resumed?|restart|continued)"
-    r"[\W_]?\d*(?![a-z])|(?<!seed.)(?<!\d\.)\d{5,}(?<!00)(?!\d)|\d{2,4}-\d\d-\d\d)",
+    r"[\W_]?\d*(?![a-z])|(?<!seed.)(?<!\d\.)\d{5,}(?<!00)(?!\d)|\d{2,4}-\d\d-\d\d)|(?<=slurm)-\d+",
     re.IGNORECASE,
 )
 _WORD = re.compile(r"(?:[^\W_]|\.(?=\d)|(?<=\de)-)+")  # a dose such as 1e-3 is one word
@@ -49,7 +49,7 @@ _LAST_NUMBER = re.compile(
 )
 
 
-class Run(NamedTuple):
+class LoggedRun(NamedTuple):
     """One run's tidy rows, or before files are joined, some of them."""
 
     label: Label
@@ -63,9 +63,10 @@ class Run(NamedTuple):
 class Logs:
     """The runs in some files or DataFrames."""
 
-    runs: dict[Branch, Run]
-    files: Mapping[str, Log]  # without their rows
+    runs: dict[RunKey, LoggedRun]
+    files: Mapping[str, LogFile]  # without their rows
     own_runs: Sequence[RunFolder | None]  # for each file: the run of ours that it comes from
+    skipped: Sequence[str]  # the text files and arrays of a folder that gave no curve
 
     @property
     def is_takeoff_table(self) -> bool:
@@ -77,6 +78,9 @@ class Logs:
         for (arm, order), run in self.runs.items():
             for file in run.files:
                 held[file].setdefault(arm, []).append(order)
+        if self.skipped:
+            more = f" and {len(self.skipped) - 3} more" * (len(self.skipped) > 3)
+            remarks = [*remarks, f"No curve was found in {', '.join(self.skipped[:3])}{more}."]
         return Account([FileAccount(f, log.how, held[f]) for f, log in self.files.items()], remarks)
 
 
@@ -96,9 +100,9 @@ def read_logs(
     drops_doubtful: bool = False,
 ) -> Logs:
     """Reads files, folders and DataFrames. `drops_doubtful` drops last lines that may be cut."""
-    logs: dict[str, Log] = {}
+    logs: dict[str, LogFile] = {}
     paths: dict[str, pathlib.Path] = {}
-    own_runs = []
+    own_runs, skipped = [], []
     for number, source in enumerate(sources, 1):
         if isinstance(source, pd.DataFrame):
             with blaming(f"DataFrame {number}"):
@@ -106,7 +110,9 @@ def read_logs(
             own_runs.append(source.attrs.get(OWN_RUN))
             continue
         for path, log in _read_path(pathlib.Path(source).expanduser(), options).items():
-            if path.resolve() not in paths.values():  # a file that is named twice is read once
+            if log is None:
+                skipped += [str(path)] * (path.suffix != ".json")
+            elif path.resolve() not in paths.values():  # a file that is named twice is read once
                 if log.may_be_cut and drops_doubtful:
                     log = formats.read_table(path, options, drops_last=True)
                 logs[str(path)], paths[str(path)] = log, path.resolve()
@@ -124,23 +130,23 @@ def read_logs(
                 f"{file} has no rows. If its run was lost, run it again, or delete it."
             )
         for label, rows in log.rows.groupby("run", observed=True, sort=False):
-            pieces.append(Run(label, () if label.name else parts[file], (file,), rows, kind))
+            pieces.append(LoggedRun(label, () if label.name else parts[file], (file,), rows, kind))
         logs[file] = log._replace(rows=None)
     if not pieces:
         raise UsageError(f"{', '.join(logs)} has no rows. Name a log that has.")
     folders = [RunFolder(path) if path and RunFolder(path).is_run else None for path in own_runs]
-    return Logs(_as_branches(_join(pieces), options.name_pattern, is_test), logs, folders)
+    return Logs(_as_branches(_join(pieces), options.name_pattern, is_test), logs, folders, skipped)
 
 
-def _read_path(path: pathlib.Path, options: LogOptions) -> dict[pathlib.Path, Log]:
-    """Reads a file, or a folder's logs. Text and arrays are read only if nothing else is there."""
+def _read_path(path: pathlib.Path, options: LogOptions) -> dict[pathlib.Path, LogFile | None]:
+    """Reads a file, or a folder's logs. A file that gives no curve has None."""
     ours = RunFolder(path.parent if path.name == "metrics.jsonl" else path)
     if ours.is_run:  # which checks its curves against its result
         frame = pd.DataFrame(join_curves(ours.curves()))
         return {ours.path / "metrics.jsonl": formats.read_frame(frame, options)}
     if not path.exists():
         raise UsageError(f"{path} does not exist. Name a log file, or a folder of them.")
-    outputs = {page.parent for page in path.rglob("report.html") if RunFolder(page.parent).is_run}
+    outputs = {file.parent for file in path.rglob("config.json") if RunFolder(file.parent).is_run}
     files = [
         f
         for f in path.rglob("*")
@@ -148,33 +154,41 @@ def _read_path(path: pathlib.Path, options: LogOptions) -> dict[pathlib.Path, Lo
     ]
     # Under this order, version_10 comes after version_9.
     files.sort(key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
-    second = [file for file in files if file.suffix in (".npy", ".npz", *formats.TEXT_SUFFIXES)]
-    for group in [[path]] if path.is_file() else [[f for f in files if f not in second], second]:
-        size = sum(file.stat().st_size for file in group)
-        memory, holder = grants.memory_left()
-        most = min(MOST_INPUT_BYTES, max(1e6, (memory - 250e6) / _MEMORY_PER_BYTE))
-        if size > most:
-            most = MOST_INPUT_BYTES if size > MOST_INPUT_BYTES else most
-            why = f", as {holder} {memory / 1e9:,.1f} GB to spare" * (most < MOST_INPUT_BYTES)
-            raise UsageError(
-                f"The logs hold {size / 1e6:,.0f} MB, and the limit is {most / 1e6:,.0f} MB{why}. "
-                "Export only the evaluations, and only the step, the metric and the loss."
-            )
-        logs = {}
-        for file in group:
-            with blaming(str(file)):
-                try:
-                    logs[file] = formats.read_file(file, options)
-                except NoFigures:  # such as the settings that lie beside a log
-                    if file == path or file.suffix in (".csv", ".tsv"):
-                        raise
-        if logs:
-            return logs
-    raise UsageError(f"{path} holds no log that has a curve. Name a file in it, to be told why.")
+    files = [path] if path.is_file() else files
+    size = sum(file.stat().st_size for file in files)
+    memory, holder = resources.memory_left()
+    most = (
+        MOST_INPUT_BYTES
+        if size > MOST_INPUT_BYTES
+        else max(1e6, (memory - 250e6) / _MEMORY_PER_BYTE)
+    )
+    if size > most:
+        why = f", as {holder} {memory / 1e9:,.1f} GB to spare" * (size <= MOST_INPUT_BYTES)
+        raise UsageError(
+            f"The logs hold {size / 1e6:,.0f} MB, and the limit is {most / 1e6:,.0f} MB{why}. "
+            "Export only the evaluations, and only the step, the metric and the loss."
+        )
+    logs: dict[pathlib.Path, LogFile | None] = {}
+    for file in files:
+        with blaming(str(file)):
+            try:
+                logs[file] = formats.read_file(file, options)
+            except UsageError as error:  # settings, notes and weights lie beside a log
+                is_other = file.suffix in (".npy", ".npz", *formats.TEXT_SUFFIXES)
+                if file == path or not (
+                    is_other or (file.suffix == ".json" and isinstance(error, NoFigures))
+                ):
+                    raise
+                logs[file] = None
+    if not any(logs.values()):
+        raise UsageError(
+            f"{path} holds no log that has a curve. Name a file in it, to be told why."
+        )
+    return logs
 
 
 def _name_metrics(
-    logs: dict[str, Log], paths: Mapping[str, pathlib.Path]
+    logs: dict[str, LogFile], paths: Mapping[str, pathlib.Path]
 ) -> dict[str, tuple[str, ...]]:
     """Moves the words of each path that name a metric or a split into its metrics' names.
 
@@ -223,12 +237,14 @@ def _name_metrics(
     return {file: tuple(own) for file, own in parts.items()}
 
 
-def _convert_percent(logs: dict[str, Log], options: LogOptions) -> None:
+def _convert_percent(logs: dict[str, LogFile], options: LogOptions) -> None:
     """Makes accuracies fractions. A whole file has one unit: a stuck run may never pass 1%."""
     bare, above_one = {}, {}
     for file, log in logs.items():
         rows, listed = log.rows, list(log.rows.name.cat.categories)
-        shares = [name for name in listed if names.is_accuracy(name)]
+        ends = rows.groupby("name", observed=True).value.agg(["first", "last", "min", "max"])
+        is_setting = (ends["min"] == ends["max"]) & ~ends.index.map(names.is_plain).astype(bool)
+        shares = [name for name in ends.index[~is_setting] if names.is_accuracy(name)]
         if options.percent or options.copy_level is not None:  # which make any metric an accuracy
             shares += [
                 n
@@ -241,6 +257,15 @@ def _convert_percent(logs: dict[str, Log], options: LogOptions) -> None:
         values = values[np.isfinite(values)]
         if values.any():
             above_one[file] = np.count_nonzero(values > HIGHEST_FRACTION)
+        # One that rises from chance to nearly 1 is a fraction, or a very odd run in percent.
+        learned = ends.loc[[name for name in shares if "%" not in name]].query(
+            "first < 0.5 and 0.8 < last and max <= 1"
+        )
+        if above_one.get(file, 0) > 1 and len(learned) and options.percent is None:
+            raise UsageError(
+                f"{file} has accuracies in percent, and {learned.index[0]} never passes 1. If that "
+                f"is a fraction, pass {spell_argument('percent', False)}."
+            )
         rows["name"] = rows.name.cat.rename_categories(
             lambda n, listed=listed: n if n.removesuffix(" %") in listed else n.removesuffix(" %")
         )
@@ -264,9 +289,9 @@ def _convert_percent(logs: dict[str, Log], options: LogOptions) -> None:
             logs[file] = log._replace(how=f"{log.how}; accuracies in percent")
 
 
-def _join(pieces: Sequence[Run]) -> list[Run]:
+def _join(pieces: Sequence[LoggedRun]) -> list[LoggedRun]:
     """Joins what one run wrote: a file for each metric, a launch that resumed, a second logger."""
-    groups: dict[Any, dict[Any, dict[Any, list[Run]]]] = {}
+    groups: dict[Any, dict[Any, dict[Any, list[LoggedRun]]]] = {}
     for piece in pieces:
         kept = (_LAUNCH.sub("", part) for part in piece.parts)
         run = (
@@ -277,15 +302,30 @@ def _join(pieces: Sequence[Run]) -> list[Run]:
             piece
         )
 
+    folders = {piece.parts for piece in pieces if piece.kind == formats.read_events}
     runs = []
     for by_kind in groups.values():
-        by_logger = []
+        own: list[LoggedRun] = []
         for kind, by_launch in by_kind.items():
             launches = list(map(_concat, by_launch.values()))
-            if (len(launches) > 1 or kind == formats.read_events) and len(pieces) > 1:
-                # A last test, or the summary of `add_hparams`, is no run.
-                launches = [run for run in launches if run.rows.step.nunique() > 1]
-            chains: list[list[Run]] = []
+            for run in [run for run in launches if run.rows.step.nunique() < 2]:
+                # The summary of `add_hparams`, or a last test in a launch of its own, is no run.
+                others = {
+                    name
+                    for other in launches
+                    if other is not run
+                    for name in other.rows.name.unique()
+                }
+                is_summary = kind == formats.read_events and any(
+                    run.parts[:-up] in folders for up in (1, 2)
+                )
+                if (
+                    run.rows.empty
+                    or is_summary
+                    or (others and not any(map(names.is_known, others & {*run.rows.name})))
+                ):
+                    launches = [other for other in launches if other is not run]
+            chains: list[list[LoggedRun]] = []
             starts = [run.rows.step.min() for run in launches]
             for before, run, start in zip([None, *launches], launches, starts, strict=False):
                 # Several launches from one step are branches.
@@ -293,20 +333,37 @@ def _join(pieces: Sequence[Run]) -> list[Run]:
                     chains[-1].append(run)
                 else:
                     chains.append([run])
-            by_logger.append(list(map(_concat, chains)))
-        # Of several loggers, the one that got furthest holds. The others add metrics that it lacks.
-        main, *others = sorted(
-            by_logger, key=lambda own: (-len(own), -sum(run.rows.step.max() for run in own))
-        )
-        for other in others if len(main) == 1 else ():
-            for run in other:
-                has = {_key(name) for name in main[0].rows.name.unique()}
-                new = run.rows.name.isin(
-                    [n for n in run.rows.name.unique() if _key(n) not in has | {*FLAGS}]
+            unmatched = list(range(len(own)))
+            for run in map(_concat, chains):
+                twin = next((at for at in unmatched if _are_twins(own[at], run)), None)
+                if twin is None:
+                    own.append(run)
+                    continue
+                # Of two loggers, the one that got further holds. The other adds metrics that it
+                # lacks.
+                unmatched.remove(twin)
+                main, other = sorted([own[twin], run], key=lambda each: -each.rows.step.max())
+                has = {*map(_key, main.rows.name.unique()), *FLAGS}
+                is_new = other.rows.name.isin(
+                    [n for n in other.rows.name.unique() if _key(n) not in has]
                 )
-                main = [_concat([main[0], run._replace(rows=run.rows[new])])]
-        runs += main
+                own[twin] = _concat([main, other._replace(rows=other.rows[is_new])])
+        runs += own
     return runs
+
+
+def _are_twins(one: LoggedRun, other: LoggedRun) -> bool:
+    """Says whether two loggers wrote one run: they are of one launch, and begin alike."""
+    launches = [[part for part in run.parts if _LAUNCH.fullmatch(part)] for run in (one, other)]
+    if all(launches) and launches[0] != launches[1]:
+        return False
+    first, second = (
+        run.rows[:10_000].assign(name=lambda rows: rows.name.astype(object).map(_key))
+        for run in (one, other)
+    )
+    both = first.merge(second, on=["name", "step"])
+    both = both[both.name.map(names.is_known).astype(bool)][:3]
+    return bool(np.allclose(both.value_x, both.value_y, rtol=0.01, atol=1e-3))  # printing rounds
 
 
 def _key(name: str) -> str:
@@ -314,7 +371,7 @@ def _key(name: str) -> str:
     return names.normalise(name).removeprefix("train_")
 
 
-def _concat(pieces: Sequence[Run]) -> Run:
+def _concat(pieces: Sequence[LoggedRun]) -> LoggedRun:
     rows = concat([piece.rows for piece in pieces])
     for place in np.flatnonzero(rows.name == RESTART)[::-1]:
         is_void = (np.arange(len(rows)) < place) & (rows.step >= rows.step.iloc[place])
@@ -330,7 +387,9 @@ def _resumes(before: pd.DataFrame, after: pd.DataFrame) -> bool:
     return bool(max(before.step.min(), 1.5 * gap) < after.step.min() <= before.step.max() + 2 * gap)
 
 
-def _as_branches(runs: Sequence[Run], pattern: str | None, is_test: bool) -> dict[Branch, Run]:
+def _as_branches(
+    runs: Sequence[LoggedRun], pattern: str | None, is_test: bool
+) -> dict[RunKey, LoggedRun]:
     """Takes each run's arm and order from its columns, and what they lack from its name."""
     if pattern and any(run.label.arm and run.label.order for run in runs):
         raise UsageError(
@@ -352,7 +411,7 @@ def _as_branches(runs: Sequence[Run], pattern: str | None, is_test: bool) -> dic
         titles.append(run.label.name or (unversioned if has_order else "/".join(telling or own)))
 
     spellings = {CONTROL: CONTROL}
-    identified: dict[Any, list[Run]] = {}
+    identified: dict[Any, list[LoggedRun]] = {}
     for run, title, (arm, order) in zip(runs, titles, split_names(titles, pattern), strict=True):
         label = run.label
         if label.order:
@@ -374,7 +433,7 @@ def _as_branches(runs: Sequence[Run], pattern: str | None, is_test: bool) -> dic
         )
         identified.setdefault((spellings.setdefault(key, arm), order, origin), []).append(run)
 
-    branches: dict[Branch, Run] = {}
+    branches: dict[RunKey, LoggedRun] = {}
     for arm, order, origin in sorted(identified, key=lambda key: key[1] is None):
         same = identified[arm, order, origin]  # which differ only in their spelling
         run = _concat([each._replace(rows=each.rows) for each in same]) if same[1:] else same[0]

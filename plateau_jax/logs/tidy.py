@@ -41,7 +41,7 @@ class Label:
     id: Any = None  # tells apart runs that have the same name
 
 
-class Log(NamedTuple):
+class LogFile(NamedTuple):
     """One file."""
 
     rows: pd.DataFrame  # tidy
@@ -50,7 +50,7 @@ class Log(NamedTuple):
     may_be_cut: bool = False  # whether its last line may have been cut short
 
 
-def tidy(table: pd.DataFrame, options: LogOptions, run: str | None = None) -> Log:
+def tidy(table: pd.DataFrame, options: LogOptions, run: str | None = None) -> LogFile:
     """Parses a table with a row for each evaluation, or for each metric of one.
 
     Its index has the numbers of the rows, for messages. `run` names its run, if no column does.
@@ -75,7 +75,7 @@ def tidy(table: pd.DataFrame, options: LogOptions, run: str | None = None) -> Lo
         table = table[(table.astype(object).apply(as_text) != "").any(axis=1)]
         columns = takeoffs.parse(table)
         runs = _label_rows(table.assign(row=table.index), labels | {"id": "row"}, run)
-        return Log(
+        return LogFile(
             stack(runs, np.zeros(len(table)), columns), f"a table of takeoff times{by}", True
         )
     others = [name for name in table if name != clock]
@@ -127,7 +127,7 @@ def tidy(table: pd.DataFrame, options: LogOptions, run: str | None = None) -> Lo
         columns[EMPTY] = np.where(is_last & np.isnan(measured).all(axis=0), 1, np.nan)
     prefixes = _combine(table, parts, "/".join) if parts else None
     how = f"steps from {clock!r}" if clock else "steps by counting rows from 0"
-    return Log(stack(runs, steps, columns, prefixes), how + by)
+    return LogFile(stack(runs, steps, columns, prefixes), how + by)
 
 
 def stack(
@@ -300,7 +300,7 @@ def _are_run_names(columns: Sequence[str]) -> bool:
     return has_control and all(name[-1].isdigit() for name in columns)
 
 
-def _tidy_chart(table: pd.DataFrame, options: LogOptions) -> Log:
+def _tidy_chart(table: pd.DataFrame, options: LogOptions) -> LogFile:
     by_run: dict[tuple[str, int], dict[str, pd.Series]] = {}
     seen = collections.Counter[str]()  # runs may share a name
     axes: dict[str, pd.Series] = {}
@@ -340,4 +340,4 @@ def _tidy_chart(table: pd.DataFrame, options: LogOptions) -> Log:
             )
         )
     how = f"a Weights & Biases chart; {logs[0].how}; runs from the columns"
-    return Log(concat([log.rows for log in logs]), how)
+    return LogFile(concat([log.rows for log in logs]), how)

@@ -11,5 +11,4 @@
 | `sharing` | Several processes that take turns at one test's branches. |
 | `ranks` | The ranks of `torchrun`, which run each branch together. |
 | `kept` | Whether an earlier call's branches still count. |
-| `edits` | The hash of the user's code, which `kept` goes by. |
 """

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from plateau_jax.diagnosis.rules import Leg
 from plateau_jax.errors import UsageError
 from plateau_jax.loop.plan import Plan
 from plateau_jax.verdict.curves import CONTROL, DOSE, MARKS, TREATMENT, BranchId, Record
+from plateau_jax.verdict.legs import Leg
 
 _OUR_COLUMNS = ("arm", "order", "seed", "update", "phase", "format", "run", "test", *MARKS)
 FULL_BATCH = "Full-batch training has no orders, so test it with across='seeds'."

@@ -5,16 +5,17 @@ run again, as far as it takes to tell.
 """
 
 from plateau_jax.errors import UsageError
-from plateau_jax.loop import edits, mistakes
+from plateau_jax.loop import mistakes
 from plateau_jax.loop.runner import Runner
 from plateau_jax.report.progress import say
+from plateau_jax.store.code import fingerprint
 from plateau_jax.store.run_folder import differences
 from plateau_jax.verdict.curves import BranchId
 
 
 def check_kept(runner: Runner, *, accept_edit: bool) -> None:
     """Refuses the branches of another loop, or sets them aside if that loop had a mistake."""
-    test, code = runner.test, edits.fingerprint(runner.run)
+    test, code = runner.test, fingerprint(runner.run, is_loop=True)
     folder, earlier = test.folder, test.protocol.history
     if test.has_company():
         other_job = differences(folder.require_config()["job"], test.protocol.plan.as_job())

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from plateau_jax.config import Settings, setting
-from plateau_jax.diagnosis.rules import Branching, Evaluation
 from plateau_jax.errors import UsageError
 from plateau_jax.verdict.curves import CONTROL
 from plateau_jax.verdict.looks import MOST_SEEDS, fewest_seeds
 from plateau_jax.verdict.metric import Metric
 from plateau_jax.verdict.rules import MOST_ORDERS, Rules, fewest_orders
+from plateau_jax.verdict.settings import Branching, Evaluation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

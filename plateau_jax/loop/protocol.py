@@ -7,6 +7,7 @@ from plateau_jax.diagnosis.states import Facts, is_past_plateau
 from plateau_jax.errors import UsageError
 from plateau_jax.loop.branch import describe
 from plateau_jax.loop.plan import Plan
+from plateau_jax.report.calls import call_of, changed
 from plateau_jax.verdict import looks
 from plateau_jax.verdict.curves import CONTROL, BranchId, Curve, Record
 from plateau_jax.verdict.metric import LoggedMetric
@@ -154,11 +155,22 @@ class Protocol:
         return Source(curves, setup, notes=notes)
 
     def _describe_arm(self, arm: str) -> ArmInfo:
-        call = f"the same pj.branch_loop call, with only the arm {arm} and another out"
-        each_seed = f"{call}, with across='seeds', and the stuck checkpoint of each branch.seed"
+        plan = self.plan
+        call = call_of(
+            "branch_loop",
+            run=self,  # like `metric`, it is printed as a variable
+            arms=[arm],
+            **{
+                name: getattr(plan, name)
+                for name in ("every", "cap", "retention", "copy_level", "retention_floor")
+            },
+            hold=None if plan.hold == Rules.hold else plan.hold,
+            metric=plan.metric if plan.metric.is_stated else None,
+        )
         return ArmInfo(
-            command=call,
-            across_command=None if self.plan.across == "seeds" else each_seed,
+            command=str(call),
+            call=call,
+            across_command=None if plan.across == "seeds" else str(changed(call, across="seeds")),
             rerun_shows_dose=self.history.reruns.get(arm),
         )
 

@@ -30,7 +30,7 @@ class SharedTest:
         with folder.claim(protocol.plan.as_job(), wait=True):
             protocol.curves = {
                 BranchId(curve.arm, curve.number, seed=curve.records[0].get("seed")): curve
-                for curve in folder.curves(mend=True)
+                for curve in folder.curves(repair=True)
             }
             protocol.history = folder.parse(History, (folder.config() or {}).get("history", {}))
             yield
@@ -63,7 +63,7 @@ class SharedTest:
         """Changes the history, and writes `config.json`."""
         protocol = self.protocol
         protocol.history = dataclasses.replace(protocol.history, **changes)
-        config = provenance("branch_loop", None) | {"title": "your loop", "takeoff_kind": None}
+        config = provenance(None) | {"title": "your loop", "takeoff_kind": None}
         config |= {"job": protocol.plan.as_job(), "history": to_json(protocol.history)}
         self.folder.write_json("config.json", config)
 

@@ -29,7 +29,7 @@ Tap = Callable[[Scores], jax.Array]
 
 # The arguments that switch a module's dropout, each with its value in training.
 _FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
-_NEWER_FLAGS = {"is_train": True, "enable_dropout": True, "use_dropout": True, "inference": False}
+_FLAGS |= {"is_train": True, "enable_dropout": True, "use_dropout": True, "inference": False}
 STATEFUL = "The model keeps {}, and a branch carries only parameters. Use layers with no state."
 
 
@@ -212,7 +212,6 @@ class OwnModel(Model):
         parts: As in `Model.from_functions`.
         length: The length of the example row that `make` gets.
         key: The key for dropout. None outside training.
-        had_other_dropout: Whether release 0.1.0 applied this model's dropout, if any, differently.
         make_variables: Returns its other arrays from a key. `apply` then takes those as `saved`.
         build: Returns the user's own object, such as an NNX module, from a key.
     """
@@ -222,7 +221,6 @@ class OwnModel(Model):
     parts: Mapping[str, Any]
     length: int = 2
     key: jax.Array | None = None
-    had_other_dropout: bool = False
     make_variables: Callable[[jax.Array], dict[str, jax.Array]] | None = None
     build: Any = None
 
@@ -295,10 +293,7 @@ def _wrap_linen(
         called, flags = in_mode(is_training=key is not None)
         return called.apply({"params": params}, tokens, rngs=rngs, **flags)
 
-    has_newer_flag = any(
-        name in _NEWER_FLAGS for name in _mode_flags(module, None, is_training=False)
-    )
-    return OwnModel(make, apply, parts, had_other_dropout=has_newer_flag)
+    return OwnModel(make, apply, parts)
 
 
 def _wrap_nnx(
@@ -326,7 +321,6 @@ def _wrap_nnx(
         apply=apply,
         parts=parts,
         make_variables=lambda key: nnx_variables(build(nnx.Rngs(key))),
-        had_other_dropout=True,
         build=lambda key: build(nnx.Rngs(key)),
     )
 
@@ -389,7 +383,7 @@ def _mode_flags(
     """Returns the arguments that tell this module whether it is training."""
     if stated is None:
         accepted = inspect.signature(module.__call__).parameters
-        stated = {name: on for name, on in (_FLAGS | _NEWER_FLAGS).items() if name in accepted}
+        stated = {name: on for name, on in _FLAGS.items() if name in accepted}
     if not (isinstance(stated, Mapping) and all(isinstance(on, bool) for on in stated.values())):
         raise UsageError(
             "training takes flags, as in training={'train_mode': True}. For any other way to turn "

@@ -17,10 +17,10 @@ import numpy as np
 import optax
 
 from plateau_jax import devices
-from plateau_jax.diagnosis.rules import MOST_UPDATES
 from plateau_jax.errors import users_code
 from plateau_jax.models.base import Params, by_path
 from plateau_jax.optimizers import state as optimizer_state
+from plateau_jax.verdict.settings import MOST_UPDATES
 
 # The updates at which a schedule is sampled.
 CLOCKS = np.unique(np.append(0, np.geomspace(1, MOST_UPDATES, 96)).astype(np.int32))

@@ -15,21 +15,16 @@ import numpy as np
 import optax
 
 from plateau_jax import config, devices, keys
-from plateau_jax.commands import presets
-from plateau_jax.commands.branch_test import run_test
-from plateau_jax.commands.diagnose_run import diagnose_run
-from plateau_jax.commands.runs import Run
-from plateau_jax.commands.seed_starts import TooFewSeeds
-from plateau_jax.commands.spec import Spec, specify_test, specify_training
-from plateau_jax.commands.start import Catalogue
-from plateau_jax.commands.train import run_training, summarise
+from plateau_jax.api.diagnose_run import diagnose_run
+from plateau_jax.api.runs import BranchTest, Run, TrainRun, publish
 from plateau_jax.engine import checkpoints
-from plateau_jax.engine.program import Branch, Program
+from plateau_jax.engine.program import BranchSetup, Program
 from plateau_jax.engine.runner import time_update
 from plateau_jax.engine.scoring import evaluation_cost
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import Damaged, unknown
-from plateau_jax.experiment import Experiment
+from plateau_jax.experiments import presets
+from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.levers import LengthRamp, Muon, SwapHalf
 from plateau_jax.levers.weights import rms, take
 from plateau_jax.models.base import path_name
@@ -42,7 +37,7 @@ from plateau_jax.paper.evidence import (
     Reads,
     Scale,
     Seeds,
-    Start,
+    StartingPoint,
     Test,
     origin_of,
     scaled,
@@ -52,6 +47,11 @@ from plateau_jax.report.progress import duration, say
 from plateau_jax.report.text import Table
 from plateau_jax.store.formats import to_json
 from plateau_jax.store.run_folder import RunFolder, differences, fingerprint
+from plateau_jax.training.branch_test import run_test
+from plateau_jax.training.catalogue import Catalogue
+from plateau_jax.training.from_scratch import run_training, summarise
+from plateau_jax.training.seed_starts import TooFewSeeds
+from plateau_jax.training.spec import Spec, specify_test, specify_training
 from plateau_jax.verdict.curves import Record, join_curves, split_curves
 from plateau_jax.verdict.looks import fewest_seeds
 from plateau_jax.verdict.results import Timing
@@ -164,7 +164,7 @@ class Campaign:
         is_small = self.bases[job.baseline.task].preset == "small"
         return seeds if is_small and len(seeds) >= fewest_seeds(len(job.arms)) else ()
 
-    def _update_of(self, start: Start) -> int:
+    def _update_of(self, start: StartingPoint) -> int:
         wanted = int(scaled(start.at, self.scale(start.baseline)))
         return self.experiment(start.baseline).next_checkpoint(wanted)
 
@@ -283,7 +283,9 @@ class Campaign:
 
     def _train(self, seeds: Seeds, stopper: Stopper) -> Run[Any]:
         spec = self.spec(seeds)
-        run = run_training(spec, stopper, functools.partial(self._store_unfinished, seeds, spec))
+        watch = functools.partial(self._store_unfinished, seeds, spec)
+        run_training(spec, stopper, watch, publish=publish)
+        run = TrainRun(spec.folder.path, spec.experiment)
         self._store(seeds, run)
         for start in _STARTS:
             if start.baseline is seeds and not self._kept(start).is_run:
@@ -295,7 +297,8 @@ class Campaign:
 
         def run_from(checkpoint: Any) -> Run[Any]:
             spec = self.spec(test, checkpoint)
-            return run_test(spec, stopper, functools.partial(self._store_unfinished, test, spec))
+            run_test(spec, stopper, functools.partial(self._store_unfinished, test, spec), publish)
+            return BranchTest(spec.folder.path, spec.experiment)
 
         if self._seeds_across(test):
             starts = self._train_starts(test, stopper)
@@ -320,15 +323,15 @@ class Campaign:
         settings = {"baseline.seeds": self._seeds_across(test), "baseline.updates": length}
         out = self.folder.path / "work" / f"{start.name}_starts"
         spec = specify_training(self.experiment(start.baseline), settings=settings, out=out)
-        run = run_training(self._placed(spec), stopper)
-        return Catalogue(run.path, until=at, preferred=at).each_seed()
+        run_training(spec := self._placed(spec), stopper, publish=publish)
+        return Catalogue(spec.folder.path, until=at, preferred=at).each_seed()
 
-    def _lent(self, start: Start, update: int) -> list[int]:
+    def _lent(self, start: StartingPoint, update: int) -> list[int]:
         """Returns the later update that `swap_half` borrows, if this start lends one."""
         at_start = self.experiment(start.baseline).override({"baseline.branch_at": update})
         return [SwapHalf().resolve(at_start).at or 0] if start.lends else []
 
-    def _keep(self, start: Start, baseline: RunFolder) -> None:
+    def _keep(self, start: StartingPoint, baseline: RunFolder) -> None:
         """Copies one seed's curve and checkpoint, as a run of its own that is small to carry."""
         at = self._update_of(start)
         chosen = Catalogue(baseline.path, until=at, preferred=at).on_plateau()
@@ -348,7 +351,7 @@ class Campaign:
         kept.write_curves(curve for curve in baseline.curves() if curve.number == chosen.seed)
         kept.write_json("config.json", baseline.require_config())
 
-    def _kept(self, start: Start) -> RunFolder:
+    def _kept(self, start: StartingPoint) -> RunFolder:
         return RunFolder(self.folder.path / "starts" / start.name)
 
     def _work(self, job: Job) -> str:
@@ -385,7 +388,7 @@ def _measure_speed(experiment: Experiment) -> tuple[float, float]:
     """Returns the seconds for one update of one branch on a full machine, and to compile."""
     say(f"Timing {experiment.task.name}.")
     count = jax.local_device_count() * (1 if devices.is_cpu() else 2 * ORDERS)
-    branches = [Branch(key) for key in keys.raw_roots("pilot", range(count))]
+    branches = [BranchSetup(key) for key in keys.raw_roots("pilot", range(count))]
     program = Program(experiment, branches)
     state = program.shared_state(*devices.run_once(lambda: experiment.init(keys.root("weights"))))
     compiling = program.compile(state, 0)

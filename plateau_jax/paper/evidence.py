@@ -90,7 +90,7 @@ class Seeds(_TrainingJob):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Start:
+class StartingPoint:
     """A baseline's checkpoint on the plateau, at the update `at` or else before it."""
 
     name: str
@@ -107,7 +107,7 @@ class Test(_TrainingJob):
     """
 
     name: str
-    start: Start
+    start: StartingPoint
     is_of_a_fix: bool = True
 
     @property
@@ -130,8 +130,8 @@ RESTART = {"test.fresh_optimizer": "true"}
 
 MQAR = Seeds("mqar_seeds", "mqar", 8, curves=("accuracy", "loss"))
 GRADED = Seeds("graded_seeds", "graded", 3, curves=("accuracy", "verbatim_accuracy"))
-MQAR_START = Start("mqar", MQAR, lends=True)
-GRADED_START = Start("graded", GRADED)
+MQAR_START = StartingPoint("mqar", MQAR, lends=True)
+GRADED_START = StartingPoint("graded", GRADED)
 
 
 def origin_of(job: Job) -> Seeds:

@@ -20,7 +20,7 @@ from plateau_jax.paper.evidence import (
     RESTART,
     Digest,
     Seeds,
-    Start,
+    StartingPoint,
     Test,
     values_between,
 )
@@ -38,7 +38,7 @@ from plateau_jax.verdict.curves import CONTROL
 MUON = "Muon"
 MATCHED = "matched AdamW"
 
-_LATER_START = Start("later_graded", GRADED, at="{1.25*branch_at}")
+_LATER_START = StartingPoint("later_graded", GRADED, at="{1.25*branch_at}")
 RESCUE = Test(
     "graded_rescue",
     _LATER_START,

@@ -1,7 +1,7 @@
 """The post's branch tests on a stuck MQAR model."""
 
 from plateau_jax.paper import Claim, Finding, Study, Undecided, rule
-from plateau_jax.paper.evidence import MQAR_START, RESTART, Digest, Seeds, Start, Test
+from plateau_jax.paper.evidence import MQAR_START, RESTART, Digest, Seeds, StartingPoint, Test
 from plateau_jax.paper.readings import (
     against_controls,
     final_accuracies,
@@ -26,7 +26,7 @@ DOSES = Test(
 _WIDE_SETTINGS = {"model.width": "{2*width}", "baseline.updates": "{1*branch_at}"}
 WIDE = Test(
     "wide_repeats",
-    Start("wide_mqar", Seeds("wide_mqar_seeds", "mqar", 3, settings=_WIDE_SETTINGS)),
+    StartingPoint("wide_mqar", Seeds("wide_mqar_seeds", "mqar", 3, settings=_WIDE_SETTINGS)),
     arms={"repeats": "repeats"},
 )
 # Every branch restarts its optimizer here, so the control is the post's fresh AdamW at 1e-4.

@@ -12,14 +12,15 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from plateau_jax import config
-from plateau_jax.commands.runs import Run, write_run
+from plateau_jax.api.runs import Run, publish_as
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import UsageError, blaming, spell_argument, unknown
 from plateau_jax.paper import evidence, figures, pieces, post
 from plateau_jax.paper.evidence import Job, Reads
+from plateau_jax.report.calls import call_of, setting_flags
 from plateau_jax.report.progress import say
 from plateau_jax.report.text import Preview, Summary
-from plateau_jax.store.provenance import as_flags, as_settings, provenance, shell_command
+from plateau_jax.store.provenance import provenance
 from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder, differences
 
 if TYPE_CHECKING:
@@ -123,8 +124,8 @@ def reproduce(
         UsageError: On bad input, before any training.
         Stopped: After saving, at the time limit or on SIGTERM.
     """
-    from plateau_jax.commands import jobs
     from plateau_jax.paper.campaign import Campaign, sized
+    from plateau_jax.training import jobs
 
     stopper = Stopper(time_limit)
     names = [studies] if isinstance(studies, str) else list(studies)
@@ -142,7 +143,9 @@ def reproduce(
     folder.check(job)
     others = [_open_alike(path, job) for path in join]
     campaign = Campaign(bases, changes.get("baseline.seeds"), folder)
-    described = _describe(job, {shlex.join(as_settings(changes)): list(chosen)}, [folder, *others])
+    described = _describe(
+        job, {shlex.join(setting_flags(changes)): list(chosen)}, [folder, *others]
+    )
     jobs.announce(f"the post, {described['title']}")
     needed = {study: campaign.jobs_for(claims) for study, claims in chosen.items()}
     left = _left(campaign, needed)
@@ -166,7 +169,7 @@ def reproduce(
         claims = folder.read_json("claims.json")
         if not folder.is_finished or claims != before:
             result = ReproductionResult(post.tally(claims["claims"]))
-            write_run(Reproduction(folder.path), result, curves=None)
+            folder.finish(result, None, functools.partial(publish_as, Reproduction))
     return Reproduction(folder.path)
 
 
@@ -211,15 +214,17 @@ def _describe(
     commands = []
     for flags, studies in gathered.items():
         named = None if post.STUDIES.keys() <= set(studies) else ",".join(studies)
-        words = [*as_flags({"preset": job["preset"], "study": named}), *shlex.split(flags)]
-        commands.append(shell_command("reproduce", words))
+        study = f" --study={named}" if named else ""
+        commands.append(
+            f"python -m launch.reproduce --preset={job['preset']}{study} {flags}".rstrip()
+        )
     calls = [shlex.split(flags) for flags in gathered] or [[]]
     departures = [flag for flag in calls[0] if all(flag in call for call in calls)]
     title = f"preset {job['preset']}"
     if departures:
         title += f", with {', '.join(flag.removeprefix('--set=') for flag in departures)}"
     described = {"command": "\n".join(commands), "title": title, "gathered": gathered, "job": job}
-    return provenance("reproduce", None) | described
+    return provenance(call_of("reproduce")) | described
 
 
 def _gathered(folder: RunFolder) -> Mapping[str, Sequence[str]]:
@@ -229,7 +234,7 @@ def _gathered(folder: RunFolder) -> Mapping[str, Sequence[str]]:
     for path, value in stored["job"].items():
         if path not in ("kind", "preset"):
             changes[path] = tuple(value) if isinstance(value, list) else value
-    first = {shlex.join(as_settings(changes)): stored.get("studies", ())}
+    first = {shlex.join(setting_flags(changes)): stored.get("studies", ())}
     return dict(stored.get("gathered", first))
 
 

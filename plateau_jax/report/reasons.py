@@ -1,10 +1,12 @@
 """Adds to a test's result the sentences that it stores. Nothing is decided here."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from plateau_jax.errors import spell_argument
+from plateau_jax.report.calls import changed
 from plateau_jax.verdict.curves import UPDATES
 from plateau_jax.verdict.metric import Metric
 from plateau_jax.verdict.results import (
@@ -44,35 +46,28 @@ DOUBTS = "Where a log leaves a takeoff in doubt, p counts that against the treat
 _DOSE_EXAMPLE = 'branch.report(..., dose={"lr": optimizer.param_groups[0]["lr"]})'
 
 
-class _Remedies(NamedTuple):
-    """What an inconclusive verdict tells the user to do."""
-
-    more_runs: str = "raise --orders"
-    longer_runs: str = "raise --cap"
-    retention: str = "set --retention to {length} or more"
-    other_floor: str = "choose another --retention_floor"
-    other_rows: str = "let orders differ in their rows, with a batch_size under the data set's"
-
-
-_FOR_LOGS = _Remedies(
-    more_runs="log more runs of each arm",
-    longer_runs="train them for longer",
-    retention="log {hold} or more evaluations with the fix off, and mark them with "
-    "--retention_from or a column `phase`",
-    other_rows="seed each branch's data by its order, and log an unrounded loss",
-)
-_REMEDIES = {
-    Origin.ENGINE: _Remedies(),
-    Origin.LOOP: _Remedies(
-        "raise `orders`",
-        "raise `cap`",
-        "set `retention` to {length} or more",
-        "choose another `retention_floor`",
-        "draw the data with branch.data_seed, and report an unrounded loss",
-    ),
-    Origin.LOGS: _FOR_LOGS,
-    Origin.TABLE: _FOR_LOGS._replace(retention="add a column `final`, and pass --retention_floor"),
-}
+def _remedy(kind: str, origin: Origin) -> str:
+    """Returns what an inconclusive verdict tells the user to do, in the caller's own terms."""
+    flag = spell_argument
+    remedies = {
+        "more_runs": f"raise {flag('orders')}",
+        "longer_runs": f"raise {flag('cap')}",
+        "retention": f"set {flag('retention')} to {{length}} or more",
+        "other_rows": "let orders differ in their rows, with a batch_size under the data set's",
+    }
+    if origin == Origin.LOOP:
+        remedies["other_rows"] = "draw the data with branch.data_seed, and report an unrounded loss"
+    if origin in (Origin.LOGS, Origin.TABLE):
+        remedies = {
+            "more_runs": "log more runs of each arm",
+            "longer_runs": "train them for longer",
+            "retention": "log {hold} or more evaluations with the fix off, and mark them with "
+            f"{flag('retention_from')} or a column `phase`",
+            "other_rows": "seed each branch's data by its order, and log an unrounded loss",
+        }
+    if origin == Origin.TABLE:
+        remedies["retention"] = f"add a column `final`, and pass {flag('retention_floor')}"
+    return remedies[kind]
 
 
 def with_reasons(result: Result) -> Result:
@@ -119,7 +114,7 @@ class _Arm:
         assert result.rules and result.origin
         self.result, self.verdict, self.rules = result, verdict, result.rules
         self.metric: Metric = result.rules.metric
-        self.remedies = _REMEDIES[result.origin]
+        self.remedy = functools.partial(_remedy, origin=result.origin)
         self.draw = "seed" if result.starts else "order"
         self.treated = self._runs_of(verdict.arm)
         self.control = self._runs_of(result.control)
@@ -136,9 +131,9 @@ class _Arm:
         if info.command and (is_local_pass or verdict.cause == Cause.UNCONFIRMED):
             orders = len(self.treated) if len(result.arms) == 1 else fewest_orders(arms=1)
             first = 1 + max(branch.order for branch in result.branches)
-            confirm = f"{info.command}, with orders={orders} and first_order={first}"
-            if info.command.startswith("python "):
-                confirm = f"{info.command} --orders={orders} --first_order={first}"
+            confirm = f"{info.command} --orders={orders} --first_order={first}"
+            if info.call:  # which earlier releases did not store
+                confirm = str(changed(info.call, orders=orders, first_order=first))
         suggests_seeds = is_local_pass or verdict.cause == Cause.NOT_SOONER
         return dataclasses.replace(
             verdict,
@@ -149,7 +144,7 @@ class _Arm:
         )
 
     def _reason(self) -> str:
-        verdict, treated, control, fix = self.verdict, self.treated, self.control, self.remedies
+        verdict, treated, control, fix = self.verdict, self.treated, self.control, self.remedy
         in_updates = "" if verdict.unit == UPDATES else " updates"
         medians = f"median takeoff {_median(treated)} against {_median(control)}{in_updates}"
         counted_in = "" if verdict.unit == UPDATES else f" in {verdict.unit}"
@@ -170,11 +165,12 @@ class _Arm:
             case Cause.TOO_FEW_BRANCHES | Cause.TOO_MANY_COPIES if self.result.starts:
                 return f"it has run on too few distinct seeds; use {fewest_pairs()} or more"
             case Cause.TOO_FEW_BRANCHES:
-                return f"fewer than {FEWEST_BRANCHES} branches a side; {fix.more_runs}"
+                return f"fewer than {FEWEST_BRANCHES} branches a side; {fix('more_runs')}"
             case Cause.TOO_MANY_COPIES:
                 return (
                     f"runs with equal values count once, which leaves {len(treated)} treated and "
-                    f"{len(control)} control, and a side needs {FEWEST_BRANCHES}; {fix.other_rows}"
+                    f"{len(control)} control, and a side needs {FEWEST_BRANCHES}; "
+                    f"{fix('other_rows')}"
                 )
             case Cause.STILL_IN_WAIT | Cause.STILL_IN_RETENTION:
                 is_wait = verdict.cause == Cause.STILL_IN_WAIT
@@ -217,22 +213,25 @@ class _Arm:
             case Cause.NEEDS_GOAL:
                 return (
                     f"its {self.metric.name} moved and no control's did, but with no goal that "
-                    "need not mean that it learned the task; pass --goal"
+                    f"need not mean that it learned the task; pass {spell_argument('goal')}"
                 )
             case Cause.NO_RETENTION_CHECK:
                 hold = self.rules.hold
                 length = (
                     f"{hold * self.rules.every:,}" if self.rules.every else f"{hold} evaluations"
                 )
-                remedy = fix.retention.format(hold=hold, length=length)
+                remedy = fix("retention").format(hold=hold, length=length)
                 return f"{sooner}, but with no whole retention check; {remedy}"
             case Cause.FLOOR_OUT_OF_REACH:
-                return f"{sooner}, but {self._misses()}; {fix.longer_runs}, or {fix.other_floor}"
+                return (
+                    f"{sooner}, but {self._misses()}; {fix('longer_runs')}, or choose another "
+                    f"{spell_argument('retention_floor')}"
+                )
             case Cause.HIDDEN_HARM:
                 stuck = ", ".join(self._name(b) for b in treated if b.takeoff is None)
                 return (
                     f"it never took off on {stuck}, and a delay there as large as its best gain "
-                    f"would cancel its gains; {fix.longer_runs}"
+                    f"would cancel its gains; {fix('longer_runs')}"
                 )
             case Cause.UNCONFIRMED:
                 return (
@@ -244,14 +243,16 @@ class _Arm:
                     f"{b.arm}, order {b.order}, {b.doubt}" for b in (*control, *treated) if b.doubt
                 ]
                 named = "; ".join(doubts[:3]) + "; and more" * (len(doubts) > 3)
-                return f"the runs are too short or too uneven to say ({named}); {fix.longer_runs}"
+                return (
+                    f"the runs are too short or too uneven to say ({named}); {fix('longer_runs')}"
+                )
             case Cause.SHORT_RUNS:
                 ours, theirs = (sum(b.takeoff is None for b in side) for side in (treated, control))
                 return (
                     f"the runs were too short: {ours} of {len(treated)} treated branches and "
-                    f"{theirs} of {len(control)} controls never took off; {fix.longer_runs}"
+                    f"{theirs} of {len(control)} controls never took off; {fix('longer_runs')}"
                 )
-        more = "test it on more seeds" if self.result.starts else fix.more_runs
+        more = "test it on more seeds" if self.result.starts else fix("more_runs")
         return f"not clearly sooner than the control{counted_in} ({medians}); {more}"
 
     def _where_kept(self) -> str:

@@ -6,40 +6,19 @@ import pathlib
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import plateau_jax
+from plateau_jax.verdict.results import Call
 
 
-def provenance(command: str, words: Sequence[str] | None) -> dict[str, Any]:
-    """Returns those fields of `config.json`.
-
-    The command is the one that was typed. For a call from Python it is made of `words`, or is None
-    if no flags can say what was asked.
-    """
-    if getattr(sys.modules["__main__"].__spec__, "name", "") == f"launch.{command}":
-        words = sys.argv[1:]
-    return {
-        "plateau_jax": plateau_jax.__version__,
-        "command": None if words is None else shell_command(command, words),
-        "git_commit": _git_commit(),
-    }
-
-
-def shell_command(command: str, words: Sequence[str]) -> str:
-    """Returns a launcher's command line, quoted for a shell."""
-    return shlex.join(["python", "-m", f"launch.{command}", *words])
-
-
-def as_flags(values: Mapping[str, Any]) -> list[str]:
-    """Returns a flag for each value that is not None."""
-    return [f"--{name}={value}" for name, value in values.items() if value is not None]
-
-
-def as_settings(changes: Mapping[str, Any]) -> list[str]:
-    """Returns a `--set` flag for each setting."""
-    return [f"--set={path}={str(value).replace(' ', '')}" for path, value in changes.items()]
+def provenance(call: Call | None) -> dict[str, Any]:
+    """Returns those fields of `config.json`. A launcher's command is the one that was typed."""
+    command = call and str(call)
+    launcher = getattr(sys.modules["__main__"].__spec__, "name", None) or ""
+    if call and launcher.startswith("launch."):
+        command = shlex.join(["python", "-m", launcher, *sys.argv[1:]])
+    return {"plateau_jax": plateau_jax.__version__, "command": command, "git_commit": _git_commit()}
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import os
 import pathlib
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import filelock
@@ -120,10 +120,10 @@ class RunFolder:
             return self.parse(PoolResult, stored).tests
         return [self.parse(Result, stored)] if self.kind in TEST_KINDS else []
 
-    def curves(self, *, mend: bool = False) -> list[Curve]:
+    def curves(self, *, repair: bool = False) -> list[Curve]:
         """Reads `metrics.jsonl`, or the last save if that file is cut short or damaged.
 
-        With `mend`, such a file is written again. The folder must then be claimed.
+        With `repair`, such a file is written again. The folder must then be claimed.
         """
         if (self.path / _WHOLE).exists():
             return self._read_whole()
@@ -146,7 +146,7 @@ class RunFolder:
                 raise damage or Damaged(lacking)
         tests = self.tests_in(stored) if stored else []
         curves = [_with_marks(curve, tests) for curve in _split(records)]
-        if mend and records is not logged:
+        if repair and records is not logged:
             self.write_curves(curves)
         return curves
 
@@ -271,6 +271,17 @@ class RunFolder:
         (self.path / "result.json").unlink(missing_ok=True)
         self.write_json("config.json", config)
 
+    def finish(
+        self, result: Any, curves: Sequence[Curve] | None, publish: "Publisher | None"
+    ) -> None:
+        """Writes the curves, the report and then `result.json`, which marks the run as finished."""
+        stored = without_home(formats.to_json(result) | {"lines": sum(map(len, curves or ()))})
+        if curves is not None:
+            self.write_curves(curves, self.tests_in(stored))
+        if publish:
+            publish(self, stored, curves or ())
+        self.write_json("result.json", stored)
+
     @contextlib.contextmanager
     def claim(self, job: Mapping[str, Any], *, wait: bool = False) -> Iterator[None]:
         """Holds the folder for `job`. Refuses one that is not ours, or has another job.
@@ -341,6 +352,9 @@ class RunFolder:
         path = self.path / name
         with _reading(path):
             return json.loads(path.read_text("utf-8-sig")) if path.is_file() else None
+
+
+Publisher = Callable[[RunFolder, dict[str, Any], Sequence[Curve]], None]  # writes a result's report
 
 
 def names_in(folder: pathlib.Path) -> list[str]:

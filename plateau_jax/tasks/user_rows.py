@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from plateau_jax.diagnosis.rules import MOST_INPUT_BYTES
 from plateau_jax.errors import UsageError, checking_shapes, users_code
+from plateau_jax.verdict.settings import MOST_INPUT_BYTES
 
 _MOST_HELD_OUT = 2048
 _MOST_TOKENS_GUESSED = 1_000_000  # a larger token is more likely a mark for padding

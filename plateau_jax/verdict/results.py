@@ -347,11 +347,32 @@ class CheckResult:
 
 
 @dataclasses.dataclass(frozen=True)
+class Call:
+    """A call of a public function, which prints as a command or as Python that can be pasted.
+
+    Attributes:
+        function: Its name.
+        in_python: Whether it was called from Python.
+        words: Each argument, as it is typed.
+    """
+
+    function: str
+    in_python: bool
+    words: Mapping[str, str]
+
+    def __str__(self) -> str:
+        if self.in_python:
+            return f"pj.{self.function}({', '.join(self.words.values())})"
+        return " ".join([f"python -m launch.{self.function}", *self.words.values()])
+
+
+@dataclasses.dataclass(frozen=True)
 class ArmInfo:
     """What is known of a treated arm besides its curves.
 
     Attributes:
-        command: The command that runs it alone, or words for the Python call. None for logs.
+        command: The command or the Python call that runs it alone. None for logs.
+        call: The same, with its arguments apart.
         is_rerun: Whether it only stands in for a rerun of the control, as `nudge` does.
         notes: Caveats that its verdict repeats.
         not_delivered: For logs: how they show that its fix was not on.
@@ -363,6 +384,7 @@ class ArmInfo:
     """
 
     command: str | None = None
+    call: Call | None = optional()
     is_rerun: bool = False
     notes: Sequence[str] = ()
     not_delivered: str | None = optional()

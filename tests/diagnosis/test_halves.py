@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from plateau_jax.diagnosis.halves import Reading, Reads, Trace, slow_half, summarise_reads
+from plateau_jax.diagnosis.halves import CircuitReads, Reads, Trace, slow_half, summarise_reads
 from plateau_jax.diagnosis.rules import ReadRule
 
 
@@ -17,7 +17,7 @@ def reads(forced, preference=0.0, **changes):
 
 
 def trace(*each, stuck=(0, 10_000)):
-    return Trace.of({100 * (i + 1): Reading(r, r) for i, r in enumerate(each)}, stuck)
+    return Trace.of({100 * (i + 1): CircuitReads(r, r) for i, r in enumerate(each)}, stuck)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_control_that_fails_withdraws_the_answer(first, last, named):
 
 def test_the_layer_and_the_head_come_from_the_choosing_rows_alone():
     reported = reads(1)._replace(forced_lead=np.array([9.0, 1]), match=np.array([[9.0, 0], [0, 2]]))
-    chosen = Trace.of({100: Reading(reported, reads(2, preference=3))}, (0, 100)).chosen
+    chosen = Trace.of({100: CircuitReads(reported, reads(2, preference=3))}, (0, 100)).chosen
     assert (chosen.forced_lead.tolist(), chosen.match.tolist()) == ([1], [2])
 
 

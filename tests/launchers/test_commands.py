@@ -13,7 +13,7 @@ import pytest
 from helpers import TINY, TINY_TASKS, launch
 
 import plateau_jax as pj
-from plateau_jax.commands.arms import LEVERS
+from plateau_jax.levers.arms import LEVERS
 
 CHECKOUT = pathlib.Path(__file__).parents[2]
 SMALLER = [f"--set={path}={value}" for path, value in (TINY | TINY_TASKS["mqar"]).items()]
@@ -211,7 +211,7 @@ BAD_FILES = [
     ("log.csv", huge, "judge log.csv", "the limit is 2,000 MB"),
     ("log.csv", lambda p: p.write_bytes(b"step,acc\n\xff,1"), "judge log.csv", "not text in UTF-8"),
     ("rows.npz", pathlib.Path.touch, "train --task=rows.npz", "not a .npz archive"),
-    ("rows.npz", huge_archive, "train --task=rows.npz", "the limit is 2,000 MB"),
+    ("rows.npz", huge_archive, "train --task=rows.npz", "the limit is 2 GB"),
     ("own.py", lambda p: p.write_text("def experiment(:"), "train --experiment=own.py", "Syntax"),
     ("own.py", lambda p: p.write_text("x = 1"), "train --experiment=own.py", "experiment()"),
 ]

@@ -14,8 +14,8 @@ import pytest
 from helpers import Driver, assert_same_path, branch, flat, is_delivered, ready, tiny
 
 import plateau_jax as pj
-from plateau_jax.commands.arms import LEVERS, arm_help, read_arms, resolve_arms
 from plateau_jax.engine import advance
+from plateau_jax.levers.arms import LEVERS, arm_help, read_arms, resolve_arms
 from plateau_jax.levers.base import code_key
 
 UPDATES = 30
@@ -161,7 +161,7 @@ def test_its_docstring_describes_each_dose(kind):
 
 
 def test_the_list_of_arms_stops_before_a_docstrings_sections():
-    listed = arm_help("mqar")
+    listed = arm_help([pj.preset("mqar")])
     assert "Orthogonalises each hidden matrix" in listed
     assert "Attributes:" not in listed and ">>>" not in listed
 

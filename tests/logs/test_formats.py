@@ -147,3 +147,44 @@ def test_prose_with_commas_is_no_header_and_a_loss_that_was_never_finite_is_said
     (tmp_path / "train.log").write_text("\n".join(lines))
     with pytest.raises(pj.UsageError, match="diverged at once"):
         found("train.log")
+
+
+def test_a_printed_seed_names_a_run_and_a_figure_that_is_printed_twice_is_refused(tmp_path):
+    lines = [
+        f"seed={k} steps: {s / 1000}k | batch 64 | val_acc={a if k else 0.1} (best at step 5)"
+        for s, _, a in ROWS
+        for k in (0, 1)
+    ]
+    (log := tmp_path / "train.log").write_text("\n".join([*lines, "Restoring from step 100"]))
+    assert found(log) == [("on_plateau", None), ("took_off", 800)]
+    log.write_text("".join(f"step {s}\n[a] val_acc: 0.1\n[b] val_acc: {a}\n" for s, _, a in ROWS))
+    with pytest.raises(pj.UsageError, match="logged twice"):
+        found(log)
+
+
+def test_no_run_of_a_folder_is_dropped_whatever_its_format_or_length(tmp_path):
+    for name in ("version_0", "version_1", "version_2", "crash"):
+        (tmp_path / "logs" / name).mkdir(parents=True)
+    LOG.to_csv("logs/version_0/metrics.csv")
+    LOG[:8].to_json("logs/version_1/metrics.jsonl", orient="records", lines=True)
+    (tmp_path / "logs/version_2/train.log").write_text(
+        "".join(f"step {s} val_acc {a}\n" for s, _, a in ROWS)
+    )
+    events(tmp_path / "logs/crash", LOG[:1])
+    (tmp_path / "logs/config.json").write_text(json.dumps({"id2label": dict.fromkeys("0123", "a")}))
+    (tmp_path / "logs/job.err").touch()
+    diagnosis = pj.diagnose("logs")
+    assert len(diagnosis.diagnoses) == 4 and "job.err" in diagnosis.details.read.remarks[-1]
+
+
+def test_steps_may_be_an_index_or_a_parents_list(tmp_path):
+    (tmp_path / "log.json").write_text(
+        json.dumps({"step": STEPS.tolist(), "val": {"acc": [*ACCURACY]}})
+    )
+    LOG.to_json("frame.json")
+    assert (
+        found(LOG.set_index("step"))
+        == found("log.json")
+        == found("frame.json")
+        == [("took_off", 800)]
+    )

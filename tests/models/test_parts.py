@@ -15,10 +15,10 @@ from flax import nnx
 from helpers import Driver, branch
 
 import plateau_jax as pj
-from plateau_jax.commands.arms import read_arms, resolve_arms
-from plateau_jax.commands.validation import check_experiment
+from plateau_jax.levers.arms import read_arms, resolve_arms
 from plateau_jax.levers.weights import put, take
 from plateau_jax.models.base import by_path
+from plateau_jax.training.validation import check_experiment
 
 VOCAB, WIDTH, LAYERS = 12, 8, 2
 

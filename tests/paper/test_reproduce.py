@@ -12,7 +12,7 @@ from plateau_jax.paper.campaign import Campaign, sized
 from plateau_jax.paper.evidence import Reads
 from plateau_jax.paper.graded_fixes import MUON_ALONE
 from plateau_jax.paper.post import JOBS, STUDIES
-from plateau_jax.store.provenance import as_settings
+from plateau_jax.report.calls import setting_flags
 from plateau_jax.store.run_folder import RunFolder
 
 SETTINGS = TINY | TINY_TASKS["mqar"] | STUCK | {"baseline.updates": 500}
@@ -72,7 +72,7 @@ def test_campaigns_join_and_extend_and_no_run_is_lost(first, tmp_path, monkeypat
         stop_at(patch, 270)
         reproduce_seeds([3, 4], tmp_path / "lost")
     out = shutil.copytree(first.path, tmp_path / "all")
-    flags = [f"--join={tmp_path / 'lost'}", f"--out={out}", *as_settings(SETTINGS)]
+    flags = [f"--join={tmp_path / 'lost'}", f"--out={out}", *setting_flags(SETTINGS)]
     launch(monkeypatch, "reproduce", flags)
     pj.reproduce(settings=SETTINGS, join=[tmp_path / "lost"], out=out)  # which adds nothing
     assert takeoffs(out) == ">500; >500; >250; >250"
@@ -117,7 +117,7 @@ def test_a_damaged_start_is_taken_from_its_baseline_again(first, tmp_path, capsy
 
 def test_a_dry_run_counts_only_what_is_left(first, monkeypatch, capsys):
     flags = ["--study=repeats.sooner,noise", "--dry_run", f"--out={first.path}"]
-    launch(monkeypatch, "reproduce", [*flags, *as_settings(SETTINGS)])
+    launch(monkeypatch, "reproduce", [*flags, *setting_flags(SETTINGS)])
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert rows[1][:4] == ["repeats.sooner", "0", "0", "0"]
     assert rows[2][:4] == ["noise", "1", "24", f"{24 * 180:,}"]

@@ -8,9 +8,8 @@ import pytest
 from helpers import flat
 
 import plateau_jax as pj
-from plateau_jax.commands import identity
-from plateau_jax.commands.experiments import open_experiment, rebuild
-from plateau_jax.commands.spec import specify_training
+from plateau_jax.training.sources import rebuild
+from plateau_jax.training.spec import specify_training
 
 STORED = pathlib.Path(__file__).parents[1] / "format_1"
 
@@ -90,40 +89,9 @@ def test_an_unfinished_test_goes_on_in_its_default_folder(unfinished):
     assert_ends_as_it_would_have(test, "test_to_its_end.jsonl")
 
 
-def test_an_unfinished_job_with_a_users_code_goes_on(unfinished):
-    run = pj.train("mine.py", arms="faster", seeds=[1], cap=6)
-    assert run.path.name == "echo-5789e060da"
-    assert_ends_as_it_would_have(run, "mine_to_its_end.jsonl")
-
-
-def test_a_job_whose_rule_has_been_corrected_is_not_spliced_on(unfinished, monkeypatch):
-    monkeypatch.setattr(identity, "_penalises_weights", lambda _: True)
-    with pytest.raises(pj.UsageError, match=r"by an earlier rule.*checkpoints stay usable"):
-        pj.train("mine.py", arms="faster", seeds=[1], cap=6, out="runs/echo-5789e060da")
-
-
-def test_code_that_cannot_be_checked_is_not_spliced_on(unfinished, capsys):
-    mine, folder = pathlib.Path("mine.py"), pathlib.Path("runs/echo-5789e060da")
-    source = mine.read_text()
-    experiment = open_experiment(mine)
-    in_python = experiment.from_file(None)
-    job = {
-        "arms": experiment.file.levers["faster"](),
-        "settings": {"baseline.seeds": [1], "baseline.updates": 6},
-    }
-    config = json.loads((folder / "config.json").read_text())
-    del config["job"]["file"]  # as if it had been run from Python
-    (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(pj.UsageError, match="not all of that code is in an experiment file"):
-        specify_training(in_python, out=folder, **job)
-    assert specify_training(in_python, **job).folder.path != folder
-    assert "starts afresh" in capsys.readouterr().err
-
-    source = source.replace("import dataclasses", "import dataclasses, os")
-    for copy in (mine, folder / "experiment.py"):
-        copy.write_text(source)
-    config["job"]["file"] = pj.fingerprints.of_arrays(source.encode())
-    (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(pj.UsageError, match=r"mine\.py uses `os`.*checkpoints stay usable"):
-        pj.train(mine, arms="faster", seeds=[1], cap=6, out=folder)
+def test_a_job_with_a_users_code_is_not_spliced_onto_the_first_releases_rules(unfinished, capsys):
+    folder, job = pathlib.Path("runs/echo-5789e060da"), {"seeds": [1], "cap": 6, "arms": "faster"}
+    with pytest.raises(pj.UsageError, match=r"a rule of training has changed.*checkpoints stay"):
+        pj.train("mine.py", out=folder, **job)
+    assert pj.train("mine.py", **job).path != folder and "afresh" in capsys.readouterr().err
     assert pj.load(folder).checkpoint(seed=1, update=2).params()["embed"].shape == (8, 4)

@@ -10,17 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import contents, launch
+from helpers import contents
 from scipy import stats
 
 import plateau_jax as pj
 from plateau_jax import keys
-from plateau_jax.commands import presets
-from plateau_jax.commands.experiments import plateau_of
-from plateau_jax.commands.spec import specify_training
 from plateau_jax.engine.scoring import score
 from plateau_jax.levers.attention import source_surprise
-from plateau_jax.reads import draw_quiz
+from plateau_jax.reads.lookup import draw_quiz
+from plateau_jax.training.sources import plateau_of
 
 # A train run of the earlier task, without its checkpoints. It cannot be made again.
 RETIRED = pathlib.Path(__file__).with_name("retired_zoology")
@@ -154,25 +152,12 @@ def retired(tmp_path, monkeypatch):
     return shutil.copytree(RETIRED, pathlib.Path("runs/zoology_mqar-db64afbd22"))
 
 
-def test_a_folder_of_the_earlier_task_opens_and_its_curves_are_diagnosed(retired, monkeypatch):
+def test_a_folder_of_an_earlier_task_of_that_name_opens_and_is_not_branched_from(retired):
     assert pj.load(retired).result["copy_level"] == 0.25
-    launch(monkeypatch, "report", [str(retired)])
-    for experiment in (None, pj.preset("zoology_mqar")):
-        (seed,) = pj.diagnose(retired, experiment=experiment).details.diagnoses
-        assert not seed.reads and presets.RETIRED_TASK in seed.slow_half_reason
-
-
-def test_a_folder_of_the_earlier_task_neither_goes_on_nor_is_branched_from(retired):
+    assert not pj.diagnose(retired).details.diagnoses[0].reads
     before = contents(retired)
-    with pytest.raises(pj.UsageError, match=REFUSAL):
+    with pytest.raises(pj.UsageError, match="holds a different job"):
         pj.train(task="zoology_mqar", seeds=[1], cap=500, out=retired)
-    for checkpoint in (retired, f"{retired}:seed=1,update=250"):
-        with pytest.raises(pj.UsageError, match=REFUSAL):
-            pj.branch_test(checkpoint, "placebo")
+    with pytest.raises(pj.UsageError, match="has no checkpoints"):
+        pj.branch_test(f"{retired}:seed=1,update=250", "placebo")
     assert contents(retired) == before
-
-
-def test_repeating_its_command_says_that_the_job_starts_afresh(retired, capsys):
-    spec = specify_training(None, task="zoology_mqar")
-    assert spec.folder.path != retired
-    assert f"{retired} was trained on an earlier zoology_mqar" in capsys.readouterr().err

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 import plateau_jax as pj
 from plateau_jax.diagnosis.plateau import Levels, Plateau
-from plateau_jax.diagnosis.rules import PlateauRule, Rules
+from plateau_jax.diagnosis.rules import PlateauRule
 from plateau_jax.diagnosis.seeds import measure_seed
 from plateau_jax.diagnosis.states import classify
 from plateau_jax.verdict.conclude import conclude
 from plateau_jax.verdict.curves import BranchId, Curve
 from plateau_jax.verdict.results import ArmInfo, Setup
+from plateau_jax.verdict.rules import Rules
 from plateau_jax.verdict.source import Source
 
 

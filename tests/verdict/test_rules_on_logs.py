@@ -6,7 +6,7 @@ import pytest
 from drawn import log, rise
 
 import plateau_jax as pj
-from plateau_jax.commands.runs import Judgement
+from plateau_jax.api.runs import Judgement
 
 
 @pytest.fixture(autouse=True)

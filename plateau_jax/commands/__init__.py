@@ -1,1 +1,0 @@
-"""One module for each public function, and the parts that they share."""

@@ -1,0 +1,1 @@
+"""What is trained: `Experiment`, its settings and the presets."""

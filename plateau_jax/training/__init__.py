@@ -1,0 +1,1 @@
+"""A job's spec, its starts and baselines, and running it on the engine."""

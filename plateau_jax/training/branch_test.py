@@ -1,0 +1,109 @@
+"""Runs a branch test on the engine: finds its start, trains, concludes and writes."""
+
+import functools
+import os
+import shutil
+from collections.abc import Sequence
+
+from plateau_jax import devices, keys
+from plateau_jax.engine import checkpoints
+from plateau_jax.engine.stopping import Stopper
+from plateau_jax.report.progress import Watcher, say
+from plateau_jax.report.reasons import with_reasons
+from plateau_jax.report.summary import name_origin
+from plateau_jax.report.text import Preview
+from plateau_jax.store.formats import to_json
+from plateau_jax.store.run_folder import Publisher
+from plateau_jax.training import jobs
+from plateau_jax.training.across_seeds import run_looks
+from plateau_jax.training.baseline import choose_start, with_baseline
+from plateau_jax.training.branching import RunningTest
+from plateau_jax.training.catalogue import Catalogue, with_borrowed
+from plateau_jax.training.spec import Spec
+from plateau_jax.training.start import Start
+from plateau_jax.verdict.conclude import conclude
+from plateau_jax.verdict.curves import join_curves
+from plateau_jax.verdict.looks import useful_looks
+from plateau_jax.verdict.results import BranchPoint, RunState
+
+
+def run_test(spec: Spec, stopper: Stopper, watch: Watcher, publish: Publisher) -> None:
+    """Runs a test, or what is left of it. `watch` gets its records at each save."""
+    folder = spec.folder
+    jobs.announce(jobs.title(spec.experiment))
+    folder.check(spec.job)
+    if folder.path.is_dir() and folder.is_finished and not os.access(folder.path, os.W_OK):
+        return
+    with folder.claim(spec.job):
+        if folder.is_finished:
+            watch(join_curves(folder.curves(repair=True)))
+        else:
+            folder.require_saves()
+            _run(RunningTest(spec, stopper, watch), publish)
+        # The final weights are kept apart.
+        for spent in (folder.saves, folder.pilots, *folder.path.glob("looks/*/resume")):
+            shutil.rmtree(spent, ignore_errors=True)
+
+
+def _run(test: RunningTest, publish: Publisher) -> None:
+    """Restores the start, trains every branch, concludes, and writes the result."""
+    spec = test.spec
+    jobs.begin(spec, test.program(_planned_seeds(spec), spec.job["arms"]))
+    if spec.is_across_seeds:
+        run_looks(test)
+    else:
+        start = _find_branch_point(spec, test.stopper)
+        say(f"Branching from {name_origin(start.point)}: {start.point.reason}.")
+        # The folder keeps its own copy, so it outlasts the cache and shows what it branched from.
+        kept = checkpoints.Store(spec.folder.branch_point)
+        keep = functools.partial(kept.save, start.update, start.arrays, to_json(start.point))
+        test.train({start.seed: start}, spec.job["arms"], spec.folder, keep)
+    source = test.source()
+    result = with_reasons(conclude(source))
+    spec.folder.finish(result, list(source.curves.values()), publish)
+
+
+def _find_branch_point(spec: Spec, stopper: Stopper) -> Start:
+    """Returns the shared checkpoint: the folder's own copy, the one named, or a baseline's."""
+    kept = checkpoints.Store(spec.folder.branch_point).newest()
+    if kept:
+        arrays, point = kept
+        return Start.restored(spec.folder.parse(BranchPoint, point), arrays)
+    if spec.start:
+        return with_borrowed(spec.start, spec.borrowed)
+
+    def read(baseline: Catalogue) -> Start:
+        return with_borrowed(choose_start(baseline, spec.experiment), spec.borrowed)
+
+    return with_baseline(spec, stopper, read)
+
+
+def _planned_seeds(spec: Spec) -> Sequence[int]:
+    """Returns a stand-in for each start of the test's first program."""
+    if not spec.is_across_seeds:
+        return [1]
+    count = len(spec.starts or spec.experiment.baseline.seeds)
+    if spec.looks:
+        count = min(useful_looks(len(spec.arms)))
+    return range(1, count + 1)
+
+
+def preview_test(spec: Spec, stopper: Stopper) -> Preview:
+    """Says what the test would do and cost. Fresh weights stand in for the checkpoint's."""
+    experiment = spec.experiment
+    spec.folder.check(spec.job)
+    jobs.announce(jobs.title(experiment))
+    params, optimizer = devices.run_once(lambda: experiment.init(keys.root("weights")))
+    point = BranchPoint("", None, 0, RunState.ON_PLATEAU, "", "")
+    points = dict.fromkeys(_planned_seeds(spec), point)
+    job = RunningTest(spec, stopper).job(points, spec.job["arms"], spec.folder)
+    state = job.program.shared_state(params, optimizer, dict.fromkeys(spec.borrowed, params))
+    baseline = experiment.baseline
+    seeds = "1, 2, 3 and so on" if spec.looks else list(baseline.seeds)
+    trained = f"seeds {seeds} to update {baseline.branch_at:,}, trained first unless cached"
+    more = [f"Checkpoint: {', '.join(map(str, spec.starts)) or trained}"]
+    if spec.looks:
+        more.append(
+            f"The time is for the first look. The test may go on to {spec.looks[-1]} seeds."
+        )
+    return jobs.preview(spec, job, state, *more)
