@@ -23,7 +23,6 @@ FILE = """
 import dataclasses, pathlib
 import jax, jax.numpy as jnp, numpy as np, optax
 import plateau_jax as pj
-from plateau_jax.store import code
 
 beside = {}
 exec(pathlib.Path(__file__).with_name("beside.py").read_text(), beside)
