@@ -30,6 +30,8 @@ _HOMES = {
     "pool": "api.pool",
     "preset": "experiments.presets",
     "reproduce": "paper.reproduce",
+    "runs": "api.listing",
+    "search": "api.search",
     "setup": "devices",
     "tap": "models.tap",
     "tapped_attention": "models.tap",
@@ -58,6 +60,8 @@ __all__ = [
     "pool",
     "preset",
     "reproduce",
+    "runs",
+    "search",
     "setup",
     "tap",
     "tapped_attention",
@@ -72,7 +76,9 @@ if TYPE_CHECKING:
     from plateau_jax.api.check import check
     from plateau_jax.api.diagnose import diagnose
     from plateau_jax.api.judge import judge
+    from plateau_jax.api.listing import runs
     from plateau_jax.api.pool import pool
+    from plateau_jax.api.search import search
     from plateau_jax.api.train import train
     from plateau_jax.devices import setup
     from plateau_jax.errors import Stopped, UsageError

@@ -26,6 +26,7 @@ def setting(
     static: bool = False,
     typed: bool = True,
     added: bool = False,
+    is_pattern: bool = False,
 ) -> Any:
     """Declares a dataclass field that `Settings` holds to these bounds.
 
@@ -35,10 +36,11 @@ def setting(
             is no part of an arm's name.
         added: Whether an earlier release lacked the field. Its default must then keep that
             release's behaviour, and while it has that default it is no part of a job's identity.
+        is_pattern: For a lever, whether it is a regular expression, in which `/` lists no doses.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most}
     metadata = {"bounds": bounds, "static": static, "typed": typed, "added": added}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"is_pattern": is_pattern})
 
 
 def optional() -> Any:

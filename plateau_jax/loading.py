@@ -5,7 +5,7 @@ from typing import Any
 from plateau_jax.api.runs import RUN_TYPES
 from plateau_jax.errors import UsageError
 from plateau_jax.paper.reproduce import Reproduction
-from plateau_jax.store.run_folder import PathLike, RunFolder
+from plateau_jax.store.run_folder import ENGINE_TESTS, PathLike, RunFolder
 
 
 def load(path: PathLike, experiment: Any = None) -> Any:
@@ -17,7 +17,8 @@ def load(path: PathLike, experiment: Any = None) -> Any:
             your own type. This does import JAX.
 
     Returns:
-        What the function that wrote it returns: a `BranchTest`, `LoopTest`, `TrainRun`,
+        What the function that wrote it returns: a `BranchTest`, `Search`, `BranchPoints`,
+        `LoopTest`, `TrainRun`,
         `Judgement`, `Pooled`, `Diagnosis` or `Reproduction`.
 
     Raises:
@@ -29,7 +30,7 @@ def load(path: PathLike, experiment: Any = None) -> Any:
         raise UsageError(f"{path} is a run of an unknown kind, {kind!r}. Upgrade plateau_jax.")
     if experiment is None:
         return run_types[kind](path)
-    if kind not in ("train", "branch_test"):
+    if kind not in ("train", *ENGINE_TESTS, "branch_points"):
         raise UsageError(f"{path} has no experiment. Leave that out.")
     from plateau_jax.training.sources import as_trained, open_experiment
 

@@ -20,7 +20,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import plateau_jax as pj
-from plateau_jax.api import runs
 from plateau_jax.levers import arguments
 from plateau_jax.loop.branch import Branch
 from plateau_jax.paper import reproduce
@@ -60,7 +59,12 @@ def contents() -> dict[str, dict[str, Any]]:
     """Returns the functions and classes of each section, by the names that head them."""
     named = {f"pj.{name}": getattr(pj, name) for name in pj.__all__ if name != "levers"}
     lever = named.pop("pj.Lever")
-    results = [*_classes_in(runs), *_classes_in(reproduce)]
+    results = [
+        *_classes_in(base),
+        *_classes_in(tests),
+        *_classes_in(baselines),
+        *_classes_in(reproduce),
+    ]
     sections: dict[str, dict[str, Any]] = {
         "Functions": {name: item for name, item in named.items() if not inspect.isclass(item)},
         "Classes": {name: item for name, item in named.items() if inspect.isclass(item)},
@@ -128,7 +132,14 @@ def methods(kind: type) -> list[ast.FunctionDef]:
     nodes = [node for node in nodes if not node.name.startswith("_") and node.name != "validate"]
     if kind in _ONLY_THESE_METHODS:
         return [node for node in nodes if node.name in _ONLY_THESE_METHODS[kind]]
-    if kind in (pj.Lever, pj.TwoFactors, *_classes_in(runs), *_classes_in(arguments)):
+    if kind in (
+        pj.Lever,
+        pj.TwoFactors,
+        *_classes_in(base),
+        *_classes_in(tests),
+        *_classes_in(baselines),
+        *_classes_in(arguments),
+    ):
         return nodes
     return [node for node in nodes if is_property(node) or {"Args", "Returns"} & set(parse(node))]
 

@@ -52,7 +52,7 @@ def tiny(task="mqar", **settings):
 def launch(monkeypatch, command, words):
     """Runs a command in this process, which spares it the imports."""
     monkeypatch.setattr(sys, "argv", [command, *words])
-    for module in ("launch", "launch._command", "launch._job", "launch._logs", "launch._training"):
+    for module in [name for name in sys.modules if name.partition(".")[0] == "launch"]:
         monkeypatch.delitem(sys.modules, module, raising=False)
     runpy.run_module(f"launch.{command}", run_name="__main__", alter_sys=True)
 

@@ -25,7 +25,7 @@ def our_loss(task):
     batch = jax.jit(lambda: experiment.task.draw(first, 32, experiment.task.knobs()))()
 
     def loss(params):
-        return score(params, experiment.model, batch)["loss"]
+        return score(params, experiment.model, batch)["metrics"]["loss"]
 
     return loss, jax.jit(experiment.init)(keys.root("weights"))[0]
 

@@ -44,7 +44,9 @@ def test_on_a_gpu_the_gradient_has_no_scatter(task):
 
     def loss(params):
         batch = experiment.task.draw(keys.root("rows"), 32, experiment.task.knobs())
-        return score(params, experiment.model, batch, lambda _, scores: attend(scores))["loss"]
+        return score(params, experiment.model, batch, lambda _, scores: attend(scores))["metrics"][
+            "loss"
+        ]
 
     traced = jax.jit(jax.grad(loss)).trace(experiment.shapes[0])
     on_cpu, on_gpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda"))

@@ -82,7 +82,7 @@ def with_advice(
     advice = _remarks(result)
     steps = []
     notes = jobs.setting_notes(experiment) if experiment else []
-    if run.kind == "branch_test":
+    if run.kind != "train":
         ends = "Each branch is read at the branch point and at its end, after any retention."
         if result.goal is None:
             notes.insert(0, ends)

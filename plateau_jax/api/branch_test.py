@@ -1,16 +1,19 @@
 """`branch_test`: trains treated and control branches from one stuck checkpoint."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plateau_jax.api.runs import BranchTest, TrainRun, publish
+from plateau_jax.api.runs import BranchPoints, BranchTest, TrainRun, publish
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.report.progress import watcher
 from plateau_jax.report.text import Preview
 from plateau_jax.store.run_folder import PathLike
+from plateau_jax.training import branch_points
 from plateau_jax.training.branch_test import preview_test, run_test
-from plateau_jax.training.spec import Arms, specify_test, with_shorthands
+from plateau_jax.training.branching import RunningTest
+from plateau_jax.training.spec import Arms, Spec, specify_test, with_shorthands
 from plateau_jax.training.start import Start
 
 Checkpoint = Start | TrainRun | PathLike
@@ -36,7 +39,7 @@ def branch_test(
     time_limit: float | str | None = None,
     tensorboard: bool = False,
     dry_run: bool = False,
-) -> BranchTest | Preview:
+) -> BranchTest | BranchPoints | Preview:
     """Tests whether fixes end a plateau sooner than leaving it alone.
 
     Every arm, and the control, trains on from the same checkpoint on the same data orders. The same
@@ -45,8 +48,9 @@ def branch_test(
     Args:
         checkpoint: A checkpoint, a `train` run to pick one from, or either's name, as in
             `"runs/mqar:seed=2,update=750"`; the path of your own Orbax checkpoint; or a
-            `pj.Start` of weights in memory. Across seeds, a `train` run or a list of any of
-            these. Default: a baseline is trained once and cached.
+            `pj.Start` of weights in memory. A list, or a name that ends as `update=500/1000`,
+            tests from several checkpoints of one run. Across seeds, a `train` run or a list with
+            one checkpoint for each seed. Default: a baseline is trained once and cached.
         arms: The fixes. Each is a name such as `"muon:lr=1e-3/3e-3"`, a lever, or a list of levers
             to apply together.
         experiment: An experiment, or a file that defines `experiment()`. Default: the
@@ -70,7 +74,8 @@ def branch_test(
         dry_run: Whether only to time a few updates, and keep nothing.
 
     Returns:
-        The finished test, with a verdict for each arm. For a dry run, the plan as text.
+        The finished test, with a verdict for each arm and branch point. For a dry run, the plan as
+        text.
 
     Raises:
         UsageError: On bad input, before any training.
@@ -83,21 +88,15 @@ def branch_test(
         [('muon', 'pass')]
     """
     stopper = Stopper(time_limit)
-    shorthands = {
+    shorthands: dict[str, Any] = {
         "baseline.seeds": seeds,
         "test.cap": cap,
         "test.retention": retention,
-        "test.retention_floor": retention_floor,
-        "test.stop": stop,
     }
-    named: Sequence[Any] = checkpoint if isinstance(checkpoint, list | tuple) else [checkpoint]
-    spec = specify_test(
-        [
-            each._catalogue() if isinstance(each, TrainRun) else each
-            for each in named
-            if each is not None
-        ],
-        arms,
+    shorthands |= {"test.retention_floor": retention_floor, "test.stop": stop}
+    specify = functools.partial(
+        specify_test,
+        arms=arms,
         experiment=experiment,
         task=task,
         preset=preset,
@@ -105,9 +104,31 @@ def branch_test(
         across=across,
         orders=orders,
         first_order=first_order,
-        out=out,
     )
+
+    def run(spec: Spec) -> None:
+        run_test(spec, stopper, watcher(spec.folder, tensorboard), publish)
+
+    named = list_named(checkpoint)
+    if len(named) > 1 and across == "orders":
+        specs = [specify([each], branch_points=len(named)) for each in named]
+        folder, specs = branch_points.arrange(specs, out)
+        if dry_run:
+            plan = f"The time is for the first of {len(specs)} branch points."
+            return preview_test(RunningTest(specs[0], stopper), plan)
+        branch_points.run_each(folder, specs, run, publish)
+        return BranchPoints(folder.path, specs[0].experiment)
+
+    spec = specify(named, out=out)
     if dry_run:
-        return preview_test(spec, stopper)
-    run_test(spec, stopper, watcher(spec.folder, tensorboard), publish)
+        spec.folder.check(spec.job)
+        return preview_test(RunningTest(spec, stopper))
+    run(spec)
     return BranchTest(spec.folder.path, spec.experiment)
+
+
+def list_named(checkpoint: Checkpoint | Sequence[Checkpoint] | None) -> list[Any]:
+    """Returns each checkpoint or `train` run that the argument `checkpoint` names."""
+    given: Sequence[Any] = checkpoint if isinstance(checkpoint, list | tuple) else [checkpoint]
+    named = [one for each in given if each is not None for one in branch_points.expand(each)]
+    return [each._catalogue() if isinstance(each, TrainRun) else each for each in named]

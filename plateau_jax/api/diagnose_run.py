@@ -37,7 +37,13 @@ from plateau_jax.report.progress import Progress, say
 from plateau_jax.report.states import explain
 from plateau_jax.store.formats import to_json
 from plateau_jax.store.provenance import provenance
-from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder, fingerprint
+from plateau_jax.store.run_folder import (
+    ENGINE_TESTS,
+    PathLike,
+    RunFolder,
+    default_folder,
+    fingerprint,
+)
 from plateau_jax.training import jobs, sources
 from plateau_jax.training.catalogue import split_name
 from plateau_jax.training.start import IN_MEMORY, Start
@@ -76,7 +82,7 @@ def diagnose_run(
     """Takes the arguments of `diagnose`."""
     source, named, own_experiment = _open(run)
     stored = source.require_config()
-    if source.kind not in ("train", "branch_test"):
+    if source.kind not in ("train", *ENGINE_TESTS):
         raise UsageError(
             f"{source.path} has no checkpoints. Pass a train run, a branch test or logs, such as "
             "its metrics.jsonl."
@@ -150,7 +156,7 @@ def _find_subjects(
     arm: str | None,
 ) -> list[_Subject]:
     """Returns those that `arm` and a named seed or order pick, as they stood at a named update."""
-    is_test = run.kind == "branch_test"
+    is_test = run.kind in ENGINE_TESTS
     allowed = ["order"] if is_test else ["seed", "update"]
     for key in named:
         if key not in allowed:

@@ -91,7 +91,7 @@ def _open_all(given: Sequence[Run[Any] | PathLike]) -> tuple[list[Run[Any]], lis
 
 def _sort(runs: Sequence[Run[Any]]) -> tuple[list[Group], list[PoolInput]]:
     """Groups the tests that can be joined, and says what became of each run."""
-    tests = [run for run in runs if isinstance(run, BranchTest) and run.result is not None]
+    tests = [run for run in runs if type(run) is BranchTest and run.result is not None]
     groups = join([Part.of(str(run.path), run.config, run.details, run._curves) for run in tests])
     places = {}
     for number, group in enumerate(groups, 1):
@@ -106,7 +106,14 @@ def _sort(runs: Sequence[Run[Any]]) -> tuple[list[Group], list[PoolInput]]:
             number, remark = places[name]
             inputs.append(PoolInput(name, kind, number, remark=remark))
         else:
-            has_findings = kind in ("train", "branch_loop", "judge", "report")
+            has_findings = kind in (
+                "train",
+                "search",
+                "branch_points",
+                "branch_loop",
+                "judge",
+                "report",
+            )
             findings = run._summary().findings if has_findings else ()
             inputs.append(PoolInput(name, kind, remark=" ".join(findings)))
     return groups, inputs

@@ -10,6 +10,7 @@ from plateau_jax.report.progress import watcher
 from plateau_jax.report.text import Preview
 from plateau_jax.store.run_folder import PathLike
 from plateau_jax.training.from_scratch import preview_training, run_training
+from plateau_jax.training.more_seeds import add_seeds, added_seeds
 from plateau_jax.training.spec import Arms, specify_training, with_shorthands
 
 
@@ -39,7 +40,8 @@ def train(
         task: A built-in task. Default: the only one that the arms fit, else `mqar`.
         preset: Its size. Default: `small`.
         settings: Changes to the experiment by dotted path, as in `{"model.width": 64}`.
-        seeds: Each sets the initial weights and the rows. Default: `baseline.seeds`.
+        seeds: Each sets the initial weights and the rows. Default: `baseline.seeds`. To add seeds
+            to a finished run, list its own and the new ones, and name its folder as `out`.
         cap: How many updates, takeoff or not. Default: `baseline.updates`. A larger one extends
             an earlier run in the same folder.
         early_check: A metric, a floor and an update, as in `("verbatim_accuracy", 0.9, 10_000)`.
@@ -73,6 +75,10 @@ def train(
         out=out,
     )
     if dry_run:
+        if not added_seeds(spec):
+            spec.folder.check(spec.job)
         return preview_training(spec)
+    if added_seeds(spec):
+        add_seeds(spec, stopper)
     run_training(spec, stopper, watcher(spec.folder, tensorboard), publish=publish)
     return TrainRun(spec.folder.path, spec.experiment)

@@ -30,6 +30,7 @@ class Treatment(NamedTuple):
     first_update: ArrayLike  # the update of the branch point
     doses: dict[str, dict[str, jax.Array]]  # by slot, then by the lever's field
     gates: Mapping[str, Any]  # by slot; true if the branch has this lever and it is still on
+    is_past_until: ArrayLike = False  # if so, the levers' measures take no more readings
 
 
 class Gated(NamedTuple):

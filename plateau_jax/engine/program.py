@@ -41,6 +41,7 @@ class BranchSetup(NamedTuple):
 
     key: np.ndarray  # the raw key of the data order or seed, from `keys.raw_roots`
     levers: tuple[Lever, ...] = ()
+    until: int | None = None  # the clock at which they go off, if that is set
 
 
 class Program:
@@ -55,6 +56,7 @@ class Program:
             long as a whole one.
         groups: The sets of branches that can be batched, since their rows have one shape.
         tiles: Where each branch sits.
+        untils: For each branch, the clock at which its levers go off. No call may run across one.
     """
 
     def __init__(
@@ -94,6 +96,7 @@ class Program:
         for (task, batch_size), indices in members.items():
             levers = [lever for index in indices for lever in branches[index].levers]
             self.groups.append(self._group(task, batch_size, slots=self._by_slot(levers)))
+        self.untils = np.array([branch.until or math.inf for branch in branches])
         self._compiled: Any = None
 
     def initial_state(
@@ -145,7 +148,7 @@ class Program:
             compiler_options=options,
         )
         nobody = np.zeros(len(self.branches), bool)
-        tiles = self._tile_inputs(is_live=nobody, is_treated=nobody, is_due=nobody)
+        tiles = self._tile_inputs(0, is_live=nobody, is_treated=nobody, is_due=nobody)
         call = Call(np.int32(0), np.int32(0), *self._rows)
         lowered = advance.lower(self.tiles.split(state), tiles, call)
         self._compiled = devices.compile_lowered(lowered)
@@ -178,7 +181,7 @@ class Program:
         Returns:
             The new state, and each metric by branch. Only a due branch's metrics mean anything.
         """
-        tiles = self._tile_inputs(is_live, is_treated, is_due)
+        tiles = self._tile_inputs(clock, is_live, is_treated, is_due)
         call = Call(np.int32(clock), np.int32(updates), *self._placed_rows)
         placed, metrics = self._compiled(placed, tiles, call)
         return placed, self.tiles.join(metrics)
@@ -283,11 +286,12 @@ class Program:
         return jax.tree.map(lambda *leaves: np.stack(leaves), *treatments)
 
     def _tile_inputs(
-        self, is_live: np.ndarray, is_treated: np.ndarray, is_due: np.ndarray
+        self, clock: int, is_live: np.ndarray, is_treated: np.ndarray, is_due: np.ndarray
     ) -> tuple[Tile, ...]:
         """Returns each group's `Tile`, with the gates of untreated branches closed."""
-        gates = {slot: has_lever & is_treated for slot, has_lever in self._treatments.gates.items()}
-        treatments = self.tiles.split(self._treatments._replace(gates=gates))
+        is_past = clock >= self.untils
+        gates = {slot: has & is_treated & ~is_past for slot, has in self._treatments.gates.items()}
+        treatments = self.tiles.split(self._treatments._replace(gates=gates, is_past_until=is_past))
         live: Any = self.tiles.split_flags(is_live)
         due: Any = self.tiles.split_flags(is_due)
         return tuple(map(Tile, treatments, live, due))

@@ -159,7 +159,8 @@ def _train(
             # Train for about `seconds_a_call`, but not past any branch's next evaluation.
             blocks = max(1, int(seconds_a_call / seconds_an_update / program.block))
             to_evaluation = min(leg.until - log.clock for leg in legs if leg)
-            updates = min(blocks * program.block, to_evaluation)
+            to_switch = program.untils[program.untils > log.clock].min(initial=math.inf) - log.clock
+            updates = int(min(blocks * program.block, to_evaluation, to_switch))
             running = _count_running(legs)
 
             started = time.monotonic()

@@ -32,12 +32,18 @@ def score(
     batch: Batch,
     tap: BatchTap | None = None,
     dtype: DTypeLike = "float32",
-) -> Metrics:
-    """Returns a batch's `loss` and other metrics: the user's, or cross-entropy and accuracies."""
+) -> dict[str, Any]:
+    """Runs the model on a batch, and returns the fields of `Observation` that this fills in."""
     if isinstance(model, LossModel):
-        return model.metrics(params, batch, functools.partial(tap, 0) if tap else attend)
-    prepared = model.prepare(params, dtype, _tokens(batch))
-    return _means(_tally(prepared, model, batch, tap))
+        own_tap = functools.partial(tap, 0) if tap else attend
+        return {"metrics": model.metrics(params, batch, own_tap)}
+    logits = _logits(model.prepare(params, dtype, _tokens(batch)), model, batch, tap)
+    return {
+        "metrics": _means(_tally(logits, batch)),
+        "logits": logits,
+        "targets": _at_slots(batch, lambda rows: rows.tokens),
+        "in_loss": _at_slots(batch, lambda rows: rows.in_loss),
+    }
 
 
 def plain_gradient(
@@ -52,7 +58,7 @@ def plain_gradient(
     count = jnp.maximum(_at_slots(batch, lambda rows: rows.in_loss).sum(), 1)
 
     def share_of_loss(prepared: Any, part: Batch) -> tuple[jax.Array, Tally]:
-        tally = _tally(prepared, model, part)
+        tally = _tally(_logits(prepared, model, part), part)
         return tally["loss"][0] / count, tally
 
     differentiate = jax.grad(share_of_loss, has_aux=True)
@@ -95,7 +101,7 @@ def evaluate(
 
     def tally_chunks(rows: Rows) -> Any:
         chunks = _in_chunks(rows, most_tokens)
-        return jax.lax.map(lambda part: _tally(prepared, model, (part,)), chunks)
+        return jax.lax.map(lambda part: _tally(_logits(prepared, model, (part,)), (part,)), chunks)
 
     metrics = {}
     for suffix, batch in sets.items():
@@ -170,13 +176,16 @@ def _at_slots(batch: Batch, field: Callable[[Rows], jax.Array]) -> jax.Array:
     return jnp.concatenate(parts, axis=None)
 
 
-def _tally(prepared: Any, model: Model, batch: Batch, tap: BatchTap | None = None) -> Tally:
-    """Runs the model on a batch, and returns the sum and the count of each metric."""
+def _logits(prepared: Any, model: Model, batch: Batch, tap: BatchTap | None = None) -> jax.Array:
     blocks = []
     for index, rows in enumerate(batch):
         own_tap = functools.partial(tap, index) if tap else None
         blocks.append(Block(rows.model_input, jnp.maximum(rows.slots - 1, 0), own_tap))
-    logits_NxV = model.forward(prepared, blocks)
+    return model.forward(prepared, blocks)
+
+
+def _tally(logits_NxV: jax.Array, batch: Batch) -> Tally:
+    """Returns the sum and the count of each metric."""
     target_N = _at_slots(batch, lambda rows: rows.tokens)
     is_target_NxV = target_N[:, None] == jnp.arange(logits_NxV.shape[-1])
     shifted_NxV = logits_NxV - jax.lax.stop_gradient(logits_NxV.max(axis=-1, keepdims=True))

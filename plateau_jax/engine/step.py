@@ -182,11 +182,14 @@ def _train(
         seen.gradients, state.optimizer, state.params, value=seen.metrics["loss"]
     )
     updates = _change_updates(levers, proposed, seen, now, lever_states)
-    seen = seen._replace(updates=updates)
+    seen = seen._replace(updates=updates, lever_states=lever_states)
     params = optax.apply_updates(state.params, updates.final)
 
     # Add this update's measurements to the sums that the next evaluation reports.
-    values = {measure.__name__: _call_measure(measure, seen) for measure in group.measures}
+    values = {
+        measure.__name__: jnp.where(treatment.is_past_until, jnp.nan, _call_measure(measure, seen))
+        for measure in group.measures
+    }
     values[TRAIN_LOSS] = seen.metrics["loss"]
     if experiment.has_rows:
         values[TRAIN_TOKENS] = jnp.concatenate([rows.is_real for rows in batch], axis=None).sum()
@@ -300,16 +303,15 @@ def _loss(
         recorded.append(Attention(rows, layer.layer, queries, visible, scores, weights))
         return jnp.asarray(weights.final)
 
-    metrics = score(params, model, seen.batch, tap, seen.experiment.compute_type)
-    attention = [layer for block in attention_by_block for layer in block]
-    seen = seen._replace(params=params, attention=attention, metrics=metrics)
+    outputs = score(params, model, seen.batch, tap, seen.experiment.compute_type)
+    outputs["attention"] = [layer for block in attention_by_block for layer in block]
+    seen = seen._replace(params=params, **outputs)
 
     def add_loss(gated: Gated, added: jax.Array) -> Any:
         return gated.when_open(lambda: gated.call("loss", added, seen, now(gated)), added)
 
     added = through(levers, "loss", jnp.zeros(()), add_loss).final
-    outputs = {"attention": attention, "metrics": metrics, "added_loss": added}
-    return metrics["loss"] + added, outputs
+    return seen.metrics["loss"] + added, outputs | {"added_loss": added}
 
 
 def _change_gradients(

@@ -205,5 +205,5 @@ def changes_from_preset(experiment: Experiment) -> dict[str, Any]:
     if experiment.preset not in _SIZES.get(name, ()):
         return {}
     original = config.flatten(_look_up(name, experiment.preset))
-    del original["test.fresh_optimizer"]  # a test fills it in, and its result says how
+    del original["test.fresh_optimizer"], original["test.stop"]  # a test fills them in
     return config.changes_from(original, experiment)

@@ -92,8 +92,8 @@ class Attention:
 class Observation(NamedTuple):
     """Holds what one update has computed so far. Hooks and measures receive it as `seen`.
 
-    The hook `loss` finds the fields up to `metrics` filled in. The hooks `gradients` and `update`
-    find all but `updates`, and a measure finds them all.
+    The hook `loss` finds the fields up to `in_loss` filled in. The hooks `gradients` and `update`
+    find all but the last two, and a measure finds them all.
 
     Attributes:
         experiment: The experiment that is being trained.
@@ -106,12 +106,16 @@ class Observation(NamedTuple):
         update: The number of updates since training began.
         attention: An `Attention` for each row length and tapped layer.
         metrics: The loss and the other metrics on this batch, named as in evaluation.
+        logits: On a token task: NxV logits, at the N positions of the batch that can be scored.
+        targets: The N tokens that they predict.
+        in_loss: Marks those of the N that the loss covers.
         added_loss: The scalar that levers added to the task's loss.
         untouched_gradients: The gradients of the loss, with what levers added to it.
         gradients: The gradients that the optimizer is given. Inside the hook `gradients`, they
             are still the untouched ones.
         updates: A `Trail` of the step. Its `untouched` value is what the experiment's optimizer
             proposed, and its `final` value is added to the weights.
+        lever_states: Every lever's state after this update.
     """
 
     experiment: Experiment
@@ -123,10 +127,14 @@ class Observation(NamedTuple):
     update: jax.Array
     attention: Sequence[Attention] = ()
     metrics: Any = None
+    logits: Any = None
+    targets: Any = None
+    in_loss: Any = None
     added_loss: Any = None
     untouched_gradients: Params = None
     gradients: Params = None
     updates: Any = None
+    lever_states: Any = None
 
 
 class Departure(NamedTuple):
@@ -309,6 +317,15 @@ class Evidence:
             The evidence up to that update.
         """
         return Evidence(self.treated.until(update), self.control.until(update))
+
+    def _while_on(self, until: int) -> "Evidence":
+        """Cuts both curves where a timed arm's levers went off, and its readings ended."""
+
+        def cut(curve: Curve) -> Curve:
+            kept = curve.records[: int(np.searchsorted(curve.updates, until)) + 1]
+            return Curve((*kept[:-1], kept[-1] | {"update": min(until, kept[-1]["update"])}))
+
+        return Evidence(cut(self.treated), cut(self.control))
 
     def where(self, is_kept: np.ndarray) -> "Evidence":
         """Keeps the readings of some intervals only.

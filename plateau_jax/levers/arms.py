@@ -12,7 +12,7 @@ from typing import Any, cast
 import jax
 
 from plateau_jax import levers
-from plateau_jax.config import parse_value
+from plateau_jax.config import Settings, parse_value, setting
 from plateau_jax.errors import (
     UsageError,
     blaming,
@@ -23,37 +23,46 @@ from plateau_jax.errors import (
 )
 from plateau_jax.experiments import presets
 from plateau_jax.experiments.experiment import Experiment
-from plateau_jax.levers.base import HOOKS, Lever, overrides
+from plateau_jax.levers.base import DEFINED, HOOKS, Lever, Timed, overrides
 from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.verdict.curves import CONTROL
-from plateau_jax.verdict.settings import MOST_BRANCHES
+from plateau_jax.verdict.settings import MOST_BRANCHES, MOST_UPDATES
 
 _BUILT_IN = [getattr(levers, name) for name in levers.__all__]
 LEVERS: dict[str, type[Lever]] = dict(sorted((kind.name, kind) for kind in _BUILT_IN))
 
-ArmLike = str | Lever | Sequence[Lever]
+ArmLike = str | Lever | Timed | Sequence[Lever | Timed]
 
-_JOINING_PLUS = re.compile(r"\+(?=\s*[A-Za-z])")  # not the plus in a number such as 1e+3
+# Not the plus in a number such as 1e+3, or in a pattern such as `.+kernel`.
+_JOINING_PLUS = re.compile(r"(?<![.\])])(?<!\\\w)\+(?=\s*[A-Za-z])")
+_UNTIL = "until"
 _DOCSTRING_SECTION = re.compile(r"^(?:Args|Attributes|Examples?):$", re.MULTILINE)
 _GRAMMAR = {
     "NAME[:KEY=VALUE,...]": "one arm; repeat the flag for a screen",
     "muon:lr=1e-4/3e-4/1e-3": "an arm for each dose",
     "muon+weight_noise": "levers joined into one arm",
+    "muon:until=200": "any arm, for its first 200 updates only",
 }
 
 
 @dataclasses.dataclass(frozen=True)
-class Arm:
+class Arm(Settings):
     """Holds levers that are applied together. The control has none."""
 
     label: str
     levers: tuple[Lever, ...] = ()
+    until: int | None = setting(None, at_least=1, at_most=MOST_UPDATES)  # updates that it is on for
 
 
 def known_levers(experiment: Experiment | None) -> dict[str, type[Lever]]:
     """Returns the levers of the experiment's file and the built-in ones, by name."""
     from_file = experiment.file.levers if experiment and experiment.file else {}
     return {**from_file, **LEVERS, **from_file}  # a file's lever hides a built-in one of its name
+
+
+def _nameable(experiment: Experiment | None) -> dict[str, type[Lever]]:
+    """Adds the levers that the caller's script defines. Those hide no other."""
+    return DEFINED | known_levers(experiment)
 
 
 def read_arms(
@@ -72,8 +81,8 @@ def read_arms(
     Raises:
         UsageError: If an arm is malformed, or is not for this command.
     """
-    requests = [arms] if isinstance(arms, str | Lever) else arms
-    known = known_levers(experiment)
+    requests = [arms] if isinstance(arms, str | Lever | Timed) else arms
+    known = _nameable(experiment)
     parsed = []
     for request in requests:
         if request != CONTROL:  # which is always added
@@ -97,15 +106,20 @@ def default_task(arms: Sequence[Arm]) -> str:
 
 def resolve_arms(arms: Sequence[Arm], experiment: Experiment) -> list[Arm]:
     """Returns the arms with their default doses filled in, and checked against the experiment."""
-    by_levers: dict[frozenset[Lever], Arm] = {}
+    found: dict[Any, Arm] = {}
     for arm in arms:
         resolved = tuple(_resolve(lever, experiment) for lever in arm.levers)
-        key = frozenset(resolved)
-        if key in by_levers:
-            twin = by_levers[key]
+        key = frozenset(resolved), arm.until
+        if key in found:
+            twin = found[key]
             raise UsageError(f"The arms {twin.label} and {arm.label} are the same. Give it once.")
-        by_levers[key] = Arm(arm.label, resolved)
-    return list(by_levers.values())
+        if any(other.label == arm.label for other in found.values()):
+            raise UsageError(
+                f"Two different arms are called {arm.label}. Give each lever class its own name, "
+                "and each pj.levers.Optimizer its own label=."
+            )
+        found[key] = dataclasses.replace(arm, levers=resolved)
+    return list(found.values())
 
 
 def update_states(arms: Sequence[Arm], experiment: Experiment) -> list[tuple[Lever, Any]]:
@@ -125,11 +139,13 @@ def _state_of(lever: Lever, experiment: Experiment) -> Any:
 
 def spell_arms(arms: Sequence[Arm], experiment: Experiment) -> list[Any]:
     """Returns each arm's label, or the arm itself if a label would not find its levers."""
-    known = known_levers(experiment)
-    return [
-        arm.label if all(known.get(lever.name) is type(lever) for lever in arm.levers) else arm
-        for arm in arms
-    ]
+    known = _nameable(experiment)
+
+    def has_name(lever: Lever) -> bool:
+        is_function = callable(getattr(lever, "rule", None))
+        return known.get(lever.name) is type(lever) and not is_function
+
+    return [arm.label if all(map(has_name, arm.levers)) else arm for arm in arms]
 
 
 def spell_doses(doses: Mapping[str, Any]) -> str:
@@ -175,12 +191,14 @@ def _read_arm(request: ArmLike, known: Mapping[str, type[Lever]]) -> list[Arm]:
     if isinstance(request, str):
         sweeps = [_parse_sweep(text, known) for text in _JOINING_PLUS.split(request)]
         return [_join(parts) for parts in _combinations(sweeps, request)]
-    joined = list(request) if isinstance(request, list | tuple) else [cast(Lever, request)]
-    if not joined or not all(isinstance(lever, Lever) for lever in joined):
+    is_one = isinstance(request, Timed) or not isinstance(request, list | tuple)
+    joined: list[Any] = [request] if is_one else list(cast(Any, request))
+    parts = [each if isinstance(each, Timed) else (each, None) for each in joined]
+    if not parts or not all(isinstance(lever, Lever) for lever, _ in parts):
         raise UsageError(
             f"An arm is a name such as 'muon', or levers such as Muon(), not {request!r}."
         )
-    return [_join([_single_arm(lever) for lever in joined])]
+    return [_join([_single_arm(lever, until) for lever, until in parts])]
 
 
 def _parse_sweep(text: str, known: Mapping[str, type[Lever]]) -> list[Arm]:
@@ -193,8 +211,10 @@ def _parse_sweep(text: str, known: Mapping[str, type[Lever]]) -> list[Arm]:
     with blaming(f"Arm {name}"):
         choices = _parse_doses(doses_text, kind)
         for values in _combinations(list(choices.values()), text):
-            lever = kind.from_doses(dict(zip(choices, values, strict=True)))
-            arms.append(_single_arm(lever, typed=choices))
+            doses = dict(zip(choices, values, strict=True))
+            is_own_dose = _UNTIL in (field.name for field in dataclasses.fields(kind))
+            until = None if is_own_dose else doses.pop(_UNTIL, None)
+            arms.append(_single_arm(kind.from_doses(doses), until, typed=choices))
     return arms
 
 
@@ -203,13 +223,14 @@ def _parse_doses(text: str, kind: type[Lever]) -> dict[str, list[Any]]:
     if not text:
         return {}
     choices: dict[str, list[Any]] = {}
+    patterns = [f.name for f in dataclasses.fields(kind) if f.metadata.get("is_pattern")]
     for item in text.split(","):
         key, equals, values = (part.strip() for part in item.partition("="))
         if not equals or key in choices:
             doses = kind.from_doses({}).doses
             keys = f" Its keys: {', '.join(doses)}." if doses else ""
             raise UsageError(f"write each dose once, as KEY=VALUE or KEY=VALUE/VALUE.{keys}")
-        choices[key] = [parse_value(value) for value in values.split("/")]
+        choices[key] = [values] if key in patterns else [*map(parse_value, values.split("/"))]
     return choices
 
 
@@ -221,7 +242,7 @@ def _combinations(lists: Sequence[Sequence[Any]], text: str) -> Iterator[tuple[A
     return itertools.product(*lists)
 
 
-def _single_arm(lever: Lever, typed: Collection[str] = ()) -> Arm:
+def _single_arm(lever: Lever, until: int | None, typed: Collection[str] = ()) -> Arm:
     """Returns the arm of one lever. Its label shows the doses that are typed or not the default."""
     _require_well_formed(lever)
     defaults = {field.name: field.default for field in dataclasses.fields(lever)}
@@ -229,8 +250,10 @@ def _single_arm(lever: Lever, typed: Collection[str] = ()) -> Arm:
     for key, value in lever.doses.items():
         if key in typed or value != defaults.get(key):
             shown[key] = value
+    if until is not None:
+        shown[_UNTIL] = until
     label = f"{lever.name}:{spell_doses(shown)}" if shown else lever.name
-    return Arm(label, (lever,))
+    return Arm(label, (lever,), until)
 
 
 def _require_well_formed(lever: Lever) -> None:
@@ -265,7 +288,11 @@ def _join(parts: Sequence[Arm]) -> Arm:
                     f"In the arm {label}, {one.name} and {other.name} both set {target}. "
                     "Make each an arm of its own."
                 )
-    return Arm(label, joined)
+    if any(part.until for part in parts[:-1]):
+        raise UsageError(f"In the arm {label}, until switches every lever off. Write it last.")
+    if parts[-1].until and not any(overrides(each, hook) for each in joined for hook in HOOKS[1:]):
+        raise UsageError(f"The arm {label} acts only once, at the branch point. Leave until out.")
+    return Arm(label, joined, parts[-1].until)
 
 
 # The list of arms.

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import optax
@@ -29,6 +29,7 @@ from plateau_jax.verdict.settings import MOST_UPDATES
 
 OPTIMIZER = "the optimizer"
 DECAY = "the weight decay"
+LAST_CHANGE = "the last change to each step"
 HOOKS = (
     "start",
     "rows_key",
@@ -43,9 +44,20 @@ HOOKS = (
 )
 FROM_SCRATCH = "train"
 FROM_CHECKPOINT = "branch_test"
+FROM_A_FILE = "experiment_file_"  # begins the module name of one, whose levers are its own
 
 # Trains each lever alone for so many updates, on rows that no test uses, and returns the curves.
 Pilot = Callable[[Sequence["Lever"], int], Sequence[Curve]]
+
+# The levers that this process has defined, by name. A notebook's latest definition wins.
+DEFINED: dict[str, type["Lever"]] = {}
+
+
+class Timed(NamedTuple):
+    """A lever that is on for only so many updates. `Lever.until` makes one."""
+
+    lever: "Lever"
+    updates: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +107,21 @@ class Lever(Settings):
     start_measures: ClassVar[tuple[StartMeasure, ...]] = ()
     is_rerun: ClassVar[bool] = False
 
+    def __init_subclass__(cls) -> None:
+        if isinstance(vars(cls).get("name"), str) and not cls.__module__.startswith(FROM_A_FILE):
+            DEFINED[cls.name] = cls
+
+    def until(self, updates: int) -> Timed:
+        """Returns an arm that has this lever on for its first updates only, like `NAME:until=200`.
+
+        Args:
+            updates: How many updates it stays on for, from the branch point.
+
+        Returns:
+            The arm. Among levers that are joined, it goes last, and switches them all off.
+        """
+        return Timed(self, updates)
+
     # Before training. Doses are plain numbers here.
 
     @classmethod
@@ -137,7 +164,7 @@ class Lever(Settings):
 
     @property
     def part(self) -> str | None:
-        """Returns the weights that it acts on, if any: `hidden`, `copy`, `match` or `all`."""
+        """Returns the weights that it acts on, if any: a part, such as `hidden`, or a pattern."""
         return None
 
     @property
@@ -275,7 +302,8 @@ class Lever(Settings):
 
         Args:
             added: The scalar that other levers have added so far.
-            seen: The forward pass. Gradients flow through its `params`, `attention` and `metrics`.
+            seen: The forward pass. Gradients flow through its `params`, `attention`, `logits` and
+                `metrics`.
             now: The clock, and this lever's key and state.
 
         Returns:

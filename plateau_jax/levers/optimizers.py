@@ -1,6 +1,5 @@
 """Levers that replace the optimizer's steps, or scale some of them."""
 
-import abc
 import dataclasses
 import math
 from typing import Any, Literal, Self, cast
@@ -45,7 +44,7 @@ _PILOT_RATES = np.array([1 / 4, 1 / 2, 1, 2])  # that `MatchedAdamW` tries, over
 
 
 @dataclasses.dataclass(frozen=True)
-class OptimizerLever(Lever, abc.ABC):
+class OptimizerLever(Lever):
     """Replaces the steps of some weights with those of a fresh optimizer at the peak rate `lr`.
 
     It keeps the experiment's schedule, clipping, accumulation, weight decay and frozen leaves.
@@ -55,12 +54,13 @@ class OptimizerLever(Lever, abc.ABC):
 
     sets = (OPTIMIZER, DECAY)
     stage = REPLACES
+    usual_rate_factor = 3  # the default `lr`, over the experiment's
 
     lr: float | None = setting(None, above=0, at_most=1)
 
-    @abc.abstractmethod
     def transform(self, experiment: Experiment) -> optax.GradientTransformation:
         """Returns the optimizer, at a rate of 1 and with no weight decay."""
+        raise NotImplementedError
 
     @property
     def part(self) -> str:
@@ -76,9 +76,9 @@ class OptimizerLever(Lever, abc.ABC):
         if rate is None:
             raise UsageError(
                 "an optax transform hides its learning rate, and the default dose follows it. "
-                "Type the dose, as in muon:lr=1e-3, or pass learning_rate= to the Experiment."
+                "Type the dose, as in lr=1e-3, or pass learning_rate= to the Experiment."
             )
-        return dataclasses.replace(self, lr=float(f"{3 * rate:.12g}"))
+        return dataclasses.replace(self, lr=float(f"{self.usual_rate_factor * rate:.12g}"))
 
     def describe(self, experiment: Experiment) -> dict[str, Any]:
         taken = {} if self.part == "all" else {"matrices": part_names(experiment, self.part)}

@@ -1,13 +1,15 @@
 """Levers that change the weights directly, and helpers that pick out a part of the weights.
 
 A part is `all` weights, the `hidden` matrices, or one half of attention's lookup: `match` (the
-query and key matrices) or `copy` (the value and output matrices).
+query and key matrices) or `copy` (the value and output matrices). Any other text is a regular
+expression, and stands for the whole arrays in whose paths it is found.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, cast
 
@@ -33,7 +35,7 @@ from plateau_jax.levers.arguments import (
     StartMeasure,
     mean,
 )
-from plateau_jax.levers.base import FROM_CHECKPOINT, FadingLever, Lever, share_of_wait
+from plateau_jax.levers.base import FROM_CHECKPOINT, LAST_CHANGE, FadingLever, Lever, share_of_wait
 from plateau_jax.models.base import Params, by_path
 from plateau_jax.models.parts import HALVES, Matrix
 from plateau_jax.verdict.settings import MOST_UPDATES
@@ -46,10 +48,9 @@ def _matrices(experiment: Experiment, part: str) -> list[Matrix]:
 
 def part_names(experiment: Experiment, part: str) -> list[str]:
     """Returns the paths of the arrays in a part, without those that the optimizer freezes."""
-    if part == "all":
-        return [
-            path for path in by_path(experiment.shapes[0]) if path in experiment.behaviour.trained
-        ]
+    if part not in experiment.parts.matrices:
+        trained = [p for p in by_path(experiment.shapes[0]) if p in experiment.behaviour.trained]
+        return [path for path in trained if part == "all" or re.search(part, path)]
     return list(dict.fromkeys(matrix.path for matrix in _matrices(experiment, part)))
 
 
@@ -57,16 +58,19 @@ def require_part(experiment: Experiment, part: str) -> None:
     """Raises `UsageError` unless this part is known, and the model trains some weights in it."""
     if not part_names(experiment, "all"):
         raise UsageError("the optimizer moves no weight. Give it a rate above 0.")
-    if part != "all" and part in experiment.parts.doubts:
+    if part in experiment.parts.doubts:
         raise UsageError(experiment.parts.doubts[part])
+    if part not in experiment.parts.matrices and not part_names(experiment, part):
+        paths = ", ".join(part_names(experiment, "all"))
+        raise UsageError(f"leaves={part} is in the path of no trained array. The paths: {paths}.")
     if not part_names(experiment, part):
         raise UsageError(f"the optimizer freezes every {part} matrix, so the arm would do nothing.")
 
 
 def take(tree: Params, experiment: Experiment, part: str) -> dict[str, jax.Array]:
-    """Returns one part of a tree shaped like the weights: `all` arrays by path, or 2-D matrices."""
+    """Returns one part of a tree shaped like the weights: whole arrays by path, or 2-D matrices."""
     leaves = by_path(tree)
-    if part == "all":
+    if part not in experiment.parts.matrices:
         return {path: leaves[path] for path in part_names(experiment, part)}
     return {matrix.name: matrix.read(leaves[matrix.path]) for matrix in _matrices(experiment, part)}
 
@@ -74,7 +78,7 @@ def take(tree: Params, experiment: Experiment, part: str) -> dict[str, jax.Array
 def put(tree: Params, experiment: Experiment, part: str, new: Mapping[str, jax.Array]) -> Params:
     """Returns the tree with one part replaced. It is the inverse of `take`."""
     leaves = by_path(tree)
-    if part == "all":
+    if part not in experiment.parts.matrices:
         leaves |= new
     else:
         for matrix in _matrices(experiment, part):
@@ -158,6 +162,7 @@ class WeightNoise(FadingLever):
     name = "weight_noise"
     examples = ("size=3e-3", "fade=0", "leaves=match")
     stage = ADDS
+    sets = (LAST_CHANGE,)
 
     size: float = setting(1e-3, at_least=1e-6, at_most=1)
     leaves: Literal["hidden", "match", "copy"] = setting("hidden", static=True)

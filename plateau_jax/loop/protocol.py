@@ -67,12 +67,12 @@ class Protocol:
                 break
             names = [
                 BranchId(arm, looks.order_of(seed), seed=seed)
-                for seed in stuck[taken : look.seeds]
+                for seed in stuck[taken : look.draws]
                 for arm in (CONTROL, *look.arms)
             ]
             if not self.curves.keys() >= set(names):
                 return [name for name in names if name not in self.curves]
-            taken = look.seeds
+            taken = look.draws
         return []
 
     def due_reruns(self) -> list[BranchId]:

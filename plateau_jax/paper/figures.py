@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from plateau_jax.paper.evidence import GRADED, MQAR, Digest, Job, value_at
 from plateau_jax.paper.plateaus import GRADED_READS, MQAR_READS, seeds_read_on_plateau
 from plateau_jax.paper.two_factors import TwoFactors
 from plateau_jax.report import canvas, effects
-from plateau_jax.report.canvas import COLOURS, GREY, WIDTH
+from plateau_jax.report.canvas import COLOURS, GREY
 from plateau_jax.report.text import Json
 from plateau_jax.verdict.curves import CONTROL
 from plateau_jax.verdict.results import Speedup
@@ -36,10 +36,10 @@ def available(digests: Mapping[str, Digest]) -> list[str]:
     return [name for name in _FIGURES if _has_content(name, digests)]
 
 
-def draw(name: str, digests: Mapping[str, Digest]) -> Figure:
+def draw(name: str, digests: Mapping[str, Digest], ax: Any = None) -> Figure:
     """Draws one of the available figures."""
     draw_figure, jobs = _FIGURES[name]
-    return draw_figure(_finished(jobs, digests))
+    return draw_figure(_finished(jobs, digests), ax)
 
 
 def _has_content(name: str, digests: Mapping[str, Digest]) -> bool:
@@ -63,11 +63,11 @@ def _finished(jobs: Sequence[Job], digests: Mapping[str, Digest]) -> _Finished:
     }
 
 
-def _lottery(finished: _Finished) -> Figure:
+def _lottery(finished: _Finished, ax: Any) -> Figure:
     """Draws the accuracy of every seed, with a panel for each task."""
     height = 0.6 + 2.3 * len(finished)
-    figure = canvas.new_figure(WIDTH, height, "Seeds of one recipe, a line each")
-    panels = figure.subplots(len(finished), squeeze=False).flat
+    sheet = canvas.Sheet("Seeds of one recipe, a line each", height, ax)
+    panels = sheet.panels(len(finished))
     for axes, (job, digest) in zip(panels, finished.items(), strict=True):
         seeds = digest.branches()
         _draw_arm(axes, seeds, COLOURS[0], None)
@@ -76,25 +76,23 @@ def _lottery(finished: _Finished) -> Figure:
         took_off = sum(seed["takeoff"] is not None for seed in seeds)
         axes.set_title(f"{task}: {took_off} of {len(seeds)} took off", loc="left", fontsize=9)
         axes.set(xlabel="Updates", ylabel="Accuracy" if job is MQAR else "Restatement accuracy")
-    canvas.add_legend(figure)
-    return figure
+    return sheet.finish()
 
 
-def _branches(finished: _Finished) -> Figure:
+def _branches(finished: _Finished, ax: Any) -> Figure:
     """Draws the curves of the post's first branch test."""
     (digest,) = finished.values()
     start = f"{digest.seeds} seeds" if digest.seeds else "one checkpoint"
-    figure = canvas.new_figure(WIDTH, 3.3, f"Repeated keys against controls, from {start}")
-    axes = figure.subplots()
+    sheet = canvas.Sheet(f"Repeated keys against controls, from {start}", 3.3, ax)
+    (axes,) = sheet.panels()
     for arm, colour in canvas.colours_of(digest["labels"]).items():
         _draw_arm(axes, digest.branches(arm), colour, arm)
     _draw_levels(axes, digest)
     axes.set(xlabel="Updates from the branch point", ylabel="Accuracy")
-    canvas.add_legend(figure)
-    return figure
+    return sheet.finish()
 
 
-def _screen(finished: _Finished) -> Figure:
+def _screen(finished: _Finished, ax: Any) -> Figure:
     """Draws each arm's speed-up over the controls of its own test."""
     rows, confidences = [], []
     for digest in finished.values():
@@ -102,14 +100,16 @@ def _screen(finished: _Finished) -> Figure:
             label = f"{arm} (pass)" if verdict["outcome"] == "pass" else arm
             rows.append(effects.Row(label, verdict["reading"], Speedup(**verdict["speedup"])))
             confidences.append(verdict["confidence"])
-    return effects.draw_forest("How much each lever helps a stuck MQAR model", rows, confidences)
+    return effects.draw_forest(
+        "How much each lever helps a stuck MQAR model", rows, confidences, ax
+    )
 
 
-def _forced_read(finished: _Finished) -> Figure:
+def _forced_read(finished: _Finished, ax: Any) -> Figure:
     """Draws the lead under each forcing, halfway through each seed's plateau."""
     (digest,) = finished.values()
-    figure = canvas.new_figure(WIDTH, 2.6, "Forcing attention, halfway through the MQAR plateau")
-    axes = figure.subplots()
+    sheet = canvas.Sheet("Forcing attention, halfway through the MQAR plateau", 2.6, ax)
+    (axes,) = sheet.panels()
     all_reads = [seed["reads"]["all"] for seed in seeds_read_on_plateau(digest)]
     offsets = np.linspace(-0.25, 0.25, len(all_reads) + 2)[1:-1]
     for row, name in enumerate(_FORCINGS):
@@ -118,16 +118,15 @@ def _forced_read(finished: _Finished) -> Figure:
     axes.axvline(0, color="black", linewidth=0.5)
     axes.set_yticks(range(len(_FORCINGS)), list(_FORCINGS.values()), fontsize=9)
     axes.set(xlabel="The answer's lead over the other values (logits)", ylim=(-0.5, 3.5))
-    canvas.add_legend(figure)
-    return figure
+    return sheet.finish()
 
 
-def _inside(finished: _Finished) -> Figure:
+def _inside(finished: _Finished, ax: Any) -> Figure:
     """Draws each seed's reads on its own clock: 0 is its plateau's start, and 1 its takeoff."""
     (digest,) = finished.values()
     title = "Inside the MQAR plateau, a line for each seed that left it"
-    figure = canvas.new_figure(WIDTH, 5.6, title)
-    top, middle, bottom = figure.subplots(3, sharex=True)
+    sheet = canvas.Sheet(title, 5.6, ax)
+    top, middle, bottom = sheet.panels(3, sharex=True)
     for seed in seeds_read_on_plateau(digest):
         if not seed["takeoff"]:
             continue
@@ -146,15 +145,14 @@ def _inside(finished: _Finished) -> Figure:
     top.set(ylabel="Accuracy", ylim=(0, 1.03))
     middle.set(ylabel="Attention on the\nright value (nats)")
     bottom.set(ylabel="Lead (logits)", xlabel="Share of the plateau gone by", xlim=(-0.2, 1.25))
-    canvas.add_legend(figure)
-    return figure
+    return sheet.finish()
 
 
-def _graded_halves(finished: _Finished) -> Figure:
+def _graded_halves(finished: _Finished, ax: Any) -> Figure:
     """Draws restatement accuracy above the forced and ordinary leads."""
     (digest,) = finished.values()
-    figure = canvas.new_figure(WIDTH, 4.4, "The two halves on restatements, a line for each seed")
-    top, bottom = figure.subplots(2, sharex=True)
+    sheet = canvas.Sheet("The two halves on restatements, a line for each seed", 4.4, ax)
+    top, bottom = sheet.panels(2, sharex=True)
     for seed in digest.branches():
         if not seed["reads"]:
             continue
@@ -168,15 +166,14 @@ def _graded_halves(finished: _Finished) -> Figure:
     _shade_verbatim_stage([top, bottom], digest)
     top.set(ylabel="Restatement accuracy", ylim=(0, 1.03))
     bottom.set(ylabel="Lead (logits)", xlabel="Updates", xlim=(0, None))
-    canvas.add_legend(figure)
-    return figure
+    return sheet.finish()
 
 
-def _verbatim(finished: _Finished) -> Figure:
+def _verbatim(finished: _Finished, ax: Any) -> Figure:
     """Draws each Muon seed's verbatim accuracy, beside what the post's seeds had reached."""
     (digest,) = finished.values()
-    figure = canvas.new_figure(WIDTH, 3.0, "Muon from scratch on verbatim mentions, by seed")
-    axes = figure.subplots()
+    sheet = canvas.Sheet("Muon from scratch on verbatim mentions, by seed", 3.0, ax)
+    (axes,) = sheet.panels()
     for seed in digest.branches():
         curve = seed["curve"]
         axes.plot(curve["update"], curve["verbatim_accuracy"], ".-", color=COLOURS[0], label="ours")
@@ -184,15 +181,14 @@ def _verbatim(finished: _Finished) -> Figure:
     axes.plot(*goal, "^", color=COLOURS[1], label="the post's seeds, at least")
     axes.axhline(digest["copy_level"], color="black", linestyle="--", lw=0.8, label="copy level")
     axes.set(xlabel="Updates", ylabel="Verbatim accuracy", ylim=(0, 1.03), xlim=(0, None))
-    canvas.add_legend(figure)
-    return figure
+    return sheet.finish()
 
 
-def _from_scratch(finished: _Finished) -> Figure:
+def _from_scratch(finished: _Finished, ax: Any) -> Figure:
     """Draws restatement accuracy above verbatim accuracy, for each recipe."""
     (digest,) = finished.values()
-    figure = canvas.new_figure(WIDTH, 4.6, "Three recipes from scratch, on the graded language")
-    top, bottom = figure.subplots(2, sharex=True)
+    sheet = canvas.Sheet("Three recipes from scratch, on the graded language", 4.6, ax)
+    top, bottom = sheet.panels(2, sharex=True)
     for arm, colour in canvas.colours_of(digest["labels"]).items():
         _draw_arm(top, digest.branches(arm), colour, "AdamW" if arm == CONTROL else arm)
         for seed in digest.branches(arm):
@@ -202,8 +198,7 @@ def _from_scratch(finished: _Finished) -> Figure:
     _shade_verbatim_stage([top, bottom], digest)
     top.set(ylabel="Restatement accuracy")
     bottom.set(xlabel="Updates", ylabel="Verbatim accuracy", ylim=(0, 1.03))
-    canvas.add_legend(figure)
-    return figure
+    return sheet.finish()
 
 
 def _draw_arm(axes: Axes, branches: Sequence[Json], colour: str, label: str | None) -> None:
@@ -236,13 +231,16 @@ _SCREENED = [
     mqar_fixes.SHAKEN,
 ]
 # For each figure: the function that draws it, and the jobs that it goes with.
-_FIGURES: dict[str, tuple[Callable[[_Finished], Figure], Sequence[Job]]] = {
+_FIGURES: dict[str, tuple[Callable[[_Finished, Any], Figure], Sequence[Job]]] = {
     "lottery": (_lottery, [MQAR, GRADED]),
     "branches": (_branches, [mqar_fixes.FIRST_TEST]),
     "screen": (_screen, _SCREENED),
     "forced_read": (_forced_read, [MQAR_READS]),
     "inside": (_inside, [MQAR_READS]),
-    "two_factors": (lambda _: TwoFactors().plot(), [mqar_fixes.HALF_RATES, mqar_fixes.SWAPS]),
+    "two_factors": (
+        lambda _, ax: TwoFactors().plot(ax=ax),
+        [mqar_fixes.HALF_RATES, mqar_fixes.SWAPS],
+    ),
     "graded_halves": (_graded_halves, [GRADED_READS]),
     "verbatim": (_verbatim, [graded_fixes.MUON_ALONE]),
     "from_scratch": (_from_scratch, [graded_fixes.RECIPES]),

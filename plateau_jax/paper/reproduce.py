@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from plateau_jax import config
@@ -24,7 +24,6 @@ from plateau_jax.store.provenance import provenance
 from plateau_jax.store.run_folder import PathLike, RunFolder, default_folder, differences
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.figure import Figure
 
     from plateau_jax.paper.campaign import Campaign
@@ -58,21 +57,15 @@ class Reproduction(Run[ReproductionResult]):
             return list(stored["claims"])
         return post.decide(self._digests, self.config["job"]["preset"])
 
-    def to_frame(self) -> pd.DataFrame:
-        """Tabulates the claims.
+    def _tables(self) -> dict[str, Callable[[], Any]]:
+        return {"claims": lambda: self.claims}
 
-        Returns:
-            A row for each.
-        """
-        import pandas as pd
-
-        return pd.DataFrame(self.claims)
-
-    def plot(self, name: str = "lottery") -> Figure:
+    def plot(self, name: str = "lottery", *, ax: Any = None) -> Figure:  # type: ignore[override]
         """Draws our version of one of the post's figures.
 
         Args:
             name: Which. The files under `figures/` have the same names.
+            ax: Matplotlib axes to draw on, one for each panel. Default: a new figure.
 
         Returns:
             A Matplotlib figure.
@@ -80,7 +73,7 @@ class Reproduction(Run[ReproductionResult]):
         available = figures.available(self._digests)
         if name not in available:
             raise unknown("figure for the jobs that have run,", name, available)
-        return figures.draw(name, self._digests)
+        return figures.draw(name, self._digests, ax)
 
     @functools.cached_property
     def _digests(self) -> dict[str, evidence.Digest]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -113,12 +113,13 @@ class TwoFactors(Settings):
             path.append(now)
         return np.reshape(path, (-1, 2)).T
 
-    def plot(self, larger_start: float = 100, faster_rate: float = 2) -> Figure:
+    def plot(self, larger_start: float = 100, faster_rate: float = 2, *, ax: Any = None) -> Figure:
         """Draws the product against time, beside one that starts larger and one that learns faster.
 
         Args:
             larger_start: How many times larger the second product starts.
             faster_rate: How many times faster the third product learns.
+            ax: Matplotlib axes to draw on. Default: a new figure.
 
         Returns:
             A Matplotlib figure.
@@ -141,14 +142,11 @@ class TwoFactors(Settings):
             ),
             f"rate x {faster_rate:g}": dataclasses.replace(self, tau=self.tau / faster_rate),
         }
-        figure = canvas.new_figure(
-            canvas.WIDTH, 3.5, "Two factors: a larger start against a faster rate"
-        )
-        axes = figure.subplots()
+        sheet = canvas.Sheet("Two factors: a larger start against a faster rate", 3.5, ax)
+        (axes,) = sheet.panels()
         times = np.linspace(0, max(model.wait(0.999) for model in models.values()), 300)
         for (name, model), colour in zip(models.items(), canvas.COLOURS, strict=False):
             label = f"{name}: waits {model.wait():.3g}"
             axes.plot(times, model.simulate(times).prod(axis=0), color=colour, label=label)
         axes.set(xlabel="Time (in the units of tau)", ylabel="Product ab")
-        canvas.add_legend(figure)
-        return figure
+        return sheet.finish()

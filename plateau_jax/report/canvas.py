@@ -7,9 +7,11 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from plateau_jax.errors import printable
+import numpy as np
+
+from plateau_jax.errors import UsageError, printable
 from plateau_jax.verdict.curves import CONTROL
 
 if TYPE_CHECKING:
@@ -27,17 +29,63 @@ MARKS = {
 }
 
 
-def new_figure(width: float, height: float, title: str) -> Figure:
-    from matplotlib.figure import Figure
+class Sheet:
+    """A figure that is being drawn. If the caller lends axes, the first panels go on those."""
 
-    class NotebookFigure(Figure):
-        def _repr_png_(self) -> bytes:  # shows itself even if pyplot was never imported
-            return to_png(self)
+    def __init__(self, title: str, height: float, ax: Any = None, width: float = WIDTH) -> None:
+        from matplotlib.axes import Axes
+        from matplotlib.figure import Figure
 
-    title = printable(title).replace("$", r"\$")  # wrapping measures it as a formula otherwise
-    figure = NotebookFigure(figsize=(width, height), layout="constrained")
-    figure.suptitle(title, fontsize=10, wrap=True)
-    return figure
+        class NotebookFigure(Figure):
+            def _repr_png_(self) -> bytes:  # shows itself even if pyplot was never imported
+                return to_png(self)
+
+        self.lent: list[Axes] = [] if ax is None else list(np.ravel(ax))
+        if not all(isinstance(axes, Axes) for axes in self.lent):
+            raise UsageError(f"ax must be Matplotlib axes, as from plt.subplots(), not {ax!r:.60}.")
+        title = printable(title).replace("$", r"\$")  # wrapping measures it as a formula otherwise
+        self.figure: Figure = NotebookFigure(figsize=(width, height), layout="constrained")
+        self.figure.suptitle(title, fontsize=10, wrap=True)
+
+    def panels(self, count: int = 1, columns: int = 1, **options: Any) -> list[Axes]:
+        """Returns so many panels, row by row. `options` are those of `Figure.subplots`."""
+        grid = self.figure.subplots(math.ceil(count / columns), columns, squeeze=False, **options)
+        for spare in grid.flat[count:]:
+            spare.remove()
+        return [*self.lent, *grid.flat[len(self.lent) :]][:count]
+
+    def finish(self, xlabel: str | None = None) -> Figure:
+        """Adds one legend, with each label once. `xlabel` is for an axis that the panels share."""
+        figure = self.figure
+        handles: dict[str, Any] = {}
+        for axes in self.lent or figure.axes:
+            drawn, labels = axes.get_legend_handles_labels()
+            handles |= dict(zip(labels, drawn, strict=True))
+        for _, name in MARKS.values():  # after the lines, and not among them
+            if name in handles:
+                handles[name] = handles.pop(name)
+        entries = list(handles.values()), [*map(printable, handles)]
+        if self.lent:
+            legend = self.lent[0].legend(*entries, frameon=False, fontsize=8)
+            self.lent[-1].set_xlabel(xlabel or self.lent[-1].get_xlabel(), parse_math=False)
+        else:
+            for axes in figure.axes:
+                axes.spines[["top", "right"]].set_visible(False)
+            inches_each = 0.5 + 0.07 * max(map(len, handles), default=0)
+            columns = max(1, int(figure.get_figwidth() / inches_each))
+            legend = figure.legend(
+                *entries,
+                loc="outside lower center",
+                ncols=columns,
+                frameon=False,
+                fontsize=9,
+                columnspacing=1,
+                title=xlabel,  # a figure's own label would be laid over the legend
+            )
+            figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(handles) / columns))
+        for text in legend.get_texts():
+            text.set(parse_math=False)
+        return cast("Figure", self.lent[0].figure) if self.lent else figure
 
 
 def colours_of(labels: Iterable[str], control: str = CONTROL) -> dict[str, str]:
@@ -56,36 +104,6 @@ def mark(axes: Axes, x: float, y: float, status: str, colour: str, onward: str =
         axes.plot(
             [], [], marker, color="black", mfc="black" if fill == colour else fill, label=name
         )
-
-
-def add_legend(figure: Figure, xlabel: str | None = None) -> None:
-    """Puts one legend under all panels, with each label once, and takes off the panels' frames.
-
-    `xlabel` is for an axis that the panels share.
-    """
-    handles: dict[str, Any] = {}
-    for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-        drawn, labels = axes.get_legend_handles_labels()
-        handles |= dict(zip(labels, drawn, strict=True))
-    for _, name in MARKS.values():  # after the lines, and not among them
-        if name in handles:
-            handles[name] = handles.pop(name)
-    inches_each = 0.5 + 0.07 * max(map(len, handles), default=0)
-    columns = max(1, int(figure.get_figwidth() / inches_each))
-    legend = figure.legend(
-        handles.values(),
-        [*map(printable, handles)],
-        loc="outside lower center",
-        ncols=columns,
-        frameon=False,
-        fontsize=9,
-        columnspacing=1,
-        title=xlabel,  # a figure's own label would be laid over the legend
-    )
-    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(handles) / columns))
-    for text in legend.get_texts():
-        text.set(parse_math=False)
 
 
 def to_png(figure: Figure) -> bytes:

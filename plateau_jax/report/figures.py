@@ -71,7 +71,9 @@ class _Line(NamedTuple):
     ending: Ending | None
 
 
-def draw_curves(frame: Frame, curves: Sequence[Curve], endings: Sequence[Ending] = ()) -> Figure:
+def draw_curves(
+    frame: Frame, curves: Sequence[Curve], endings: Sequence[Ending] = (), ax: Any = None
+) -> Figure:
     """Draws the metric above the loss, or a panel for each of many arms. The control is first."""
     metric = frame.metric
     arms = list(dict.fromkeys(curve.arm for curve in curves))
@@ -83,13 +85,13 @@ def draw_curves(frame: Frame, curves: Sequence[Curve], endings: Sequence[Ending]
     ):
         lines.append(_Line(f"seed {curve.number}" if is_one_recipe else curve.arm, curve, ending))
 
-    figure = canvas.new_figure(canvas.WIDTH, 5, frame.title)
-    if len(treated) > _MOST_ARMS_A_PANEL:
-        panels = _draw_screen(figure, lines, treated, metric)
-        figure.supylabel(frame.y_label, fontsize=10)
+    sheet = canvas.Sheet(frame.title, 5, ax)
+    if len(treated) > _MOST_ARMS_A_PANEL and ax is None:
+        panels = _draw_screen(sheet.figure, lines, treated, metric)
+        sheet.figure.supylabel(frame.y_label, fontsize=10)
     else:
         control = arms[0] if treated and frame.is_test else CONTROL
-        panels = [_draw_together(figure, lines, control, metric)]
+        panels = [_draw_together(sheet, lines, control, metric)]
         panels[0].set(ylabel=frame.y_label)
     levels: list[tuple[str, float | None, Any]] = [
         (level_name(frame.level_is_fitted), frame.copy_level, "--")
@@ -106,26 +108,26 @@ def draw_curves(frame: Frame, curves: Sequence[Curve], endings: Sequence[Ending]
     limits = [panel.get_ylim() for panel in panels]
     for panel in panels:
         panel.set(ylim=(0, 1.03) if metric.is_accuracy else (np.min(limits), np.max(limits)))
-    canvas.add_legend(figure, frame.x_label)
-    return figure
+    return sheet.finish(frame.x_label)
 
 
-def _draw_together(figure: Figure, lines: Sequence[_Line], control: str, metric: Metric) -> Axes:
+def _draw_together(
+    sheet: canvas.Sheet, lines: Sequence[_Line], control: str, metric: Metric
+) -> Axes:
     # In grokking it is the training loss that shows what goes on.
     loss, loss_label = (
         (TRAIN_LOSS, "Training loss") if metric.name != "accuracy" else ("loss", "Loss (nats)")
     )
     has_loss = any(np.isfinite(line.curve[loss]).any() for line in lines)
     ratios = [2.4, 1] if has_loss else [1]
-    panels = figure.subplots(len(ratios), sharex=True, height_ratios=ratios, squeeze=False)
-    top: Axes = panels[0, 0]
+    top, *lower = sheet.panels(len(ratios), sharex=True, height_ratios=ratios)
     colours = canvas.colours_of((line.label for line in lines), control)
     for line in lines:
         _draw_line(top, line.curve, metric.name, colours[line.label], line.label)
         _mark_ending(top, line, metric.name, colours[line.label])
         if has_loss:
-            _draw_line(panels[1, 0], line.curve, loss, colours[line.label], None)
-            panels[1, 0].set(ylabel=loss_label)
+            _draw_line(lower[0], line.curve, loss, colours[line.label], None)
+            lower[0].set(ylabel=loss_label)
     return top
 
 
@@ -173,11 +175,11 @@ def _mark_ending(axes: Axes, line: _Line, metric: str, colour: str) -> None:
     canvas.mark(axes, at, height, ending.status, colour)
 
 
-def draw_takeoffs(frame: Frame, branches: Sequence[BranchResult]) -> Figure:
+def draw_takeoffs(frame: Frame, branches: Sequence[BranchResult], ax: Any = None) -> Figure:
     """Draws a row of marks for each arm, for a table of takeoff times."""
     arms = list(dict.fromkeys(branch.arm for branch in branches))
-    figure = canvas.new_figure(canvas.WIDTH, 1.6 + 0.4 * len(arms), frame.title)
-    axes = figure.subplots()
+    sheet = canvas.Sheet(frame.title, 1.6 + 0.4 * len(arms), ax)
+    (axes,) = sheet.panels()
     colours = canvas.colours_of(arms, arms[0])
     for row, arm in enumerate(arms):
         own = [branch for branch in branches if branch.arm == arm]
@@ -185,16 +187,17 @@ def draw_takeoffs(frame: Frame, branches: Sequence[BranchResult]) -> Figure:
             canvas.mark(axes, branch.waited, height, branch.status, colours[arm])
     axes.set_yticks(range(len(arms)), [*map(printable, arms)], parse_math=False)
     axes.set(xlabel=frame.x_label, xlim=(0, None), ylim=(len(arms) - 0.5, -0.5))
-    canvas.add_legend(figure)
-    return figure
+    return sheet.finish()
 
 
-def draw_reads(frame: Frame, curves: Sequence[Curve], result: DiagnosisResult) -> Figure:
+def draw_reads(
+    frame: Frame, curves: Sequence[Curve], result: DiagnosisResult, ax: Any = None
+) -> Figure:
     """Draws accuracy, the match and the forced lead on one time axis."""
     runs = result.diagnoses
     count = 3 if any(run.reads for run in runs) else 1
-    figure = canvas.new_figure(canvas.WIDTH, 2.5 + 1.5 * count, frame.title)
-    top, *lower = figure.subplots(count, sharex=True, squeeze=False).flat
+    sheet = canvas.Sheet(frame.title, 2.5 + 1.5 * count, ax)
+    top, *lower = sheet.panels(count, sharex=True)
     has_arms = len({run.arm for run in runs}) > 1
     labels = [run.arm if has_arms else name_of(run, runs) for run in runs]
     colours = canvas.colours_of(labels)
@@ -221,26 +224,24 @@ def draw_reads(frame: Frame, curves: Sequence[Curve], result: DiagnosisResult) -
             mark = "+--" if frame.is_test else "--"
             top.plot([], [], mark, color="black", linewidth=0.7, label=kind)
     level = level_name(result.level_is_fitted)
-    top.axhline(result.copy_level, color="black", linestyle=(0, (8, 4)), lw=0.8, label=level)
+    top.axhline(result.copy_level or 0, color="black", linestyle=(0, (8, 4)), lw=0.8, label=level)
     top.set(ylim=(0, 1.03), ylabel=frame.y_label)
     for panel, title in zip(lower, ("Attention (nats)", "Lead (logits)"), strict=False):
         panel.plot([], [], judged, color="black", label="preference, forced lead")
         panel.plot([], [], beside, color="black", label="match, ordinary lead")
         panel.axhline(0, color="black", linewidth=0.5)
         panel.set(ylabel=title)
-    figure.axes[-1].set(xlabel=frame.x_label)
-    canvas.add_legend(figure)
-    return figure
+    return sheet.finish(frame.x_label)
 
 
-def draw_attention(shown: Json) -> Figure:
+def draw_attention(shown: Json, ax: Any = None) -> Figure:
     """Draws `attention.json`, a panel for each layer and head. The last token is the question."""
     weights_YxHxLxL = np.array(shown["weights"])
     layers, heads, length, _ = weights_YxHxLxL.shape
     title = f"Attention on one row: {shown['name']} at update {shown['update']:,}"
-    figure = canvas.new_figure(1.5 + 3 * heads, 0.8 + 3 * layers, title)
-    panels = figure.subplots(layers, heads, squeeze=False)
-    for (layer, head), panel in np.ndenumerate(panels):
+    sheet = canvas.Sheet(title, 0.8 + 3 * layers, ax, width=1.5 + 3 * heads)
+    figure, panels = sheet.figure, sheet.panels(layers * heads, heads)
+    for (layer, head), panel in zip(np.ndindex(layers, heads), panels, strict=True):
         image = panel.imshow(weights_YxHxLxL[layer, head], cmap="Blues", vmin=0, vmax=1)
         last = [length - 1] * len(shown["sources"])
         panel.plot(shown["sources"], last, "o", color=canvas.COLOURS[1], fillstyle="none")
@@ -249,6 +250,8 @@ def draw_attention(shown: Json) -> Figure:
             panel.set_xticks(range(length), shown["tokens"], rotation=90)
             panel.set_yticks(range(length), shown["tokens"])
         panel.tick_params(labelsize=6)
+    if sheet.lent:
+        return sheet.finish()
     figure.colorbar(image, ax=panels, shrink=0.5, label="Attention")
     figure.supxlabel("Attended token. Circles: where the last token's answer is.", fontsize=9)
     figure.supylabel("Attending token", fontsize=9)

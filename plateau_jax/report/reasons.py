@@ -89,7 +89,10 @@ def family_notes(setup: Setup) -> list[str]:
     """Returns the note on testing several arms at once or looking several times, if it did."""
     causes = [f"all {len(setup.arms)} arms, by Holm's method"] if len(setup.arms) > 1 else []
     if setup.looks:
-        causes.append(f"looks at {', '.join(map(str, setup.looks))} seeds")
+        draws = "seeds" if setup.starts else "data orders"
+        causes.append(f"looks at {', '.join(map(str, setup.looks))} {draws}")
+    if setup.branch_points:
+        causes.append(f"{setup.branch_points} branch points")
     note = f"A pass needs a p_family of 0.05 or less. It allows for {', and for '.join(causes)}."
     return [note] if causes else []
 
@@ -128,8 +131,13 @@ class _Arm:
         info = result.arms[verdict.arm]
         is_local_pass = verdict.outcome == Outcome.PASS and not result.starts
         confirm = None
-        if info.command and (is_local_pass or verdict.cause == Cause.UNCONFIRMED):
-            orders = len(self.treated) if len(result.arms) == 1 else fewest_orders(arms=1)
+        if (
+            info.command
+            and not result.looks
+            and (is_local_pass or verdict.cause == Cause.UNCONFIRMED)
+        ):
+            is_alone = len(result.arms) == 1 and not result.branch_points
+            orders = len(self.treated) if is_alone else fewest_orders(arms=1)
             first = 1 + max(branch.order for branch in result.branches)
             confirm = f"{info.command} --orders={orders} --first_order={first}"
             if info.call:  # which earlier releases did not store
@@ -235,7 +243,9 @@ class _Arm:
                 )
             case Cause.UNCONFIRMED:
                 return (
-                    f"{sooner}, but one of {len(self.result.arms)} arms may be so by chance; "
+                    f"{sooner}, but one of "
+                    f"{len(self.result.arms) * (self.result.branch_points or 1)} arms may be so by "
+                    "chance; "
                     "confirm it alone, on fresh data orders"
                 )
             case Cause.UNEVEN_RUNS:
@@ -253,6 +263,8 @@ class _Arm:
                     f"{theirs} of {len(control)} controls never took off; {fix('longer_runs')}"
                 )
         more = "test it on more seeds" if self.result.starts else fix("more_runs")
+        if self.result.looks:
+            more = "test it across seeds" if not self.result.starts else more
         return f"not clearly sooner than the control{counted_in} ({medians}); {more}"
 
     def _where_kept(self) -> str:

@@ -1,25 +1,34 @@
 """Reports a branch test, a pool or a run from scratch, in words and tables."""
 
 import dataclasses
+import math
 import re
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from plateau_jax.diagnosis.seeds import RecipeResult, SeedResult, TrainResult
+from plateau_jax.errors import printable
 from plateau_jax.report import effects
 from plateau_jax.report.progress import duration
 from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read, number
-from plateau_jax.report.verdicts import next_commands, state_verdict
+from plateau_jax.report.verdicts import describe_speedup, next_commands, state_verdict
 from plateau_jax.verdict.curves import TREATMENT, Curve
 from plateau_jax.verdict.metric import Metric
 from plateau_jax.verdict.results import (
     Bounds,
     BranchPoint,
+    BranchPointsResult,
     BranchResult,
     CheckResult,
     Finals,
+    Heat,
+    Outcome,
     PoolResult,
     Result,
+    SearchResult,
     SeedStart,
+    Speedup,
     Status,
     Verdict,
 )
@@ -45,6 +54,52 @@ def summarise_test(title: str, result: Result) -> Summary:
         notes=result.notes,
         commands=[command for verdict in result.verdicts for command in next_commands(verdict)],
     )
+
+
+def summarise_search(title: str, result: SearchResult) -> Summary:
+    """Reports the winner's test, and the race that chose it."""
+    rows = []
+    for place, arm in enumerate(result.ranking, 1):
+        heats = [heat for each in result.rounds for heat in each.heats if heat.arm == arm]
+        rounds = sum(arm in each.ranking for each in result.rounds)
+        rows.append([str(place), arm, str(rounds), _describe_heats(heats)])
+    table = Table("The race", ["rank", "arm", "rounds", "median takeoff (updates)"], rows)
+    test = summarise_test(title, result)
+    findings = [f"The fastest of {len(rows)} arms is {result.winner}.", *test.findings]
+    if result.verdicts[0].outcome == Outcome.PASS:
+        findings.append(f"To do the same in your code: {result.change}")
+    return dataclasses.replace(test, findings=findings, tables=[table, *test.tables])
+
+
+def _describe_heats(heats: Sequence[Heat]) -> str:
+    if any(heat.status == Status.DIVERGED for heat in heats):
+        return "diverged"
+    least = statistics.median(heat.wait for heat in heats)
+    most = statistics.median(h.wait if h.status == Status.TOOK_OFF else math.inf for h in heats)
+    return f"{least:,.0f}" + " or later" * (least < most)
+
+
+def summarise_branch_points(title: str, result: BranchPointsResult) -> Summary:
+    """Reports each arm's verdict from each checkpoint, and then each test in a section."""
+    sections = []
+    for test in result.tests:
+        assert test.branch_point
+        sections.append(summarise_test(f"From update {test.branch_point.update:,}", test))
+    findings = [f"{each.title}: {finding}" for each in sections for finding in each.findings]
+    return Summary(title, [], [], findings, sections=sections)
+
+
+def list_verdicts(rows: Sequence[Mapping[str, Any]], folder: str) -> str:
+    """Lays out the rows of `pj.runs`."""
+    cells = []
+    for row in rows:
+        speedup = Speedup(
+            *(None if math.isnan(row[k]) else row[k] for k in ("speedup", "low", "high"))
+        )
+        where = [f"{row['date']:%Y-%m-%d %H:%M}", row["checkpoint"], row["arm"]]
+        cells.append([*where, describe_speedup(speedup), row["outcome"], row["path"]])
+    table = Table("", ["date", "checkpoint", "arm", "speed-up", "outcome", "path"], cells)
+    return table.to_text() if rows else f"There is no finished test under {printable(folder)}."
 
 
 def summarise_pool(title: str, result: PoolResult) -> Summary:

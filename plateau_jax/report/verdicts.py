@@ -33,7 +33,7 @@ def describe_weights(acted: ActedOn) -> str:
             + "."
         )
     names = dict.fromkeys(re.sub(r"(?<=[_/\[])\d+(?=[/,])", "*", name) for name in acted.weights)
-    return f"{acted.lever} acted on {share}: {', '.join(names)}."
+    return f"{acted.lever} acted on {f'{share}: ' * bool(acted.share)}{', '.join(names)}."
 
 
 def describe_reading(reading: Reading, speedup: Speedup, confidence: float) -> str:
@@ -52,6 +52,21 @@ def describe_reading(reading: Reading, speedup: Speedup, confidence: float) -> s
     if reading == Reading.UNCLEAR:
         words = f"cannot tell, {words}"
     return f"{words} ({100 * confidence:.3g}%)"
+
+
+def rank_of(verdict: Verdict) -> tuple[int, float]:
+    """Returns a key by which the best arm comes first: by its outcome, and then by its speed-up."""
+    speedup = verdict.speedup or Speedup(None, None, None)
+    order = [Outcome.PASS, Outcome.INCONCLUSIVE, Outcome.FAIL, Outcome.NOT_DELIVERED, Outcome.VOID]
+    return order.index(verdict.outcome), -(speedup.estimate or speedup.low or speedup.high or 0)
+
+
+def describe_speedup(speedup: Speedup | None) -> str:
+    """Returns a cell of a table, such as "1.8 (1.3 to 4.2)"."""
+    if not speedup or not (speedup.low or speedup.high):
+        return _times(speedup.estimate) if speedup and speedup.estimate else "unknown"
+    interval = _between(speedup.low, speedup.high)
+    return f"{_times(speedup.estimate)} ({interval})" if speedup.estimate else interval
 
 
 def next_commands(verdict: Verdict) -> list[tuple[str, str]]:

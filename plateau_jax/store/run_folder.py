@@ -21,11 +21,12 @@ from plateau_jax.diagnosis.seeds import TrainResult
 from plateau_jax.errors import Damaged, UsageError, spell_argument
 from plateau_jax.store import formats
 from plateau_jax.verdict.curves import NO_TEST, Columns, Curve, Record, split_curves
-from plateau_jax.verdict.results import PoolResult, Result
+from plateau_jax.verdict.results import BranchPointsResult, PoolResult, Result
 
 FORMAT = 1
 OWN_RUN = "plateau_jax_run"  # in the `attrs` of a DataFrame: the folder that it came from
-TEST_KINDS = ("branch_test", "branch_loop", "judge")  # the folders that hold one `Result`
+ENGINE_TESTS = ("branch_test", "search")
+TEST_KINDS = (*ENGINE_TESTS, "branch_loop", "judge")  # the folders that hold one `Result`
 PathLike = str | os.PathLike[str]
 IMPORTS = "imports"  # the folder that keeps the user's files that `experiment.py` imports
 _METRICS = "metrics.jsonl"
@@ -53,8 +54,16 @@ class RunFolder:
         self.own_baseline = self.path / "baseline"
 
     def look(self, number: int) -> "RunFolder":
-        """Returns the folder of the branches that a test across seeds trained for one look."""
+        """Returns the folder of the branches that a test trained for one of its looks."""
         return RunFolder(self.path / "looks" / str(number))
+
+    def round(self, number: int) -> "RunFolder":
+        """Returns the folder of one round of a search."""
+        return RunFolder(self.path / "rounds" / str(number))
+
+    def branch_point_test(self, update: int) -> "RunFolder":
+        """Returns the folder of the test from one of several checkpoints."""
+        return RunFolder(self.path / f"from_{update}")
 
     def config(self) -> dict[str, Any] | None:
         """Reads `config.json`. Returns None if this is not a run folder."""
@@ -118,6 +127,8 @@ class RunFolder:
         """Returns the branch tests in the JSON of the folder's result. A pool may hold several."""
         if self.kind == "report":
             return self.parse(PoolResult, stored).tests
+        if self.kind == "branch_points":
+            return self.parse(BranchPointsResult, stored).tests
         return [self.parse(Result, stored)] if self.kind in TEST_KINDS else []
 
     def curves(self, *, repair: bool = False) -> list[Curve]:
@@ -191,14 +202,14 @@ class RunFolder:
         if len(records) != stored.get("lines", len(records)):
             return False
         job = self.require_config()["job"]
-        if job["kind"] not in ("train", "branch_test"):
+        if job["kind"] not in ("train", *ENGINE_TESTS):
             return True
         curves = split_curves(records).values()
         every = job["evaluation.every"]
         if any(np.diff(curve.updates, prepend=-every).max() > every for curve in curves):
             return False
         finals = [curve.last(stored.get("metric", "accuracy")) for curve in curves]
-        if job["kind"] == "branch_test":
+        if job["kind"] in ENGINE_TESTS:
             ended = [branch.final for branch in self.parse(Result, stored).branches]
             return "lines" in stored or finals == ended  # release 0.1.0 counted no lines
         training = self.parse(TrainResult, stored)
@@ -304,7 +315,8 @@ class RunFolder:
     def require_saves(self) -> None:
         """Refuses to resume a job whose saves have gone, since it would train over its curves."""
         looks = [self.look(int(name)) for name in names_in(self.path / "looks")]
-        for folder in looks or [self]:
+        rounds = [self.round(int(name)) for name in names_in(self.path / "rounds")]
+        for folder in [*rounds, *looks] or [self]:
             if (folder.path / _METRICS).exists() and not any(
                 re.fullmatch(r"\d+(\.damaged)?", name) for name in names_in(folder.saves)
             ):

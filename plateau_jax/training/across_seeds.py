@@ -30,8 +30,8 @@ def run_looks(test: RunningTest) -> None:
         look = next_look(test.source())
         if look is None:
             return
-        _run_look(test, number, look.seeds - len(test.points), look.arms)
-        if len(test.points) < look.seeds:  # no stuck seed is left
+        _run_look(test, number, look.draws - len(test.points), look.arms)
+        if len(test.points) < look.draws:  # no stuck seed is left
             return
 
 
@@ -46,7 +46,7 @@ def _run_look(test: RunningTest, number: int, wanted: int | None, arms: Sequence
         stuck = {seed: Start.restored(point, arrays[str(seed)]) for seed, point in points.items()}
         passed_over = dict(info["passed_over"])
     else:
-        stuck, others = _find_starts(test, wanted)
+        stuck, others = find_starts(test, wanted)
         passed_over = {start.seed or 0: name_passed_over(start) for start in others}
     test.passed_over |= passed_over
     if number == 1 and len(stuck) != wanted:
@@ -65,7 +65,7 @@ def _run_look(test: RunningTest, number: int, wanted: int | None, arms: Sequence
     test.train(stuck, arms, folder, lambda: store.save(0, arrays, info))
 
 
-def _find_starts(test: RunningTest, wanted: int | None) -> tuple[dict[int, Start], list[Start]]:
+def find_starts(test: RunningTest, wanted: int | None) -> tuple[dict[int, Start], list[Start]]:
     """Returns the given checkpoints or the next stuck seeds, and the seeds that are passed over."""
     spec = test.spec
     stuck: dict[int, Start] = {}
@@ -73,12 +73,12 @@ def _find_starts(test: RunningTest, wanted: int | None) -> tuple[dict[int, Start
     for number, start in enumerate(spec.starts, 1):
         stuck[number if start.seed is None else start.seed] = with_borrowed(start, spec.borrowed)
     if stuck:
-        return stuck, others
+        return {seed: stuck[seed] for seed in stuck if seed not in test.passed_over}, others
 
     def take(after: int, baseline: Catalogue) -> None:
         for start in baseline.each_seed():
             assert start.seed is not None
-            if start.seed <= after or len(stuck) == wanted:
+            if start.seed <= after or start.seed in test.passed_over or len(stuck) == wanted:
                 continue
             if is_stuck(start):
                 stuck[start.seed] = with_borrowed(start, spec.borrowed)

@@ -3,7 +3,7 @@
 import functools
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from plateau_jax import devices, keys
 from plateau_jax.engine import checkpoints
@@ -24,11 +24,20 @@ from plateau_jax.training.start import Start
 from plateau_jax.verdict.conclude import conclude
 from plateau_jax.verdict.curves import join_curves
 from plateau_jax.verdict.looks import useful_looks
-from plateau_jax.verdict.results import BranchPoint, RunState
+from plateau_jax.verdict.results import BranchPoint, Result, RunState
 
 
-def run_test(spec: Spec, stopper: Stopper, watch: Watcher, publish: Publisher) -> None:
-    """Runs a test, or what is left of it. `watch` gets its records at each save."""
+def run_test(
+    spec: Spec,
+    stopper: Stopper,
+    watch: Watcher,
+    publish: Publisher,
+    run: Callable[[RunningTest], Result] | None = None,
+) -> None:
+    """Runs a test, or what is left of it. `watch` gets its records at each save.
+
+    A search passes its own `run`, which trains the branches and concludes.
+    """
     folder = spec.folder
     jobs.announce(jobs.title(spec.experiment))
     folder.check(spec.job)
@@ -39,31 +48,34 @@ def run_test(spec: Spec, stopper: Stopper, watch: Watcher, publish: Publisher) -
             watch(join_curves(folder.curves(repair=True)))
         else:
             folder.require_saves()
-            _run(RunningTest(spec, stopper, watch), publish)
+            test = RunningTest(spec, stopper, watch)
+            result = (run or _run)(test)
+            folder.finish(result, list(test.source().curves.values()), publish)
         # The final weights are kept apart.
-        for spent in (folder.saves, folder.pilots, *folder.path.glob("looks/*/resume")):
+        for spent in (folder.saves, folder.pilots, *folder.path.glob("*/[0-9]*/resume")):
             shutil.rmtree(spent, ignore_errors=True)
 
 
-def _run(test: RunningTest, publish: Publisher) -> None:
-    """Restores the start, trains every branch, concludes, and writes the result."""
+def _run(test: RunningTest) -> Result:
+    """Restores the start, trains every branch, and concludes."""
     spec = test.spec
     jobs.begin(spec, test.program(_planned_seeds(spec), spec.job["arms"]))
     if spec.is_across_seeds:
         run_looks(test)
     else:
-        start = _find_branch_point(spec, test.stopper)
-        say(f"Branching from {name_origin(start.point)}: {start.point.reason}.")
-        # The folder keeps its own copy, so it outlasts the cache and shows what it branched from.
-        kept = checkpoints.Store(spec.folder.branch_point)
-        keep = functools.partial(kept.save, start.update, start.arrays, to_json(start.point))
-        test.train({start.seed: start}, spec.job["arms"], spec.folder, keep)
-    source = test.source()
-    result = with_reasons(conclude(source))
-    spec.folder.finish(result, list(source.curves.values()), publish)
+        start = find_branch_point(spec, test.stopper)
+        test.train({start.seed: start}, spec.job["arms"], spec.folder, keeper(spec, start))
+    return with_reasons(conclude(test.source()))
 
 
-def _find_branch_point(spec: Spec, stopper: Stopper) -> Start:
+def keeper(spec: Spec, start: Start) -> Callable[[], None]:
+    """Returns a function that copies the start into the folder, so that it outlasts the cache."""
+    say(f"Branching from {name_origin(start.point)}: {start.point.reason}.")
+    kept = checkpoints.Store(spec.folder.branch_point)
+    return functools.partial(kept.save, start.update, start.arrays, to_json(start.point))
+
+
+def find_branch_point(spec: Spec, stopper: Stopper) -> Start:
     """Returns the shared checkpoint: the folder's own copy, the one named, or a baseline's."""
     kept = checkpoints.Store(spec.folder.branch_point).newest()
     if kept:
@@ -88,15 +100,14 @@ def _planned_seeds(spec: Spec) -> Sequence[int]:
     return range(1, count + 1)
 
 
-def preview_test(spec: Spec, stopper: Stopper) -> Preview:
+def preview_test(test: RunningTest, *plan: str) -> Preview:
     """Says what the test would do and cost. Fresh weights stand in for the checkpoint's."""
-    experiment = spec.experiment
-    spec.folder.check(spec.job)
+    spec, experiment = test.spec, test.spec.experiment
     jobs.announce(jobs.title(experiment))
     params, optimizer = devices.run_once(lambda: experiment.init(keys.root("weights")))
     point = BranchPoint("", None, 0, RunState.ON_PLATEAU, "", "")
     points = dict.fromkeys(_planned_seeds(spec), point)
-    job = RunningTest(spec, stopper).job(points, spec.job["arms"], spec.folder)
+    job = test.job(points, spec.job["arms"], spec.folder)
     state = job.program.shared_state(params, optimizer, dict.fromkeys(spec.borrowed, params))
     baseline = experiment.baseline
     seeds = "1, 2, 3 and so on" if spec.looks else list(baseline.seeds)
@@ -104,6 +115,6 @@ def preview_test(spec: Spec, stopper: Stopper) -> Preview:
     more = [f"Checkpoint: {', '.join(map(str, spec.starts)) or trained}"]
     if spec.looks:
         more.append(
-            f"The time is for the first look. The test may go on to {spec.looks[-1]} seeds."
+            f"The time is for the first look. The test may continue to {spec.looks[-1]} seeds."
         )
-    return jobs.preview(spec, job, state, *more)
+    return jobs.preview(spec, job, state, *more, *plan)

@@ -17,6 +17,7 @@ from plateau_jax.engine.step import State
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import UsageError, spell_argument, spell_setting
 from plateau_jax.experiments.experiment import Experiment
+from plateau_jax.levers.arguments import Measure
 from plateau_jax.levers.arms import Arm, spell_arms
 from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.report.calls import changed
@@ -62,10 +63,14 @@ class RunningTest:
     Attributes:
         spec: The job. Its doses are calibrated on the first start that it trains from.
         stopper: Says when to save and stop.
-        looks: Across seeds: the numbers of seeds at which it may look. None if they are fixed.
+        looks: The numbers of seeds or data orders at which it may look. None if that is fixed.
         points: The starts so far, by seed.
         passed_over: By seed, why each one that is not stuck was left out.
     """
+
+    title = "Test"
+    measures: Sequence[Measure] | None = None  # by default, those of the levers' checks
+    next_legs = staticmethod(next_legs)
 
     def __init__(self, spec: Spec, stopper: Stopper, watch: Watcher = lambda _: None) -> None:
         self.spec = spec
@@ -76,7 +81,7 @@ class RunningTest:
         self._watch = watch
         self._plateau = sources.plateau_of(spec.experiment)
         self._curves: dict[BranchId, Curve] = {}
-        self._timings: list[Timing] = []
+        self.timings: list[Timing] = []
 
     def train(
         self,
@@ -117,15 +122,15 @@ class RunningTest:
         final = checkpoints.Store(folder.final_weights)
         final.save(log.clock, {"params": job.program.evaluated(state)}, {"branches": job.names})
         self._curves |= dict(zip(branches, log.curves, strict=True))
-        self._timings.append(Timing(**log.timing))
+        self.timings.append(Timing(**log.timing))
 
     def program(self, seeds: Iterable[Any], arms: Sequence[str]) -> Program:
-        levers = {CONTROL: ()} | {arm.label: arm.levers for arm in self.spec.arms}
+        by_label = {arm.label: arm for arm in (Arm(CONTROL), *self.spec.arms)}
         branches = []
         for branch in self._branches(seeds, arms):
-            key = keys.raw_roots("order", [branch.order])[0]
-            branches.append(BranchSetup(key, levers[branch.arm]))
-        return Program(self.spec.experiment, branches)
+            key, arm = keys.raw_roots("order", [branch.order])[0], by_label[branch.arm]
+            branches.append(BranchSetup(key, arm.levers, arm.until))
+        return Program(self.spec.experiment, branches, measures=self.measures)
 
     def job(self, points: Points, arms: Sequence[str], folder: RunFolder) -> runner.Job:
         branches = self._branches(points, arms)
@@ -136,7 +141,7 @@ class RunningTest:
             return self._as_source(dict(zip(branches, curves, strict=True)), points)
 
         def legs_of(curves: Sequence[Curve]) -> list[Leg | None]:
-            return next_legs(so_far(curves))
+            return self.next_legs(so_far(curves))
 
         def keep_weights(log: runner.Log, fetch: Callable[[], State]) -> None:
             if keep_every:
@@ -144,21 +149,15 @@ class RunningTest:
                 metrics = [source.rules_of(branch).metric for branch in branches]
                 weights.keep(folder, keep_every, metrics, log, lambda: program.evaluated(fetch()))
 
-        def show(records: Sequence[Record]) -> None:
-            if self.spec.is_across_seeds:  # the test's own folder shows every look
-                records = [*join_curves(self._curves.values()), *records]
-                self.spec.folder.write_records(records)
-            self._watch(records)
-
         fields = ("arm", "order", "seed") if self.spec.is_across_seeds else ("arm", "order")
         return runner.Job(
-            title="Test",
+            title=self.title,
             program=program,
             names=[{field: getattr(branch, field) for field in fields} for branch in branches],
             next_legs=legs_of,
             first_update=[points[branch.seed].update for branch in branches],
             after_evaluation=keep_weights,
-            after_save=show,
+            after_save=functools.partial(self._show, folder),
         )
 
     def source(self) -> Source:
@@ -180,10 +179,16 @@ class RunningTest:
             fresh_optimizer=spec.experiment.test.fresh_optimizer,
             accumulates=spec.accumulates,
             takeoff_kind=spec.experiment.task.takeoff_kind,
-            timing=Timing.total(self._timings),
+            timing=Timing.total(self.timings),
         )
         notes = [*self._notes(), *jobs.setting_notes(spec.experiment)]
         return dataclasses.replace(source, setup=setup, notes=notes)
+
+    def _show(self, folder: RunFolder, records: Sequence[Record]) -> None:
+        if folder.path != self.spec.folder.path:  # the test's own folder shows every look
+            records = [*join_curves(self._curves.values()), *records]
+            self.spec.folder.write_records(records)
+        self._watch(records)
 
     def _branches(self, seeds: Iterable[Any], arms: Sequence[str]) -> list[BranchId]:
         """Returns each arm on each start and order, the control first."""
@@ -209,6 +214,7 @@ class RunningTest:
             has_one_order=spec.has_one_order,
             starts=starts if spec.is_across_seeds else None,
             looks=self.looks,
+            branch_points=spec.job.get("branch_points"),
             rules=experiment.test.rules(metric, experiment.evaluation),
             origin=Origin.ENGINE,
             start=least_certain(states),
@@ -239,6 +245,7 @@ class RunningTest:
                 )
         arms = spell_arms([arm], spec.experiment)
         alone = changed(spec.call, arms=arms, orders=None, first_order=None)
+        alone = dataclasses.replace(alone, function="branch_test")
         return ArmInfo(
             command=None if spec.is_across_seeds else str(alone),
             call=None if spec.is_across_seeds else alone,

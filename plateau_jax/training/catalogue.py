@@ -86,6 +86,15 @@ class Catalogue:
         """Returns each matching seed's best checkpoint on the plateau, or with none, its last."""
         return [self.on_plateau(last.seed, update) or last for last in self._latest(seed, update)]
 
+    def offer(self, seed: int | None) -> str:
+        """Names the checkpoints that a test can branch from: a seed's, or else another's."""
+        for each in dict.fromkeys([seed, *self._curves]):
+            updates = [at for own, at in self._saved if own == each and self.on_plateau(own, at)]
+            if updates:
+                name = f"{self._path}:seed={each},update={'/'.join(map(str, updates))}"
+                return f"Choose among those on the plateau: {spell_argument('checkpoint', name)}"
+        return "No checkpoint of that run is on the plateau."
+
     def why_none(self, seed: int | None = None) -> str:
         """Explains, seed by seed, why no checkpoint is on the plateau."""
         lines = [f"No checkpoint of {self._path} is on the plateau."]
@@ -170,10 +179,7 @@ def open_start(given: Any) -> Start:
             "To train a baseline, leave it out and pass experiment=."
         )
     if start.state in _PAST_THE_PLATEAU:
-        fix = "Name an earlier one."
-        better = Catalogue(start.run).on_plateau()
-        if better:
-            fix = f"This one is on the plateau: {spell_argument('checkpoint', str(better))}"
+        fix = Catalogue(start.run).offer(start.seed)
         raise UsageError(f"Cannot branch from {start}: {start.reason}. {fix}")
     return start
 

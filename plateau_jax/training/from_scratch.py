@@ -88,7 +88,6 @@ def _run(
 
 
 def preview_training(spec: Spec) -> Preview:
-    spec.folder.check(spec.job)
     jobs.announce(jobs.title(spec.experiment))
     job = _job(spec)
     return jobs.preview(spec, job, _first_state(spec, job.program, _fresh_weights(spec.experiment)))
@@ -110,7 +109,7 @@ def _job(spec: Spec, test_updates: int = 0) -> runner.Job:
 
     branches = []
     for arm, seed in spec.branches:
-        branches.append(BranchSetup(keys.raw_roots("seed", [seed])[0], arm.levers))
+        branches.append(BranchSetup(keys.raw_roots("seed", [seed])[0], arm.levers, arm.until))
     measures = [each for arm in spec.arms for lever in arm.levers for each in lever.measures]
     if spec.arms:
         measures += [movement, weight_rms]  # by which recipes are compared

@@ -22,7 +22,7 @@ from plateau_jax.levers import is_ours
 from plateau_jax.levers.arguments import Check, Evidence
 from plateau_jax.levers.arms import Arm
 from plateau_jax.levers.base import Lever
-from plateau_jax.levers.weights import take
+from plateau_jax.levers.weights import part_names, take
 from plateau_jax.report.progress import say
 from plateau_jax.report.text import Preview
 from plateau_jax.store.formats import to_json
@@ -147,7 +147,10 @@ class Pilots:
             with blaming(f"Arm {lever.name}"):
                 return lever.calibrate(self._run, self.spec.experiment)
 
-        arms = [Arm(arm.label, tuple(map(calibrated, arm.levers))) for arm in self.spec.arms]
+        arms = [
+            dataclasses.replace(arm, levers=tuple(map(calibrated, arm.levers)))
+            for arm in self.spec.arms
+        ]
         return dataclasses.replace(self.spec, arms=arms)
 
     def time_alone(self, arms: Sequence[Arm]) -> dict[str, float]:
@@ -201,7 +204,10 @@ def check_arm(
     for lever in arm.levers:
         found = []
         for curve, beside in zip(treated, control, strict=True):
-            found.append((curve, _check_lever(lever, arm, Evidence(curve, beside), experiment)))
+            evidence = Evidence(curve, beside)
+            if arm.until:
+                evidence = evidence._while_on(arm.until)
+            found.append((curve, _check_lever(lever, arm, evidence, experiment)))
         failures = [(curve, checks) for curve, checks in found if _has_failed(checks)]
         curve, checks = (failures or found)[0]
         for check in checks:
@@ -235,17 +241,12 @@ def acted_on(arm: Arm, experiment: Experiment) -> list[ActedOn]:
     found = []
     for lever in arm.levers:
         if lever.part:
-            shapes = experiment.shapes[0]
-            taken = jax.eval_shape(
-                functools.partial(take, experiment=experiment, part=lever.part), shapes
-            )
-            hidden = lever.part if lever.part != "all" else "hidden"
-            sizes = jax.eval_shape(
-                functools.partial(take, experiment=experiment, part=hidden), shapes
-            )
-            share = sum(each.size for each in sizes.values()) / (
-                experiment.parts.hidden_weights or 1
-            )
+            of_part = functools.partial(take, experiment=experiment, part=lever.part)
+            taken = jax.eval_shape(of_part, experiment.shapes[0])
+            matrices = experiment.parts.matrices
+            paths = part_names(experiment, lever.part)
+            hidden = [m for m in matrices.get(lever.part, matrices["hidden"]) if m.path in paths]
+            share = sum(math.prod(m.shape) for m in hidden) / (experiment.parts.hidden_weights or 1)
             found.append(ActedOn(lever.name, lever.part, list(taken), round(share, 4)))
     return found
 

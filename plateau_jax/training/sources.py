@@ -22,7 +22,7 @@ from plateau_jax.engine.scoring import ORDINARY, evaluate_once, evaluation_rows
 from plateau_jax.errors import UsageError, spell_argument, users_code
 from plateau_jax.experiments import presets
 from plateau_jax.experiments.experiment import Experiment, File
-from plateau_jax.levers.base import Lever
+from plateau_jax.levers.base import FROM_A_FILE, Lever
 from plateau_jax.models import probing
 from plateau_jax.models.base import by_path
 from plateau_jax.models.losses import LossModel
@@ -64,7 +64,7 @@ def open_experiment(given: Any) -> Experiment:
 
 def _execute(path: pathlib.Path, source: bytes) -> types.ModuleType:
     """Runs a file as a module. It is not imported, since cached bytecode can miss a quick edit."""
-    module = types.ModuleType(f"experiment_{hashlib.sha256(source).hexdigest()[:10]}")
+    module = types.ModuleType(f"{FROM_A_FILE}{hashlib.sha256(source).hexdigest()[:10]}")
     module.__file__ = str(path.absolute())
     sys.modules[module.__name__] = module  # dataclasses look their module up
     if str(_home_of_imports(path)) not in sys.path:

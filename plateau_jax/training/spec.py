@@ -10,7 +10,14 @@ from typing import Any, Literal
 from plateau_jax.config import Settings, setting
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.scoring import metric_names
-from plateau_jax.errors import UsageError, blaming, spell_argument, spell_lever_list, unknown
+from plateau_jax.errors import (
+    UsageError,
+    blaming,
+    spell_argument,
+    spell_command,
+    spell_lever_list,
+    unknown,
+)
 from plateau_jax.experiments import presets
 from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.levers.arms import (
@@ -41,7 +48,8 @@ from plateau_jax.training.seed_starts import (
 )
 from plateau_jax.training.start import IN_MEMORY, Start
 from plateau_jax.verdict.curves import CONTROL, Record
-from plateau_jax.verdict.looks import LOOKS, useful_looks
+from plateau_jax.verdict.looks import LOOKS, ORDER_LOOKS, useful_looks
+from plateau_jax.verdict.race import plan_rounds
 from plateau_jax.verdict.results import Call
 from plateau_jax.verdict.rules import MOST_ORDERS, fewest_orders
 from plateau_jax.verdict.settings import MOST_BRANCHES, EarlyCheck
@@ -87,7 +95,7 @@ class Spec:
 
     @property
     def looks(self) -> Sequence[int] | None:
-        """Across seeds: the numbers of seeds at which it may look. None if they are fixed."""
+        """The numbers of seeds or data orders at which it may look. None if that is fixed."""
         return self.job.get("looks")
 
     @property
@@ -133,18 +141,6 @@ class _Orders(Settings):
     first_order: int = setting(at_least=0, at_most=1_000_000_000)
     across: Literal["orders", "seeds"] = "orders"
 
-    def validate(self) -> None:
-        if self.across == "seeds" and (self.orders, self.first_order) != (None, 1):
-            raise UsageError(
-                "Across seeds, each seed has one data order of its own. Leave out "
-                f"{spell_argument('orders')} and {spell_argument('first_order')}."
-            )
-
-    def numbers(self, arms: int) -> range | None:
-        """Returns the data orders of a test from one checkpoint, and None across seeds."""
-        end = self.first_order + (self.orders or fewest_orders(arms))
-        return range(self.first_order, end) if self.across == "orders" else None
-
 
 def specify_test(
     checkpoint: Checkpoints,
@@ -158,9 +154,15 @@ def specify_test(
     orders: int | None = None,
     first_order: int = 1,
     out: PathLike | None = None,
+    kind: str = "branch_test",
+    branch_points: int = 1,
 ) -> Spec:
-    """Checks the arguments of `branch_test`, and returns the job that they describe."""
+    """Checks the arguments of `branch_test` or `search`, and returns the job that they describe.
+
+    `branch_points` counts the checkpoints that are tested together with this one.
+    """
     settings = settings or {}
+    is_search = kind == "search"
     asked = _Orders(orders, first_order, typing.cast(Any, across))
     named = list_checkpoints(checkpoint, is_across_seeds=asked.across == "seeds")
     from_elsewhere = any(map(is_foreign, named))
@@ -173,7 +175,19 @@ def specify_test(
         starts, passed_over = open_seeds(named)
     given = _given_experiment(experiment, next(iter([*starts, *passed_over]), None), task)
     typed_arms = _read_test_arms(arms, given)
-    numbers = asked.numbers(len(typed_arms))
+    rounds = _plan_race(typed_arms, asked) if is_search else []
+    judged = 1 if is_search else len(typed_arms)  # the arms that get a verdict
+    numbers = None  # the data orders of a test from one checkpoint
+    if asked.across == "orders" and is_search:
+        numbers = range(rounds[-1].stop, rounds[-1].stop + ORDER_LOOKS[-1])
+    elif asked.across == "orders":
+        count = asked.orders or fewest_orders(judged * branch_points)
+        numbers = range(asked.first_order, asked.first_order + count)
+    elif not is_search and (asked.orders, asked.first_order) != (None, 1):
+        raise UsageError(
+            "Across seeds, each seed has one data order of its own. Leave out "
+            f"{spell_argument('orders')} and {spell_argument('first_order')}."
+        )
     if from_elsewhere and not (given or task):
         what = "in memory" if isinstance(named[0], Start) else "an Orbax checkpoint from elsewhere"
         raise UsageError(
@@ -186,8 +200,9 @@ def specify_test(
     has_looks = not (numbers or named or "baseline.seeds" in settings)
     seeds = len(starts or named or experiment.baseline.seeds)
     if has_looks:
-        seeds = min(useful_looks(len(typed_arms)))
-    _require_room(experiment, (len(typed_arms) + 1) * (len(numbers) if numbers else seeds))
+        seeds = min(useful_looks(judged))
+    each_arm = len(rounds[0]) if rounds else len(numbers) if numbers else seeds
+    _require_room(experiment, (len(typed_arms) + 1) * each_arm)
     validation.check_experiment(experiment)
     if from_elsewhere:
         starts, experiment = open_foreign_starts(named, experiment)
@@ -195,11 +210,15 @@ def specify_test(
         for run in dict.fromkeys(start.run for start in starts):
             sources.require_fit(run, experiment)
     if not numbers:
-        _require_whole_branches(experiment)
         require_distinct(starts)
         most_seeds = LOOKS[-1] if has_looks else len(starts) if named else seeds
         reasons = [name_passed_over(start) for start in passed_over]
-        require_enough(most_seeds, reasons, len(typed_arms), LOOKS if has_looks else None)
+        if is_search:
+            most_seeds, reasons = (
+                most_seeds - 1,
+                ["One more seed is needed for the race.", *reasons],
+            )
+        require_enough(most_seeds, reasons, judged, LOOKS if has_looks else None)
     if starts:
         _refuse_baseline_settings(settings, starts[0])
         if any({OPTIMIZER, DECAY} & {*lever.sets} for arm in typed_arms for lever in arm.levers):
@@ -207,13 +226,15 @@ def specify_test(
 
     restarts = bool(experiment.test.fresh_optimizer)
     experiment = experiment.override({"test.fresh_optimizer": restarts})
+    if is_search and "test.stop" not in settings:  # only the winner needs a retention check
+        experiment = experiment.override({"test.stop": "decided"})
     usual_update = experiment.next_checkpoint(experiment.baseline.branch_at)
     branch_at = starts[0].update if starts else usual_update
     resolved = resolve_arms(typed_arms, experiment.override({"baseline.branch_at": branch_at or 1}))
     validation.require_no_second_schedule(experiment, resolved)
 
     labels = [arm.label for arm in resolved]
-    job: dict[str, Any] = {"kind": "branch_test", "arms": labels}
+    job: dict[str, Any] = {"kind": kind, "arms": labels}
     # By content, so that the checkpoint's run can be moved, and cannot be swapped.
     checksums = [checkpoints.checksum(start.arrays) for start in starts]
     updates = [start.update for start in starts]
@@ -223,16 +244,22 @@ def specify_test(
         job |= {"across": "seeds", "checkpoint": checksums or "baseline"}
     if has_looks:
         job["looks"] = list(LOOKS)
+    if is_search:
+        job["rounds"] = [[each.start, each.stop] for each in rounds]
+        job |= {"looks": list(ORDER_LOOKS)} if numbers else {}
+    if branch_points > 1:
+        job["branch_points"] = branch_points
     job |= experiment.identity()
     job |= identity.code_of(experiment, resolved, with_file=True)
     if from_elsewhere:
         job["first_update"] = updates[0] if numbers else updates
-    job, folder = identity.find_folder(job, experiment, resolved, name="-".join(labels), out=out)
+    name = kind if is_search else "-".join(labels)
+    job, folder = identity.find_folder(job, experiment, resolved, name=name, out=out)
     names = [start if start.run == IN_MEMORY else str(start) for start in (*starts, *passed_over)]
     if starts and not (typed["experiment"] or presets.task_flag(experiment)):  # the start has it
         typed["experiment"] = experiment
     call = call_of(
-        "branch_test",
+        kind,
         arms=spell_arms(resolved, experiment),
         checkpoint=names[0] if len(names) == 1 else names,
         **typed,
@@ -335,12 +362,14 @@ def _require_room(experiment: Experiment, branches: int) -> None:
     validation.require_room(experiment, branches)
 
 
-def _require_whole_branches(experiment: Experiment) -> None:
-    if experiment.test.stop == "decided":
+def _plan_race(arms: Sequence[Arm], asked: _Orders) -> list[range]:
+    if len(arms) < 2:
         raise UsageError(
-            "A test across seeds stops an arm at the first look that decides it, and needs whole "
-            f"branches for that. Leave out {spell_argument('stop', 'decided')}."
+            "A search needs two arms or more, as in "
+            f"{spell_argument('arms', 'rate:factor=2/4/8')}. "
+            f"To test {arms[0].label} alone, use {spell_command('branch_test')}."
         )
+    return plan_rounds(len(arms), asked.orders, asked.first_order)
 
 
 def _refuse_baseline_settings(settings: Mapping[str, Any], start: Start) -> None:

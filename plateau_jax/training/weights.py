@@ -1,6 +1,6 @@
 """The weights that a branch test keeps: at each branch's end, and on request along the way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +9,8 @@ import numpy as np
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.runner import Log
 from plateau_jax.errors import UsageError, spell_setting, unknown
-from plateau_jax.store.run_folder import RunFolder
-from plateau_jax.verdict.looks import LOOKS
+from plateau_jax.store.run_folder import RunFolder, names_in
+from plateau_jax.verdict.curves import Curve
 from plateau_jax.verdict.metric import Metric
 from plateau_jax.verdict.results import BranchResult
 
@@ -35,11 +35,11 @@ def keep(
         checkpoints.Store(folder.kept_weights).save(log.clock, {"params": params}, {"indices": due})
 
 
-def read(test: RunFolder, index: int, branch: BranchResult, update: int | str | None) -> Any:
-    """Returns the weights of the test's branch with this index, as nested dictionaries."""
+def read(test: RunFolder, branch: BranchResult, update: int | str | None) -> Any:
+    """Returns the weights of one of the test's branches, as nested dictionaries."""
     name = f"{branch.arm}, order {branch.order},"
     job = test.require_config()["job"]
-    folder, index = _find_look(test, branch) if job.get("across") == "seeds" else (test, index)
+    folder, index = _find(test, branch)
     store = checkpoints.Store(folder.final_weights if update is None else folder.kept_weights)
     if update is not None and not job.get("test.keep_every"):
         setting = spell_setting("test.keep_every", 1000)
@@ -65,10 +65,39 @@ def read(test: RunFolder, index: int, branch: BranchResult, update: int | str | 
     return checkpoints.select(arrays["params"], info["indices"].index(index))
 
 
-def _find_look(test: RunFolder, branch: BranchResult) -> tuple[RunFolder, int]:
-    """Returns the folder of the look that trained a branch, and its index there."""
-    for folder in map(test.look, range(1, len(LOOKS) + 1)):
+def read_all(test: RunFolder) -> Iterator[tuple[Curve, int, Any]]:
+    """Yields every set of weights that a test kept, after its branch's curve and its update."""
+    for folder in _parts(test):
+        curves = folder.curves()
+        kept, final = (checkpoints.Store(at) for at in (folder.kept_weights, folder.final_weights))
+        if not final.updates():
+            raise UsageError(f"{final.folder} is missing. Copy the run with its checkpoints.")
+        for update in kept.updates():
+            arrays, info = kept.restore(update)
+            for place, index in enumerate(info["indices"]):
+                if update < curves[index].updates[-1]:
+                    yield curves[index], update, checkpoints.select(arrays["params"], place)
+        arrays, _ = final.restore(final.updates()[-1])
+        for index, curve in enumerate(curves):
+            if not curve.diverged:
+                yield curve, int(curve.updates[-1]), checkpoints.select(arrays["params"], index)
+
+
+def _parts(test: RunFolder) -> list[RunFolder]:
+    """Returns the folder of each program that a test ran: its own, or one for each look."""
+    job = test.require_config()["job"]
+    if not (job.get("across") == "seeds" or job.get("looks")):
+        return [test]
+    looks = [test.look(int(name)) for name in sorted(names_in(test.path / "looks"))]
+    if not looks:
+        raise UsageError(f"{test.path / 'looks'} is missing. Copy the run with its checkpoints.")
+    return looks
+
+
+def _find(test: RunFolder, branch: BranchResult) -> tuple[RunFolder, int]:
+    """Returns the folder of the program that trained a branch, and its index there."""
+    for folder in _parts(test):
         names = [(curve.arm, curve.number) for curve in folder.curves()]
         if (branch.arm, branch.order) in names:
             return folder, names.index((branch.arm, branch.order))
-    raise UsageError(f"{test.path / 'looks'} is missing. Copy the run with its checkpoints.")
+    raise UsageError(f"{test.path / 'looks'} is not whole. Copy the run with its checkpoints.")

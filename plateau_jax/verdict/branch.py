@@ -96,6 +96,11 @@ def first_reaches(curve: Curve, rules: Rules, level: float) -> float:
     return int(curve.updates[reached[0] + rules.hold // 2]) if reached.size else math.inf
 
 
+def has_reached_floor(curve: Curve, rules: Rules) -> bool:
+    """Says whether a treated branch is at the floor now, and its fix is off."""
+    return bool(in_retention(curve)[-1] and _running_median(curve, rules)[-1] >= rules.floor)
+
+
 def is_still(curve: Curve) -> np.ndarray:
     """Marks the evaluations before which the weights did not move, or the rate was near zero."""
     rates = curve[LEARNING_RATE]

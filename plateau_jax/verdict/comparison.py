@@ -21,7 +21,7 @@ from plateau_jax.verdict.branch import (
     judge_skill,
     measure_branch,
 )
-from plateau_jax.verdict.curves import EXAMPLES, TOKENS, TREATMENT, UPDATES, BranchId, Curve
+from plateau_jax.verdict.curves import TREATMENT, UPDATES, BranchId, Curve
 from plateau_jax.verdict.legs import next_leg
 from plateau_jax.verdict.results import (
     BranchResult,
@@ -45,13 +45,12 @@ from plateau_jax.verdict.rules import (
 )
 from plateau_jax.verdict.source import Source, name_of
 from plateau_jax.verdict.validity import Dose
-from plateau_jax.verdict.waits import Wait, Waits
+from plateau_jax.verdict.waits import Wait, Waits, cost_of_an_update, spent
 
 OFF_PLATEAU = {
     RunState.BEFORE_PLATEAU: "the checkpoint had not reached the plateau; branch from a later one",
     RunState.RISING: "the checkpoint was already leaving the plateau; branch from an earlier one",
 }
-_COSTLIER = 1.05  # times the control's tokens or examples, from which on time is counted in those
 _UNDER_THE_CONTROLS = 0.01  # of the range: how far a lowered floor lies under their final value
 _UNDER_THE_BETTER = 0.05  # of the range: likewise for the level that counts as finishing
 _OUTCOMES = {
@@ -138,7 +137,7 @@ class Comparison:
 
         if self.takeoffs.p <= level < self.p:
             return Cause.HIDDEN_HARM
-        if self.p <= ALPHA and not self.source.setup.starts:
+        if self.p <= ALPHA and not (self.source.setup.starts or self.source.setup.looks):
             return Cause.UNCONFIRMED
         if any(branch.doubt for branch in (*self.treated, *self.control)):
             return Cause.UNEVEN_RUNS
@@ -242,12 +241,7 @@ class Comparison:
     def unit(self) -> str:
         """Tokens or examples if the arm's updates use more of them than the control's."""
         sides = [[curve for _, curve in self._with_curves(s)] for s in (self.treated, self.control)]
-        end = min((curve.treated_until for side in sides for curve in side), default=0)
-        for unit in (TOKENS, EXAMPLES) if end else ():
-            ours, theirs = (np.mean([_spent(c, unit, end) for c in side]) for side in sides)
-            if ours > _COSTLIER * theirs:
-                return unit
-        return UPDATES
+        return cost_of_an_update(*sides)[0]
 
     @functools.cached_property
     def takeoffs(self) -> Waits:
@@ -311,7 +305,7 @@ class Comparison:
         def in_unit(branch: BranchResult, update: float) -> float:
             if self.unit == UPDATES:
                 return update
-            return _spent(self.source.curves[name_of(branch)], self.unit, update)
+            return spent(self.source.curves[name_of(branch)], self.unit, update)
 
         def convert(branch: BranchResult) -> Wait:
             *times, is_open = wait_of(branch)
@@ -453,16 +447,6 @@ def _median_final(side: Side, sign: int) -> float:
     """Returns the signed median final value of the branches that took off, or `-inf`."""
     finals = [sign * branch.final for branch in _took_off(side) if branch.final is not None]
     return statistics.median(finals or [-math.inf])
-
-
-def _spent(curve: Curve, unit: str, update: float) -> float:
-    """Returns the tokens or examples that a branch had used by an update, or would have."""
-    spent = curve.spent(unit)
-    if spent is None:
-        return math.nan
-    if update > curve.updates[-1]:
-        return float(spent[-1] * update / curve.updates[-1])
-    return float(np.interp(update, curve.updates, spent))
 
 
 def _share_a_grid(curves: Sequence[Curve]) -> bool:

@@ -5,8 +5,9 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from plateau_jax.verdict.branch import has_reached_floor
 from plateau_jax.verdict.comparison import Comparison
-from plateau_jax.verdict.curves import TREATMENT, BranchId, Curve
+from plateau_jax.verdict.curves import RETENTION, TREATMENT, BranchId, Curve
 from plateau_jax.verdict.legs import Leg, next_leg
 from plateau_jax.verdict.looks import Look, take_looks
 from plateau_jax.verdict.results import (
@@ -104,20 +105,36 @@ def next_legs(source: Source) -> list[Leg | None]:
     # Every running branch was evaluated here, so one that was not has ended for good.
     now = max(int(curve.updates[-1]) if curve else 0 for curve in source.curves.values())
     now -= now % rules.every
-    going = {*setup.arms, setup.control}
-    if rules.stops_when_decided and now:
-        curves = {name: curve.until(now) for name, curve in source.curves.items()}
-        looks = take_looks(dataclasses.replace(source, curves=curves))
-        going = {arm for arm, look in looks.items() if not _is_settled(look)}
-        # With no curve before them, only whole controls show whether the start was stuck.
-        if going or setup.start == RunState.UNKNOWN:
-            going.add(setup.control)
-    return [
-        next_leg(curve, source.rules_of(name), name.arm == setup.control)
-        if name.arm in going and (not curve or curve.updates[-1] >= now)
+    legs = {
+        name: next_leg(curve, source.rules_of(name), name.arm == setup.control)
+        if not curve or curve.updates[-1] >= now
         else None
         for name, curve in source.curves.items()
-    ]
+    }
+    if not (rules.stops_when_decided and now):
+        return list(legs.values())
+
+    source = dataclasses.replace(source, curves={n: c.until(now) for n, c in source.curves.items()})
+    going, is_order_known = list(setup.arms), False
+    if not setup.looks:  # a later look needs every takeoff
+        looks = take_looks(source)
+        going = [arm for arm, look in looks.items() if not _is_settled(look)]
+        is_order_known = all(looks[arm].decision.reading == Reading.HELPS for arm in going)
+    # Past their takeoff, controls only show what the floor should be, and who reaches it first.
+    is_at_floor = all(
+        has_reached_floor(curve, source.rules_of(name))
+        for name, curve in source.curves.items()
+        if name.arm in going
+    )
+    # With no curve before them, only whole controls show whether the start was stuck.
+    may_stop_waiting = is_order_known and setup.start != RunState.UNKNOWN
+
+    def goes_on(name: BranchId, leg: Leg) -> bool:
+        if name.arm != setup.control:
+            return name.arm in going
+        return not (is_at_floor and (may_stop_waiting or leg.phase == RETENTION))
+
+    return [leg if leg and goes_on(name, leg) else None for name, leg in legs.items()]
 
 
 def _is_settled(look: Look) -> bool:

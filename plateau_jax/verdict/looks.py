@@ -1,7 +1,9 @@
 """Holm's method over a test's arms, and the looks of a test across seeds.
 
-A test from one checkpoint has one look. Across seeds, each seed gives one start, with a control
-and a branch for each arm, all on `order_of(seed)`. A source of curves runs such a test like this:
+A test from one checkpoint has one look. Only a search's confirmation has `ORDER_LOOKS`, and takes
+more data orders just as other tests take more seeds. Across seeds, each seed gives one start, with
+a control and a branch for each arm, all on `order_of(seed)`. A source of curves runs such a test
+like this:
 
 1. Its `Setup.starts` lists the seeds so far, in the order in which they were taken, and each
    `BranchId` has its `seed`. `Setup.looks` is `LOOKS` if it can get as many seeds as it needs, and
@@ -20,6 +22,7 @@ from plateau_jax.verdict.rules import ALPHA, fewest_pairs
 from plateau_jax.verdict.source import Source
 
 LOOKS = (6, 12, 18)
+ORDER_LOOKS = (4, 8, 12)  # four orders are the fewest whose p can be under a third of ALPHA
 MOST_SEEDS = 48  # that are tried in search of stuck ones
 _ORDERS_FROM = 1000  # so that a screen's own branches never count again when an arm is confirmed
 
@@ -42,7 +45,7 @@ class Look(NamedTuple):
 class NextLook(NamedTuple):
     """What a test needs for its next look."""
 
-    seeds: int  # in all
+    draws: int  # seeds or data orders, in all
     arms: Sequence[str]
 
 
@@ -71,22 +74,23 @@ def least_certain(states: Sequence[RunState]) -> RunState:
 
 def next_look(source: Source) -> NextLook | None:
     """Returns the next look that could decide an arm, or None if the test has had its last."""
-    taken = len(source.setup.starts or ())
+    taken = len(source.draws)
     looks = take_looks(source) if taken else {}
     going = [arm for arm in source.setup.arms if not (arm in looks and looks[arm].is_decided)]
-    later = [seeds for seeds in _useful_looks(source) if seeds > taken]
+    later = [draws for draws in _useful_looks(source) if draws > taken]
     return NextLook(later[0], going) if going and later and source.setup.looks else None
 
 
 def take_looks(source: Source) -> dict[str, Look]:
     """Replays the looks in turn, each with the arms that no earlier one decided."""
     setup = source.setup
-    taken = len(setup.starts or ())
-    shares = len(setup.looks or [taken])  # each look has an equal share of ALPHA
+    taken = len(source.draws)
+    # Each look, and each of several branch points, has an equal share of ALPHA.
+    shares = len(setup.looks or [taken]) * (setup.branch_points or 1)
     looks: dict[str, Look] = {}
     p_values: dict[str, float] = {}
-    for seeds in sorted({min(planned, taken) for planned in _useful_looks(source)}):
-        then = source.first_seeds(seeds) if setup.starts else source
+    for draws in sorted({min(planned, taken) for planned in _useful_looks(source)}):
+        then = source.first_draws(draws) if draws < taken else source
         going = [arm for arm in setup.arms if not (arm in looks and looks[arm].is_decided)]
         comparisons = {arm: Comparison(arm, then) for arm in going}
         p_values |= {arm: comparison.p for arm, comparison in comparisons.items()}
@@ -94,7 +98,7 @@ def take_looks(source: Source) -> dict[str, Look]:
         for arm, comparison in comparisons.items():
             level, adjusted = corrected[arm]
             p_family = min(1.0, shares * adjusted)
-            level = level if setup.starts else ALPHA  # only a pass needs the correction there
+            level = level if setup.starts or setup.looks else ALPHA  # or only a pass is corrected
             decision = comparison.decide(level, is_sooner=round(p_family, 12) <= ALPHA)
             looks[arm] = Look(comparison, decision, level, p_family)
             # An arm that helps leaves the family, as in Holm's method. Any other stays in it.
@@ -117,8 +121,8 @@ def holm(p_values: Mapping[str, float], level: float) -> dict[str, tuple[float, 
 
 
 def _useful_looks(source: Source) -> list[int]:
-    """Returns the numbers of seeds at which this test looks."""
-    looks = source.setup.looks
-    if not looks:
-        return [len(source.setup.starts or ())]
-    return useful_looks(len(source.setup.arms), looks)
+    """Returns the numbers of seeds or data orders at which this test looks."""
+    setup = source.setup
+    if setup.looks and setup.starts is not None:
+        return useful_looks(len(setup.arms), setup.looks)
+    return list(setup.looks or [len(source.draws)])

@@ -248,7 +248,7 @@ class ActedOn:
 
     Attributes:
         lever: Its name.
-        part: `hidden`, `copy`, `match` or `all`.
+        part: `hidden`, `copy`, `match`, `all` or a pattern.
         weights: The paths of the arrays, with an index for one layer of a stack or for a slice.
         share: The share of the model's hidden weights that is among them.
     """
@@ -291,6 +291,7 @@ class Verdict:
         floor: The value that treated branches were held to, which the controls may have lowered.
         acted_on: The weights that its levers acted on.
         finish: When each side had learned the task.
+        branch_at: In a test from several checkpoints, the update of this verdict's.
     """
 
     arm: str
@@ -317,6 +318,7 @@ class Verdict:
     floor: float | None = None
     acted_on: Sequence[ActedOn] = ()
     finish: Finish | None = None
+    branch_at: int | None = optional()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -542,7 +544,8 @@ class Setup:
         takeoff_kind: The kind of question that decides takeoff, if the task has several.
         duplicates: In a pool: the branches that were left out.
         starts: Across seeds: the starts, in the order in which they were taken.
-        looks: Across seeds: the numbers of seeds at which it may look. None if they were fixed.
+        looks: The numbers of seeds or data orders at which it may look. None if that was fixed.
+        branch_points: How many checkpoints were tested together. `p_family` allows for them all.
         rules: The rules and the metric that it was judged by. Release 0.2.0 stored none.
         origin: Where its curves came from: `engine`, `loop`, `logs` or `table`.
         start: The state of its checkpoint. If that is `unknown`, the controls must show a plateau.
@@ -569,6 +572,7 @@ class Setup:
     duplicates: Sequence[Duplicate] | None = optional()
     starts: Sequence[SeedStart] | None = optional()
     looks: Sequence[int] | None = optional()
+    branch_points: int | None = optional()
     rules: Rules | None = optional()
     origin: Origin | None = optional()
     start: RunState = RunState.UNKNOWN
@@ -594,6 +598,69 @@ class Result(Setup):
     checks: Sequence[CheckResult] = ()
     verdicts: Sequence[Verdict]
     notes: Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Heat:
+    """How one branch did in a round of a search.
+
+    Attributes:
+        arm: The label of its arm.
+        order: The number of its data order.
+        status: `took_off`, `censored` if it was stopped first, or `diverged`.
+        wait: The updates until it crossed the threshold, or until it was stopped. If its updates
+            use more tokens or examples than the control's, they count as that many more.
+        margin: How far past the threshold its metric ended. It is negative if it was short of it.
+    """
+
+    arm: str
+    order: int
+    status: Status
+    wait: float
+    margin: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    """One round of a search.
+
+    Attributes:
+        ranking: The arms that ran, best first, by this round and the earlier ones together.
+        heats: How each branch did, the controls first.
+    """
+
+    ranking: Sequence[str]
+    heats: Sequence[Heat]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SearchResult(Result):
+    """The result of a search. Its fields of `Result` are those of the winner's confirmation.
+
+    Attributes:
+        winner: The label of the arm that won the race, and was then tested.
+        ranking: Every arm's label, best first.
+        rounds: The rounds of the race.
+        change: What to change in your own training code, to do what the winner does.
+    """
+
+    winner: str
+    ranking: Sequence[str]
+    rounds: Sequence[Round]
+    change: str
+
+
+@dataclasses.dataclass(frozen=True)
+class BranchPointsResult:
+    """The result of a test from several checkpoints of one run.
+
+    Attributes:
+        tests: The test from each checkpoint, earliest first.
+        verdicts: Those of each test in turn. Each has its `branch_at`.
+    """
+
+    tests: Sequence[Result]
+    verdicts: Sequence[Verdict]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -61,15 +61,22 @@ class Source:
     def curves_of(self, branches: Sequence[BranchId]) -> list[Curve]:
         return [self.curves[branch] for branch in branches if branch in self.curves]
 
-    def first_seeds(self, count: int) -> "Source":
-        """Returns a test across seeds as it stood when it had so many."""
-        starts = (self.setup.starts or ())[:count]
-        seeds = {start.seed for start in starts}
+    @property
+    def draws(self) -> list[int]:
+        """The seeds of a test across seeds, or else the data orders, as they were taken."""
+        if self.setup.starts is not None:
+            return [start.seed for start in self.setup.starts]
+        return sorted({branch.order for branch in self.curves or self.table})
+
+    def first_draws(self, count: int) -> "Source":
+        """Returns the test as it stood when it had so many seeds or data orders."""
+        starts, draws = self.setup.starts, self.draws[:count]
+        kept = [b for b in self.curves or self.table if (b.seed if starts else b.order) in draws]
         return dataclasses.replace(
             self,
-            curves={branch: c for branch, c in self.curves.items() if branch.seed in seeds},
-            table={branch: e for branch, e in self.table.items() if branch.seed in seeds},
-            setup=dataclasses.replace(self.setup, starts=starts),
+            curves={branch: curve for branch, curve in self.curves.items() if branch in kept},
+            table={branch: ending for branch, ending in self.table.items() if branch in kept},
+            setup=dataclasses.replace(self.setup, starts=starts and starts[:count]),
         )
 
     @functools.cached_property

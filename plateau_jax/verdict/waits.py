@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plateau_jax.verdict.curves import EXAMPLES, TOKENS, UPDATES, Curve
 from plateau_jax.verdict.results import Bounds, BranchResult, Gain, Side, Speedup, Status
 from plateau_jax.verdict.speedup import (
     Takeoffs,
@@ -16,6 +17,8 @@ from plateau_jax.verdict.speedup import (
     p_with_hidden_harm,
     paired_estimate,
 )
+
+_COSTLIER = 1.05  # times the control's tokens or examples, from which on time is counted in those
 
 
 class Wait(NamedTuple):
@@ -82,6 +85,26 @@ class Waits:
     def _takeoffs(self, of_control: Callable[[Wait], float]) -> Takeoffs:
         treated = np.array([wait.seen for wait in self.treated])
         return Takeoffs(treated, np.array([*map(of_control, self.control)]), self.cap, self.units)
+
+
+def cost_of_an_update(treated: Sequence[Curve], control: Sequence[Curve]) -> tuple[str, float]:
+    """Returns the unit to count an arm's time in, and its update's cost over the control's."""
+    end = min((curve.treated_until for curve in (*treated, *control)), default=0)
+    for unit in (TOKENS, EXAMPLES) if end else ():
+        ours, theirs = (np.mean([spent(c, unit, end) for c in side]) for side in (treated, control))
+        if ours > _COSTLIER * theirs:
+            return unit, float(ours / theirs)
+    return UPDATES, 1.0
+
+
+def spent(curve: Curve, unit: str, update: float) -> float:
+    """Returns the tokens or examples that a branch had used by an update, or would have."""
+    totals = curve.spent(unit)
+    if totals is None:
+        return math.nan
+    if update > curve.updates[-1]:
+        return float(totals[-1] * update / curve.updates[-1])
+    return float(np.interp(update, curve.updates, totals))
 
 
 def _waited(branch: BranchResult) -> float:

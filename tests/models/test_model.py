@@ -47,7 +47,9 @@ def differentiate(way, model, params, batch, dtype="float32"):
     experiment = types.SimpleNamespace(model=model, compute_type=dtype)
 
     def tapped(params):
-        return score(params, model, batch, lambda _, scores: attend(scores), dtype)["loss"]
+        return score(params, model, batch, lambda _, scores: attend(scores), dtype)["metrics"][
+            "loss"
+        ]
 
     def untapped(params):
         chunk = 20 if way == "in chunks" else None

@@ -104,7 +104,7 @@ def test_a_model_is_given_the_inputs_and_scored_on_the_labels():
 
         model = pj.Model.from_functions(lambda key: {"gain": jnp.ones(())}, apply)
         rows = draw(pj.zoology_mqar(), 64, noise=0.0)
-        return jax.jit(lambda: score({"gain": 1.0}, model, (rows,)))()["accuracy"]
+        return jax.jit(lambda: score({"gain": 1.0}, model, (rows,)))()["metrics"]["accuracy"]
 
     def look_up(tokens):
         pair = jnp.argmax(tokens[:, :, None] == tokens[:, None, 0:8:2], axis=-1)

@@ -196,7 +196,8 @@ def test_an_edit_to_the_engine_leaves_the_job_the_same(monkeypatch):
     before, score = planned_folder(), step.score
 
     def score_otherwise(*arguments):
-        return {name: value + 1 - 1 for name, value in score(*arguments).items()}
+        scored = score(*arguments)
+        return scored | {"metrics": {name: v + 1 - 1 for name, v in scored["metrics"].items()}}
 
     monkeypatch.setattr(step, "score", score_otherwise)
     assert planned_folder() == before

@@ -27,7 +27,7 @@ def run(arms, control, looks=LOOKS):
         look = next_look(test)
         if look is None:
             return verdicts_of(test)
-        seen |= dict.fromkeys(look.arms, look.seeds)
+        seen |= dict.fromkeys(look.arms, look.draws)
 
 
 def draw(rng, speedups, seeds=18):

@@ -155,10 +155,10 @@ def test_those_scripts_reach_every_outcome_but_void_and_stop_early():
 
 def test_a_pass_finishes_its_retention_but_does_not_wait_for_the_controls():
     test = play({"control": rising(900, 950, 990), "fix": rising(10, 20, 30)}, "decided", 1000)
-    assert spent(test) == {"control": [100] * 3, "fix": [80, 90, 100]}
+    assert spent(test) == {"control": [60] * 3, "fix": [80, 90, 100]}
     verdict = test.verdict("fix")
     assert (verdict.outcome, verdict.p_value, verdict.p_is_bound) == ("pass", 0.05, True)
-    assert (verdict.gain.updates, verdict.gain.tokens) == ((80, None), (400, None))
+    assert (verdict.gain.updates, verdict.gain.tokens) == ((40, None), (200, None))
 
 
 def test_a_later_arm_stops_while_the_controls_train_on_for_another():
