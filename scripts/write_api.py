@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import plateau_jax as pj
+from plateau_jax.api import runs
 from plateau_jax.levers import arguments
 from plateau_jax.loop.branch import Branch
 from plateau_jax.paper import reproduce
@@ -60,9 +61,7 @@ def contents() -> dict[str, dict[str, Any]]:
     named = {f"pj.{name}": getattr(pj, name) for name in pj.__all__ if name != "levers"}
     lever = named.pop("pj.Lever")
     results = [
-        *_classes_in(base),
-        *_classes_in(tests),
-        *_classes_in(baselines),
+        *(c for m in (runs.base, runs.tests, runs.baselines) for c in _classes_in(m)),
         *_classes_in(reproduce),
     ]
     sections: dict[str, dict[str, Any]] = {
@@ -135,9 +134,7 @@ def methods(kind: type) -> list[ast.FunctionDef]:
     if kind in (
         pj.Lever,
         pj.TwoFactors,
-        *_classes_in(base),
-        *_classes_in(tests),
-        *_classes_in(baselines),
+        *(c for m in (runs.base, runs.tests, runs.baselines) for c in _classes_in(m)),
         *_classes_in(arguments),
     ):
         return nodes
@@ -321,7 +318,7 @@ def _class_blocks(name: str, kind: Any) -> list[str]:
     blocks = []
     if _is_built_in_lever(kind):
         blocks.append(f"As an arm: `{kind.name}`.")
-    elif kind.__module__ == runs.__name__ and _is_ours(kind.__base__):
+    elif kind.__module__.startswith(runs.__name__) and _is_ours(kind.__base__):
         blocks.append(f"It also has all that `{_lineage(kind)[-2].__name__}` has.")
     opening, *rest = _docstring_blocks(definition(kind), _attribute_table(kind))
     blocks = [opening, *blocks, *rest]

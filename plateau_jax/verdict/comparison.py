@@ -321,7 +321,7 @@ class Comparison:
     def _lowered_floor(self) -> float:
         """Just under the controls' final value, if they reached the floor or have levelled off."""
         metric = self.rules.metric
-        controls = _took_off(self.control)
+        controls = [branch for branch in _took_off(self.control) if not branch.stopped_in]
         are_level = [
             has_levelled_off(c, self.rules, b.takeoff or 0) for b, c in self._with_curves(controls)
         ]

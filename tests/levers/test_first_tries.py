@@ -22,7 +22,7 @@ def arms_of(experiment, *typed):
 
 
 def clipped(optimizer):
-    return optax.chain(optax.clip_by_global_norm(1e-4), optimizer)
+    return optax.chain(optax.clip_by_global_norm(0.02), optimizer)
 
 
 def plain_loop(experiment, optimizer, params, updates):
