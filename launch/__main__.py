@@ -7,6 +7,7 @@ print(
   search       Races many arms, and tests the winner: --arm=muon --arm=rate:factor=2/4/8
   train        Trains seeds side by side and keeps checkpoints: --task=mqar --seeds=1,2,3
   diagnose     Says if a run is on the plateau, which half is slow and what to try: runs/mqar
+  heads        Scores the attention heads of Hugging Face models: openai-community/gpt2
   judge        Gives the verdict for curves logged by any training loop: curves.csv
   reproduce    Runs the post's studies, and decides each of its claims: --study=noise
   report       Redraws a run's report, or pools many runs into one: runs/screen/test_*

@@ -11,7 +11,7 @@ from typing import Any
 from absl import flags
 
 from plateau_jax.config import parse_value
-from plateau_jax.errors import Stopped, Terms, UsageError, unknown, using_terms
+from plateau_jax.errors import Stopped, Terms, UsageError, how_to_install, unknown, using_terms
 
 FLAGS = flags.FlagValues()  # absl's global ones are left to the user's experiment file
 STARTED = time.monotonic()  # --time_limit covers the imports too
@@ -90,6 +90,8 @@ def run(main: Callable[..., None], *, takes_arguments: bool = False) -> None:
             main(*_parse(sys.argv, takes_arguments))
     except UsageError as error:
         _exit(f"Error: {error}", _BAD_INPUT)
+    except ModuleNotFoundError as error:
+        _exit(f"Error: {how_to_install(error)}", _BAD_INPUT)
     except BrokenPipeError:  # a reader such as `head` has seen enough
         os._exit(_PIPE_CLOSED)
     except OSError as error:

@@ -24,6 +24,8 @@ _HOMES = {
     "branch_test": "api.branch_test",
     "check": "api.check",
     "diagnose": "api.diagnose",
+    "dot_product_attention": "models.tap",
+    "heads": "api.heads",
     "judge": "api.judge",
     "load": "loading",
     "muon": "optimizers",
@@ -53,6 +55,8 @@ __all__ = [
     "branch_test",
     "check",
     "diagnose",
+    "dot_product_attention",
+    "heads",
     "judge",
     "levers",
     "load",
@@ -75,6 +79,7 @@ if TYPE_CHECKING:
     from plateau_jax.api.branch_test import branch_test
     from plateau_jax.api.check import check
     from plateau_jax.api.diagnose import diagnose
+    from plateau_jax.api.heads import heads
     from plateau_jax.api.judge import judge
     from plateau_jax.api.listing import runs
     from plateau_jax.api.pool import pool
@@ -87,7 +92,7 @@ if TYPE_CHECKING:
     from plateau_jax.levers.base import Lever
     from plateau_jax.loading import load
     from plateau_jax.models.base import Model
-    from plateau_jax.models.tap import tap, tapped_attention
+    from plateau_jax.models.tap import dot_product_attention, tap, tapped_attention
     from plateau_jax.models.transformer import Transformer
     from plateau_jax.optimizers import muon
     from plateau_jax.paper.reproduce import reproduce

@@ -137,6 +137,16 @@ def describe_weights_file(path: pathlib.Path) -> str | None:
     return None
 
 
+def how_to_install(error: ModuleNotFoundError) -> str:
+    """Says how to get a library that only some commands need."""
+    name = (error.name or "").partition(".")[0]
+    if name in ("torch", "transformers"):
+        return f'This needs {name}. Run: pip install "transformers[torch]>=5"'
+    if name in ("jax", "flax", "optax", "orbax", "chex"):
+        return f"This needs {name}. Install plateau_jax again without --no-deps."
+    return f"{error}."
+
+
 def is_library(filename: str) -> bool:
     """Returns whether a file is ours, Python's or an installed package's, and not the user's."""
     return filename.startswith((str(pathlib.Path(__file__).parent), *_LIBRARIES))

@@ -15,14 +15,15 @@ EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 ARMS = {"own_task": "knob:asked=3", "own_lever": "longer_steps:factor=2/4", "own_model": "sharpen"}
 FROM_LOSS = ("regression", "grokking")
 SCRIPTS = {
-    "own_checkpoint": (["125"], "\nmuon:lr=0.003: "),
-    "pytorch_loop": (["0.1"], "\ntriple_rate: "),
-    "pytorch_trainer": (["0.02"], "\ntriple_rate: "),
+    "own_checkpoint": (["125"], "muon:lr=0.003"),
+    "pytorch_loop": (["0.1"], "muon"),
+    "pytorch_lightning_callback": (["0.1"], "triple_rate"),
+    "pytorch_trainer": (["0.02"], "triple_rate"),
 }
 
 
 def test_none_is_left_out_and_an_experiment_takes_under_40_lines():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*ARMS, *SCRIPTS, *FROM_LOSS}
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*ARMS, *SCRIPTS, *FROM_LOSS, "recall"}
     assert all((EXAMPLES / f"{name}.py").read_text().count("\n") < 60 for name in FROM_LOSS)
     assert all((EXAMPLES / f"{name}.py").read_text().count("\n") < 40 for name in ARMS)
 
@@ -46,7 +47,8 @@ def test_an_experiment_goes_through_every_command(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_runs(name, tmp_path, optimised):
     if name.startswith("pytorch"):
-        pytest.importorskip("transformers" if name.endswith("trainer") else "torch")
+        needs = {"pytorch_trainer": "transformers", "pytorch_lightning_callback": "lightning"}
+        pytest.importorskip(needs.get(name, "torch"))
     words, expected = SCRIPTS[name]
     command = [sys.executable, EXAMPLES / f"{name}.py", *words]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

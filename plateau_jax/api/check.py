@@ -99,7 +99,7 @@ def _describe_reads(experiment: Experiment) -> str:
     if not experiment.task.has_roles:
         missing.append("the task's third array, `referent`")
     if not experiment.tapped_layers:
-        missing.append("pj.tap(scores) in the model's attention")
+        missing.append("pj.tap(scores) or pj.dot_product_attention in the model")
     if missing:
         return f"diagnose can read the curves. The two reads need {', and '.join(missing)}."
     return "diagnose can read the curves and both halves."

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import os
 import pathlib
@@ -13,13 +12,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from plateau_jax import config, devices
+from plateau_jax import config
 from plateau_jax.api.advice import with_advice
 from plateau_jax.api.runs import Diagnosis, Run, publish
 from plateau_jax.diagnosis.halves import CircuitReads
 from plateau_jax.diagnosis.plateau import Plateau
 from plateau_jax.diagnosis.results import (
     DiagnosisResult,
+    HeadScores,
     RunDiagnosis,
     diagnosis_of,
     with_reads,
@@ -27,10 +27,15 @@ from plateau_jax.diagnosis.results import (
 from plateau_jax.diagnosis.rules import DiagnosisRules
 from plateau_jax.diagnosis.states import Facts, classify
 from plateau_jax.engine import checkpoints
+from plateau_jax.engine.scoring import ORDINARY, evaluation_rows
 from plateau_jax.errors import UsageError, unknown
 from plateau_jax.experiments import presets
 from plateau_jax.experiments.experiment import Experiment
-from plateau_jax.reads.lookup import ALL, Quiz, attention_maps, draw_quiz, read_each
+from plateau_jax.models.tap import HOW_TO_TAP
+from plateau_jax.reads import heads
+from plateau_jax.reads.jax_model import JaxModel, as_rows, draw_quiz
+from plateau_jax.reads.lookup import read_quiz
+from plateau_jax.reads.quiz import ALL, Quiz
 from plateau_jax.report.calls import call_of
 from plateau_jax.report.diagnosis import name_of
 from plateau_jax.report.progress import Progress, say
@@ -47,6 +52,7 @@ from plateau_jax.store.run_folder import (
 from plateau_jax.training import jobs, sources
 from plateau_jax.training.catalogue import split_name
 from plateau_jax.training.start import IN_MEMORY, Start
+from plateau_jax.training.weights import Place, load_each, places_of
 from plateau_jax.verdict.branch import find_takeoff
 from plateau_jax.verdict.curves import CONTROL, Curve
 from plateau_jax.verdict.metric import Metric
@@ -56,20 +62,12 @@ from plateau_jax.verdict.settings import EarlyCheck, has_missed
 _MOST_TOKENS_MAPPED = 256
 
 
-class _Place(NamedTuple):
-    """Where one set of weights is stored."""
-
-    store: checkpoints.Store
-    number: int
-    branch: int | None  # its index in a checkpoint that stacks several branches
-
-
 class _Subject(NamedTuple):
     """One seed or branch."""
 
     diagnosis: RunDiagnosis  # from its curve alone
     curve: Curve
-    weights: dict[int, _Place]  # by update, in order, without those that diverged
+    weights: dict[int, Place]  # by update, in order, without those that diverged
 
 
 def diagnose_run(
@@ -198,7 +196,7 @@ def _seeds(run: RunFolder, curves: Mapping[int, Curve], plateau: Plateau) -> lis
             reason = f"{diagnosis.reason}; it missed the early check, and was stopped"
             diagnosis = dataclasses.replace(diagnosis, reason=reason, was_stopped=True)
         finite = curve.updates[:-1] if curve.diverged else curve.updates
-        weights = {at: _Place(store, at, index) for at in store.updates() if at in finite}
+        weights = {at: Place(store, at, index) for at in store.updates() if at in finite}
         subjects.append(_Subject(diagnosis, curve, weights))
     return subjects
 
@@ -209,7 +207,8 @@ def _branches(
     """Classifies each branch by its own start. A test across seeds gets no reads."""
     starts = {start.seed: start for start in test.starts or ()}
     first = checkpoints.Store(run.branch_point)
-    last = checkpoints.Store(run.final_weights)
+    has_weights = first.updates() and not starts
+    kept = places_of(run) if has_weights else {}
     subjects = []
     for index, curve in curves.items():
         branch, metric = test.branches[index], Metric.of(test)
@@ -226,9 +225,9 @@ def _branches(
             curve, plateau, facts, takeoff=branch.takeoff, seed=seed, order=curve.number, **onset
         )
         weights = {}
-        if first.updates() and last.updates() and not curve.diverged:
-            weights[0] = _Place(first, first.updates()[0], None)
-            weights[diagnosis.update] = _Place(last, last.updates()[0], index)
+        if own := kept.get((curve.arm, curve.number)):
+            weights = own | {0: Place(first, first.updates()[0], None)}
+            weights = dict(sorted(weights.items()))
         subjects.append(_Subject(diagnosis, curve, weights))
     return subjects
 
@@ -251,20 +250,34 @@ def _diagnose(
     stored = run.require_config()
     kind = stored["takeoff_kind"] or ALL
     obstacle = _obstacle(run, experiment, subjects, plateau)
-    readings: dict[_Place, dict[str, CircuitReads]] = {}
-    guess_share = attention = None
-    if experiment and not obstacle:
-        quiz = draw_quiz(experiment, rules.reads.questions)
-        guess_share = quiz.guess_share
-        readings = _read(experiment, quiz, subjects)
-        attention = _map_attention(experiment, quiz, kind, subjects)
+    readings: dict[Place, dict[str, CircuitReads]] = {}
+    scores: dict[Place, tuple[np.ndarray, np.ndarray]] = {}
+    quiz = guess_share = attention = None
+    has_weights = any(subject.weights for subject in subjects)
+    if experiment and experiment.has_rows and experiment.tapped_layers and has_weights:
+        model = JaxModel.of(experiment)
+        quiz = None if obstacle else draw_quiz(experiment, rules.reads.questions)
+        readings, scores = _read(experiment, model, quiz, subjects)
+        if quiz:
+            guess_share = quiz.guess_share
+            attention = _map_attention(experiment, model, quiz, kind, subjects)
 
     diagnoses = []
     for diagnosis, curve, weights in subjects:
+        own_scores = [HeadScores.of(at, *scores[p]) for at, p in weights.items() if p in scores]
+        diagnosis = dataclasses.replace(diagnosis, heads=own_scores)
         own = {update: readings[place] for update, place in weights.items() if place in readings}
         if own:
             wait = stored["experiment"]["test.usual_wait"]
-            diagnosis = with_reads(diagnosis, curve, own, rules.reads, kind=kind, usual_wait=wait)
+            diagnosis = with_reads(
+                diagnosis,
+                curve,
+                own,
+                rules.reads,
+                kind=kind,
+                usual_wait=wait,
+                is_induction=bool(quiz and quiz.is_induction(kind)),
+            )
         else:
             reason = obstacle or "it has no checkpoint with finite weights to read"
             diagnosis = dataclasses.replace(diagnosis, slow_half_reason=reason)
@@ -297,7 +310,7 @@ def _obstacle(
     if experiment is None:
         return f"the reads need the run's own code or rows: {sources.how_to_supply(run.path)}"
     if not experiment.tapped_layers:
-        return "the reads need a model that gets its attention weights from pj.tap(scores)"
+        return f"the reads cannot see the model's attention. {HOW_TO_TAP.rstrip('.')}"
     if any(subject.weights for subject in subjects):
         return None
     if (run.read_json("result.json") or {}).get("starts"):
@@ -308,34 +321,36 @@ def _obstacle(
 
 
 def _read(
-    experiment: Experiment, quiz: Quiz, subjects: Sequence[_Subject]
-) -> dict[_Place, dict[str, CircuitReads]]:
-    """Reads every set of weights, and returns the readings that are finite."""
+    experiment: Experiment, model: JaxModel, quiz: Quiz | None, subjects: Sequence[_Subject]
+) -> tuple[dict[Place, dict[str, CircuitReads]], dict[Place, tuple[np.ndarray, np.ndarray]]]:
+    """Returns the reads and the head scores of every set of weights, where they are finite."""
     places = list(dict.fromkeys(place for each in subjects for place in each.weights.values()))
     places.sort(key=lambda place: (place.store.folder, place.number))
     say(f"Reading {len(places):,} sets of weights.")
-    readings = {}
+    samples = [*map(heads.task_rows, as_rows(evaluation_rows(experiment)[ORDINARY]))]
+    readings: dict[Place, dict[str, CircuitReads]] = {}
+    scores = {}
     started = time.monotonic()
     with Progress("Reading") as progress:
-        for done, reading in enumerate(read_each(experiment, quiz, _load(experiment, places)), 1):
-            if all(np.isfinite(read).all() for read in jax.tree.leaves(reading)):
-                readings[places[done - 1]] = reading
+        for done, (place, params) in enumerate(
+            zip(places, _load(experiment, places), strict=True), 1
+        ):
+            held = model.holding(params)
+            found = heads.score_heads(held, samples), quiz and read_quiz(held, quiz)
+            if all(np.isfinite(array).all() for array in jax.tree.leaves(found)):
+                scores[place] = found[0]
+                readings |= {place: found[1]} if found[1] else {}
             rate = done / (time.monotonic() - started)
             progress.show(f"{done:,} read", done, len(places) - done, rate)
-    return readings
+    return readings, scores
 
 
-def _load(experiment: Experiment, places: Sequence[_Place]) -> Iterator[Any]:
-    """Yields weights. A checkpoint is restored once for the places in it that stand together."""
-    restore = functools.lru_cache(1)(lambda store, number: store.restore(number)[0]["params"])
-    for store, number, branch in places:
-        params = restore(store, number)
-        own = params if branch is None else checkpoints.select(params, branch)
-        yield checkpoints.fit(own, experiment.shapes[0])
+def _load(experiment: Experiment, places: Sequence[Place]) -> Iterator[Any]:
+    return (checkpoints.fit(params, experiment.shapes[0]) for params in load_each(places))
 
 
 def _map_attention(
-    experiment: Experiment, quiz: Quiz, kind: str, subjects: Sequence[_Subject]
+    experiment: Experiment, model: JaxModel, quiz: Quiz, kind: str, subjects: Sequence[_Subject]
 ) -> dict[str, Any] | None:
     """Returns `attention.json`: one subject's last checkpoint, on one row. A stuck one is best."""
     readable = [subject for subject in subjects if subject.weights]
@@ -344,12 +359,7 @@ def _map_attention(
     tokens, sources = quiz.example(kind)
     if len(tokens) > _MOST_TOKENS_MAPPED:
         return None
-    params = next(_load(experiment, [place]))
-    weights = devices.run_once(
-        lambda p: attention_maps(p, experiment.model, tokens),
-        params,
-        precision=experiment.matmul_precision,
-    )
+    (weights,) = model.holding(next(_load(experiment, [place]))).attention(tokens[None])
     if not math.isfinite(weights.sum()):
         return None
     return {

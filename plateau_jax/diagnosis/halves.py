@@ -23,6 +23,14 @@ class Half(Word):
     UNCLEAR = enum.auto()
 
 
+class Part(Word):
+    """A part of an induction circuit. The first two together are the post's match."""
+
+    PREVIOUS_TOKEN_HEAD = enum.auto()
+    MATCH = enum.auto()
+    COPY = enum.auto()
+
+
 class Reads(NamedTuple):
     """The reads of one checkpoint, as means over questions. Leads are in logits, attention in nats.
 

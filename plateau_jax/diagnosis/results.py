@@ -8,7 +8,7 @@ import numpy as np
 
 from plateau_jax.config import optional
 from plateau_jax.diagnosis import halves
-from plateau_jax.diagnosis.halves import CircuitReads, Half, RunReads, Trace
+from plateau_jax.diagnosis.halves import CircuitReads, Half, Part, RunReads, Trace
 from plateau_jax.diagnosis.rules import ReadRule
 from plateau_jax.diagnosis.states import Finding, Standing
 from plateau_jax.verdict.branch import status_of
@@ -18,7 +18,48 @@ from plateau_jax.verdict.results import Account, RunState, Status
 
 _LAST_STRETCH = 1 / 6  # of the usual wait: the post's 2,000 updates before takeoff
 NO_LOGGED_READS = "the log has no columns forced_lead and preference"
+_LEAST_PREVIOUS_TOKEN = 0.5  # the score from which a head counts as a previous-token head
 _TOO_EARLY = "it is too early to tell"
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadScores:
+    """Each head's scores at one checkpoint.
+
+    Attributes:
+        update: The checkpoint's update. None for a model that does not say.
+        previous_token: By layer and head: the mean attention on the position before.
+        induction: Likewise, on the token that followed an earlier occurrence of the current one.
+    """
+
+    update: int | None
+    previous_token: Sequence[Sequence[float]]
+    induction: Sequence[Sequence[float]]
+
+    # Internal: to and from arrays and rows.
+
+    @classmethod
+    def of(cls, update: int | None, *scores: np.ndarray) -> "HeadScores":
+        return cls(update, *(each.round(5).tolist() for each in scores))
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {"update": self.update, "layer": layer, "head": head}
+            | {"previous_token": score, "induction": self.induction[layer][head]}
+            for layer, scores in enumerate(self.previous_token)
+            for head, score in enumerate(scores)
+        ]
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadsResult:
+    """The result of `heads`.
+
+    Attributes:
+        models: The scores of each model, by its name or folder, in the order given.
+    """
+
+    models: Mapping[str, HeadScores]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,6 +91,9 @@ class RunDiagnosis:
         candidate_share: The share of its predictions that are some value of the row.
         trusted: Whether the controls on the forced lead hold. None with no reads.
         reads: By kind of question.
+        missing_part: For a stuck run, the first part of the circuit that it lacks:
+            `previous_token_head`, `match` or `copy`. None if the reads do not say.
+        heads: Each head's scores, at each checkpoint.
     """
 
     arm: str
@@ -75,6 +119,8 @@ class RunDiagnosis:
     candidate_share: float | None = None
     trusted: bool | None = None
     reads: Mapping[str, RunReads] = dataclasses.field(default_factory=dict)
+    missing_part: Part | None = optional()
+    heads: Sequence[HeadScores] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,10 +231,12 @@ def with_reads(
     *,
     kind: str,
     usual_wait: int,
+    is_induction: bool,
 ) -> RunDiagnosis:
     """Adds the reads of a run's checkpoints, which are given by update and by kind of question.
 
-    The slow half is judged on the questions of this `kind`.
+    The slow half is judged on the questions of this `kind`. `is_induction` says whether their
+    answers were shown right after their keys, so that the match needs a previous-token head.
     """
     traces = {}
     reads = {}
@@ -201,10 +249,12 @@ def with_reads(
     half, reason = halves.slow_half(traces[kind], rule)
     if run.state == RunState.BEFORE_PLATEAU:
         half, reason = Half.UNCLEAR, _TOO_EARLY
+    previous_token = float(np.max(run.heads[-1].previous_token))
     return dataclasses.replace(
         run,
         slow_half=half,
         slow_half_reason=reason,
+        missing_part=_missing_part(run, half, previous_token if is_induction else None),
         candidate_share=reads[kind].checkpoints[-1].candidate_share,
         trusted=all(control.holds is not False for control in reads[kind].controls),
         reads=reads,
@@ -223,4 +273,15 @@ def with_logged_reads(run: RunDiagnosis, curve: Curve, rule: ReadRule) -> RunDia
     match = np.interp(ends, curve.updates[is_read], curve["preference"][is_read])
     half, figures = halves.compare_halves(tuple(copy), tuple(match), rule)
     reason = f"by the logged reads, which had no controls, {figures}"
-    return dataclasses.replace(run, slow_half=half, slow_half_reason=reason)
+    logged = curve["previous_token"][np.isfinite(curve["previous_token"])]
+    part = _missing_part(run, half, logged[-1] if logged.size else None)
+    return dataclasses.replace(run, slow_half=half, slow_half_reason=reason, missing_part=part)
+
+
+def _missing_part(run: RunDiagnosis, half: Half, previous_token: float | None) -> Part | None:
+    """A slow match may lack the head that it builds on, which hands each value its key."""
+    if half == Half.UNCLEAR or run.state not in (RunState.ON_PLATEAU, RunState.SECOND_LEVEL):
+        return None
+    if half == Half.MATCH and previous_token is not None and previous_token < _LEAST_PREVIOUS_TOKEN:
+        return Part.PREVIOUS_TOKEN_HEAD
+    return Part(half.value)

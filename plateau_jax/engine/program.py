@@ -27,7 +27,14 @@ from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.keys import wrap
 from plateau_jax.levers import is_ours
 from plateau_jax.levers.arguments import Measure
-from plateau_jax.levers.base import OPTIMIZER, Lever, code_key, traced_doses
+from plateau_jax.levers.base import (
+    FORWARD_HOOKS,
+    OPTIMIZER,
+    Lever,
+    code_key,
+    overrides,
+    traced_doses,
+)
 from plateau_jax.levers.following import is_paced, rate_share
 from plateau_jax.tasks.base import Task
 
@@ -269,6 +276,7 @@ class Program:
             measures=self._measures,
             start_measures=tuple(dict.fromkeys(start_measures)),
             is_watched=not all(map(is_ours, all_levers)),
+            is_tapped=any(map(_may_read_attention, all_levers)),
             chunk=self._chunk,
         )
 
@@ -300,6 +308,10 @@ class Program:
 def block_length(every: int) -> int:
     """Returns the block that cuts an evaluation interval into the fewest equal parts."""
     return math.ceil(every / math.ceil(every / _LONGEST_BLOCK))
+
+
+def _may_read_attention(lever: Lever) -> bool:
+    return not is_ours(lever) or any(overrides(lever, hook) for hook in FORWARD_HOOKS)
 
 
 def _name_slots(levers: Sequence[Lever]) -> dict[Hashable, str]:

@@ -39,7 +39,7 @@ from plateau_jax.levers.arguments import (
     StartMeasure,
     Trail,
 )
-from plateau_jax.levers.base import Lever
+from plateau_jax.levers.base import FORWARD_HOOKS, Lever
 from plateau_jax.models.base import Model, Params, Scores, attend
 from plateau_jax.models.transformer import Transformer
 from plateau_jax.tasks.base import Batch, Knobs, Task, pad_like
@@ -77,6 +77,7 @@ class Group:
     measures: tuple[Measure, ...]
     start_measures: tuple[StartMeasure, ...]
     is_watched: bool  # whether to log in which updates a hook changed anything
+    is_tapped: bool  # whether any hook or measure may read the attention
     chunk: int | None  # the most tokens that the model takes at a time; None for a whole batch
 
 
@@ -253,19 +254,27 @@ def _differentiate(
     group: Group, model: Model, seen: Observation, levers: Sequence[Gated], now: _Now
 ) -> Observation:
     """Returns `seen` with the gradients, the metrics, the attention and the added loss."""
-    if any_fills(levers, "scores", "weights", "loss") or not isinstance(model, Transformer):
-        gradients, outputs = jax.grad(_loss, has_aux=True)(seen.params, model, seen, levers, now)
+    loss = functools.partial(_loss, model=model, seen=seen, levers=levers, now=now)
+    if any_fills(levers, *FORWARD_HOOKS) or not isinstance(model, Transformer):
+        gradients, outputs = jax.grad(loss, has_aux=True)(seen.params, is_tapped=group.is_tapped)
     else:
         # No hook changes the forward pass, so the built-in model can take its faster path.
         gradients, metrics = plain_gradient(seen.params, group.experiment, seen.batch, group.chunk)
-        # This pass only shows the attention. Unless a measure or a hook reads that, XLA drops it.
-        _, outputs = _loss(seen.params, model, seen, levers, now)
+        outputs = {"added_loss": jnp.zeros(())}
+        if group.is_tapped:  # Unless a measure or a hook does read this pass, XLA drops it.
+            _, outputs = loss(seen.params, is_tapped=True)
         outputs["metrics"] = metrics
     return seen._replace(untouched_gradients=gradients, gradients=gradients, **outputs)
 
 
 def _loss(
-    params: Params, model: Model, seen: Observation, levers: Sequence[Gated], now: _Now
+    params: Params,
+    model: Model,
+    seen: Observation,
+    levers: Sequence[Gated],
+    now: _Now,
+    *,
+    is_tapped: bool,
 ) -> tuple[jax.Array, dict[str, Any]]:
     """Runs the model with the hooks `scores`, `weights` and `loss`.
 
@@ -303,7 +312,9 @@ def _loss(
         recorded.append(Attention(rows, layer.layer, queries, visible, scores, weights))
         return jnp.asarray(weights.final)
 
-    outputs = score(params, model, seen.batch, tap, seen.experiment.compute_type)
+    outputs = score(
+        params, model, seen.batch, tap if is_tapped else None, seen.experiment.compute_type
+    )
     outputs["attention"] = [layer for block in attention_by_block for layer in block]
     seen = seen._replace(params=params, **outputs)
 

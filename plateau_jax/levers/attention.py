@@ -21,15 +21,13 @@ from plateau_jax.levers.arguments import (
     Observation,
 )
 from plateau_jax.levers.base import FadingLever, Lever
+from plateau_jax.models.tap import HOW_TO_TAP
 
 
 def require_tap(experiment: Experiment) -> None:
     """Raises `UsageError` unless the model shows its attention to levers."""
     if not experiment.tapped_layers:
-        raise UsageError(
-            "the model has no attention tap. Get its attention weights from pj.tap(scores), or "
-            "pass attention_fn=pj.tapped_attention to Flax's attention."
-        )
+        raise UsageError(f"the model's attention cannot be seen. {HOW_TO_TAP}")
 
 
 def _sum_visible(seen: Observation, values_of: Callable[[Attention], jax.Array]) -> jax.Array:

@@ -42,6 +42,7 @@ HOOKS = (
     "gradients",
     "update",
 )
+FORWARD_HOOKS = ("scores", "weights", "loss")
 FROM_SCRATCH = "train"
 FROM_CHECKPOINT = "branch_test"
 FROM_A_FILE = "experiment_file_"  # begins the module name of one, whose levers are its own

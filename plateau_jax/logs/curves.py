@@ -19,7 +19,13 @@ from plateau_jax.verdict.metric import LoggedMetric, words_in
 Tables = Mapping[RunKey, pd.DataFrame]
 _Series = dict[str, pd.DataFrame]  # one run's `step` and `value`, by the normalised name
 
-_CARRIED = (columns.TRAIN_TOKENS, columns.TRAIN_EXAMPLES, "forced_lead", "preference")
+_CARRIED = (
+    columns.TRAIN_TOKENS,
+    columns.TRAIN_EXAMPLES,
+    "forced_lead",
+    "preference",
+    "previous_token",
+)
 _CLOSE = 0.05  # of a metric's size: two values that are this near tell the same story
 _IMPROVED = 0.2  # of its size: a model that ends so much better than it began has finite weights
 

@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from plateau_jax import keys
 from plateau_jax.errors import UsageError, checking_shapes
 from plateau_jax.models.kernels import look_up
-from plateau_jax.models.tap import Scores, attend, listening
+from plateau_jax.models.tap import Scores, attend, with_tap
 
 Params = Any
 """A model's parameters: any tree of float arrays."""
@@ -230,8 +230,7 @@ class OwnModel(Model):
     def logits(
         self, params: Params, tokens_BxL: jax.Array, at_BxQ: jax.Array, tap: Tap = attend
     ) -> jax.Array:
-        with listening(tap, tokens_BxL):
-            logits_BxLxV = self.apply(params, tokens_BxL, self.key)
+        logits_BxLxV = with_tap(lambda: self.apply(params, tokens_BxL, self.key), tap, tokens_BxL)
         returned = getattr(logits_BxLxV, "shape", type(logits_BxLxV).__name__)
         with checking_shapes(
             f"For tokens of shape {tokens_BxL.shape}, the model returns {returned}. It must "

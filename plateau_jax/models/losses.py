@@ -29,7 +29,7 @@ from plateau_jax.models.base import (
     nnx_variables,
     path_name,
 )
-from plateau_jax.models.tap import attend, listening
+from plateau_jax.models.tap import attend, with_tap
 
 _SIGNATURE = "It is called as loss(params, batch, key), and key is None in evaluation."
 
@@ -46,9 +46,8 @@ class LossModel(OwnModel):
 
     def metrics(self, params: Params, batch: Any, tap: Tap = attend) -> dict[str, jax.Array]:
         """Returns `loss`, and whatever else the user's loss returns."""
-        with listening(tap, None), users_code("The loss", _SIGNATURE):
-            metrics: Any = self.apply(params, batch, self.key)
-        return dict(metrics)
+        with users_code("The loss", _SIGNATURE):
+            return dict(with_tap(lambda: self.apply(params, batch, self.key), tap, None))
 
     def with_variables(self, variables: Mapping[str, Any]) -> "LossModel":
         changed: Any = super().with_variables(variables)

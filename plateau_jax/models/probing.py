@@ -28,7 +28,7 @@ _STATE_THE_FLAG = (
 )
 _NOT_CAUSAL = (
     "The model is not causal: its logits depend on {}, so it would read the answers. Hide those "
-    "from it: mask its attention, or get the weights from pj.tap(scores), which does."
+    "from it: mask its attention, as pj.dot_product_attention(..., is_causal=True) does."
 )
 
 

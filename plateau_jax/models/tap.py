@@ -1,25 +1,27 @@
 """The tap: the point in attention at which reads and levers see, and may change, the scores.
 
 The built-in model is handed a tap function. A user's model calls `tap` in place of its softmax,
-and `listening` forwards that call.
+and `with_tap` forwards that call.
 
 Shapes: B rows, L tokens a row, Q queries a row, H heads, K size of a head.
 """
 
-import contextlib
-import contextvars
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state, set_current_trace, take_current_trace
+import numpy as np
 
-from plateau_jax.errors import UsageError, checking_shapes
+from plateau_jax.errors import UsageError
+from plateau_jax.models.marker import MARKER, intercept, masked_softmax
 
 _MASKED = -1e8  # models mask with anything from -1e9 to -inf
+HOW_TO_TAP = (
+    "Call pj.dot_product_attention in place of JAX's, pass attention_fn=pj.tapped_attention to "
+    "Flax's attention, or call pj.tap(scores) in place of your softmax."
+)
 
 
 class Scores(NamedTuple):
@@ -40,36 +42,39 @@ class Scores(NamedTuple):
 
 def attend(scores: Scores) -> jax.Array:
     """Returns the masked softmax of the scores. As a tap, it changes nothing."""
-    return jax.nn.softmax(jnp.where(scores.visible, scores.values, -jnp.inf), axis=-1)
+    return masked_softmax(scores.values, scores.visible)
 
 
-class _Listener(NamedTuple):
-    to_weights: Callable[[Scores], jax.Array]
-    layer_numbers: Iterator[int]
-    tokens_shape: tuple[int, ...] | None  # None for a model that is given no rows of tokens
-    trace: Any  # the JAX trace that the model was called in
+def with_tap(
+    model: Callable[[], Any], to_weights: Callable[[Scores], jax.Array], tokens_BxL: Any
+) -> Any:
+    """Runs a user's model, and forwards each call of `tap`. The calls' order numbers the layers.
 
+    `tokens_BxL` is None for a model that is given no rows of tokens.
+    """
+    if to_weights is attend:  # so the model keeps its own scan and remat
+        return model()
+    layers = itertools.count()
 
-_LISTENER = contextvars.ContextVar[_Listener | None]("listener", default=None)
+    def handle(values: jax.Array, visible: jax.Array) -> jax.Array:
+        rows, length = (len(values), values.shape[-1]) if tokens_BxL is None else tokens_BxL.shape
+        if values.ndim < 3 or (len(values), *values.shape[-2:]) != (rows, length, length):
+            raise UsageError(
+                f"pj.tap takes scores of shape (rows, heads, length, length), here ({rows}, heads, "
+                f"{length}, {length}), not {values.shape}."
+            )
+        by_head = (array.reshape(rows, -1, length, length) for array in (values, visible))
+        scores = Scores(next(layers), next(by_head), next(by_head), jnp.arange(length)[None])
+        return to_weights(scores).reshape(values.shape)
 
-
-@contextlib.contextmanager
-def listening(to_weights: Callable[[Scores], jax.Array], tokens_BxL: Any) -> Iterator[None]:
-    """Forwards each call of `tap` to `to_weights`, and numbers the layers in the calls' order."""
-    shape = None if tokens_BxL is None else tokens_BxL.shape
-    listener = _Listener(to_weights, itertools.count(), shape, get_opaque_trace_state())
-    token = _LISTENER.set(listener)
-    try:
-        yield
-    finally:
-        _LISTENER.reset(token)
+    return intercept(model, handle)
 
 
 def tap(scores: jax.Array, *, causal: bool = True) -> jax.Array:
     """Turns attention scores into causal attention weights, in place of a model's softmax.
 
     Call it once in each layer, so that the reads and the attention levers can reach the scores.
-    Outside a job it is a masked softmax and no more.
+    It works under `jit`, `scan`, `remat` and `vmap`. Outside a job it is a masked softmax.
 
     Args:
         scores: Scaled scores of shape (rows, heads, length, length) or (rows, length, length).
@@ -82,8 +87,7 @@ def tap(scores: jax.Array, *, causal: bool = True) -> jax.Array:
         The attention weights, with the shape and the type of `scores`.
 
     Raises:
-        UsageError: If the shape is wrong, or if a job finds the call inside the model's own `jit`,
-            `scan` or `remat`.
+        UsageError: If the shape is wrong.
 
     Example:
         >>> import jax
@@ -92,52 +96,77 @@ def tap(scores: jax.Array, *, causal: bool = True) -> jax.Array:
         >>> jax.jit(pj.tap)(jnp.zeros((1, 2, 2))).tolist()
         [[[1.0, 0.0], [0.5, 0.5]]]
     """
-    listener = _LISTENER.get()
-    if listener and listener.trace != get_opaque_trace_state():
-        return _tap_outside_vmap(scores, causal)
-    rows, length = len(scores), scores.shape[-1]
-    if listener and listener.tokens_shape:
-        rows, length = listener.tokens_shape
-    elif not listener and scores.ndim == 2:  # one head on one row, perhaps under a `vmap`
-        return tap(scores[None], causal=causal)[0]
-    with checking_shapes(
-        f"pj.tap takes scores of shape (rows, heads, length, length), here ({rows}, heads, "
-        f"{length}, {length}), not {scores.shape}."
-    ):
-        chex.assert_rank(scores, {3, 4})
-        chex.assert_shape(scores, (rows, ..., length, length))
-
-    values_BxHxLxL = scores.reshape(rows, -1, length, length).astype(jnp.float32)
+    length = scores.shape[-1]
+    if scores.shape[-2:] != (length, length):
+        raise UsageError(
+            f"pj.tap takes scores of shape (rows, heads, length, length), not {scores.shape}."
+        )
+    values = scores.astype(jnp.float32)
     positions_L = jnp.arange(length)
     is_self = positions_L[:, None] == positions_L  # always visible, so that no softmax is empty
     is_causal = positions_L[:, None] >= positions_L if causal else True
-    visible = is_causal & (is_self | ~(values_BxHxLxL <= _MASKED))
-    values_BxHxLxL = jnp.where(values_BxHxLxL <= _MASKED, 0, values_BxHxLxL)
-
-    layer = next(listener.layer_numbers) if listener else 0
-    to_weights = listener.to_weights if listener else attend
-    weights = to_weights(Scores(layer, values_BxHxLxL, visible, positions_L[None]))
-    return weights.reshape(scores.shape).astype(scores.dtype)
+    visible = is_causal & (is_self | ~(values <= _MASKED))
+    weights: jax.Array = MARKER.bind(jnp.where(values <= _MASKED, 0, values), visible)
+    return weights.astype(scores.dtype)
 
 
-def _tap_outside_vmap(scores: Any, causal: bool) -> jax.Array:
-    """Taps the scores of all examples at once, from inside the model's own `vmap`.
+def dot_product_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Replaces `jax.nn.dot_product_attention`, so that reads and levers can reach the attention.
 
-    A lever's measures read them after the `vmap` has ended, which JAX has no public way to allow.
-    So this takes the whole array out of its tracer, and puts the weights into a new one.
+    It works under `jit`, `scan`, `remat` and `vmap`. While a read or an attention lever is at work,
+    the layers are unrolled and their attention weights are held in memory.
+
+    Args:
+        query: Queries of shape (rows, length, heads, size), or with no rows.
+        key: Keys of that shape. For grouped-query attention they have fewer heads.
+        value: Values, shaped like the keys.
+        bias: Added to the scores, whose shape is (rows, heads, length, length).
+        mask: False where a query may not attend.
+        scale: What the scores are multiplied by. Default: one over the square root of the size.
+        is_causal: Whether to hide later positions.
+        local_window_size: How far a query sees: one number, or one to the left and one to the
+            right.
+        implementation: Ignored, since a fused kernel shows no attention weights.
+
+    Returns:
+        The attention output, with the shape of `query`. Attention from one sequence to another of
+        a different length is left to JAX, and is not read.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import plateau_jax as pj
+        >>> x = jnp.ones((1, 5, 2, 8))
+        >>> pj.dot_product_attention(x, x, x, is_causal=True).shape
+        (1, 5, 2, 8)
     """
-    with take_current_trace() as current:
-        is_mapped = getattr(scores, "_trace", None) is current
-    if not is_mapped or getattr(scores, "batch_dim", None) is None:
-        raise UsageError(
-            "pj.tap was called inside the model's own jit, scan or remat, or in a vmap that does "
-            "not map its scores, where they cannot be reached. Remove that wrapper: the whole step "
-            "is compiled anyway."
-        )
-    with set_current_trace(current.parent_trace):
-        weights = tap(jnp.moveaxis(scores.val, scores.batch_dim, 0), causal=causal)
-    mapped: jax.Array = type(scores)(current, weights, 0)
-    return mapped
+    length, heads, size = query.shape[-3:]
+    if key.shape[-3] != length:
+        options = {"scale": scale, "is_causal": is_causal, "local_window_size": local_window_size}
+        return jax.nn.dot_product_attention(query, key, value, bias, mask, **options)  # type: ignore[call-overload]
+    key, value = (jnp.repeat(each, heads // each.shape[-2], axis=-2) for each in (key, value))
+    scores = jnp.einsum("...qhk,...lhk->...hql", query, key, preferred_element_type=jnp.float32)
+    scores *= size**-0.5 if scale is None else scale
+    if bias is not None:
+        scores = (scores + bias).reshape(scores.shape).astype(jnp.float32)
+    back_LxL = jnp.arange(length)[:, None] - jnp.arange(length)
+    left, right = np.broadcast_to(length if local_window_size is None else local_window_size, 2)
+    visible = (back_LxL <= left) & (back_LxL >= (0 if is_causal else -right)) & (scores > _MASKED)
+    if mask is not None:
+        visible = (visible & mask).reshape(scores.shape)
+    is_empty = ~visible.any(axis=-1, keepdims=True)  # such a query attends evenly, as in JAX's own
+    weights = MARKER.bind(jnp.where(visible, scores, 0), visible | is_empty)
+    return jnp.einsum("...hql,...lhk->...qhk", weights.astype(value.dtype), value)
 
 
 def tapped_attention(
@@ -183,7 +212,7 @@ def tapped_attention(
     """
     b = "b" if query.ndim == 4 else ""  # under the model's own `vmap` there is one row
     scores_BxHxLxL = jnp.einsum(f"{b}qhk,{b}lhk->{b}hql", query * query.shape[-1] ** -0.5, key)
-    scores_BxHxLxL += 0 if bias is None else bias  # adding 0 is part of stored jobs' hashes
+    scores_BxHxLxL += 0 if bias is None else bias
     if mask is not None:
         scores_BxHxLxL = jnp.where(mask, scores_BxHxLxL, -jnp.inf)
     weights = tap(scores_BxHxLxL, causal=causal)

@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend import core
 
 from plateau_jax.models.base import Params, shapes_by_path
+from plateau_jax.models.marker import MARKER
 
 _OPAQUE = ("pallas_call", "ffi_call", "custom_partitioning", "ragged_dot_general")
 _RESHAPES = ("reshape", "squeeze")
@@ -121,7 +122,7 @@ def _apply(equation: Any, operands: Sequence[_Value], usage: Usage) -> list[_Val
             values = min(operands, key=lambda operand: len(operand.attention)).after
             return [merged._replace(attention=(*attention, values))]
         return [merged._replace(attention=tuple(operand.after for operand in operands))]
-    if name == "exp" and len(attention) == 2:
+    if name in ("exp", MARKER.name) and len(attention) == 2:
         return [merged._replace(attention=(*attention, frozenset()))]
     if name == "gather" and operands[0].weights and operands[1].has_data:
         numbers = params["dimension_numbers"]

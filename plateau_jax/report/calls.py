@@ -56,7 +56,7 @@ def _as_flags(name: str, value: Any) -> list[str]:
     if isinstance(value, Mapping):
         return setting_flags(value)
     items = value if isinstance(value, list | tuple) else [value]
-    if name in ("run", "runs", "logs"):
+    if name in ("run", "runs", "logs", "models"):
         return [str(item) for item in items]
     if name in _REPEATED:
         return [f"--{_REPEATED[name]}={item}" for item in items]

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from plateau_jax.diagnosis.halves import Half, RunReads
+from plateau_jax.diagnosis.halves import Half, Part, RunReads
 from plateau_jax.diagnosis.results import (
     NO_LOGGED_READS,
     DiagnosisResult,
+    HeadScores,
+    HeadsResult,
     RunDiagnosis,
     shown_metric,
 )
@@ -15,11 +17,40 @@ from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed
 from plateau_jax.verdict.curves import CONTROL
 from plateau_jax.verdict.metric import Metric
 
+_HEAD_KINDS = {"previous_token": "previous-token head", "induction": "induction head"}
 _HALVES = {
     Half.MATCH: "The match is slow",
     Half.COPY: "The copy path is slow",
     Half.UNCLEAR: "No half is clearly slow",
 }
+_PARTS = {
+    Part.PREVIOUS_TOKEN_HEAD: "The missing part is the previous-token head, which the match needs: "
+    "no head carries a key to the value after it.",
+    Part.MATCH: "The missing part is the match: no head looks at the right value.",
+    Part.COPY: "The missing part is the copy: what a head finds does not reach the output.",
+}
+
+
+def summarise_heads(title: str, result: HeadsResult) -> Summary:
+    """Reports the best heads of each model."""
+    rows = [[name, *_head_cells(scores).values()] for name, scores in result.models.items()]
+    name, last = list(result.models.items())[-1]
+    findings = []
+    for score, kind in _HEAD_KINDS.items():
+        best = sorted(last.rows(), key=lambda row: -row[score])[:5]
+        listed = ", ".join(f"{row['layer']}.{row['head']} ({row[score]:.2f})" for row in best)
+        findings.append(f"The best {kind}s of {name}, as layer.head: {listed}.")
+    tables = [Table("", ["model", *_head_cells(last)], rows)] * (len(rows) > 1)
+    note = "A score is the share of a head's attention that goes where such a head would look."
+    return Summary(title, [], tables, findings, [note])
+
+
+def _head_cells(scores: HeadScores) -> dict[str, str]:
+    cells = {}
+    for score, kind in _HEAD_KINDS.items():
+        best = max(scores.rows(), key=lambda row: row[score])
+        cells[f"best {kind}"] = f"{best[score]:.2f} (layer {best['layer']}, head {best['head']})"
+    return cells
 
 
 def summarise_diagnosis(title: str, result: DiagnosisResult) -> Summary:
@@ -34,8 +65,11 @@ def summarise_diagnosis(title: str, result: DiagnosisResult) -> Summary:
         cells = [_read_cells(run.reads[kind]) for run in read]
         tables.append(_table(f"{heading}: in the chosen layer, and the best head", read, cells))
 
+    scored = [run for run in runs if run.heads]
+    cells = [_head_cells(run.heads[-1]) for run in scored]
+    tables.append(_table("Head scores, at the last checkpoint", scored, cells))
     kind = result.kind or ""
-    heading = "Each layer, parted by |, at the last of those updates"
+    heading = "Each layer, between bars, at the last of those updates"
     tables.append(_table(heading, read, [_layer_cells(run.reads[kind]) for run in read]))
     heading = "Controls on the forced lead"
     tables.append(_table(heading, read, [_control_cells(run.reads[kind]) for run in read]))
@@ -66,7 +100,7 @@ def _summarise_logs(title: str, result: DiagnosisResult) -> Summary:
         if len(runs) > 1:
             finding = f"{name}: {finding}"
         if run.slow_half_reason != NO_LOGGED_READS:
-            finding += f" {_HALVES[run.slow_half]}: {run.slow_half_reason}."
+            finding += f" {_describe_reads(run)}"
         findings.append(finding)
     table = Table("Curves", [""] * (len(runs) > 1) + ["step", *list(cells)[1:]], rows)
     findings += result.advice
@@ -109,7 +143,12 @@ def _state_finding(run: RunDiagnosis, result: DiagnosisResult) -> str:
     finding = f"{name}: {run.state.upper()}: {run.reason}."
     if result.goal is not None:  # the task need be no lookup, so it has no halves
         return finding
-    return f"{finding} {_HALVES[run.slow_half]}: {run.slow_half_reason}."
+    return f"{finding} {_describe_reads(run)}"
+
+
+def _describe_reads(run: RunDiagnosis) -> str:
+    part = f" {_PARTS[run.missing_part]}" if run.missing_part else ""
+    return f"{_HALVES[run.slow_half]}: {run.slow_half_reason}.{part}"
 
 
 def _table(title: str, runs: Sequence[RunDiagnosis], cells: Sequence[Mapping[str, str]]) -> Table:

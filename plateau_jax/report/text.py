@@ -149,7 +149,16 @@ if TYPE_CHECKING:
 _LEAST_PIXELS_AN_INCH = 54  # under this a phone scrolls a figure, since its text would be too small
 
 # A folder may hold such a figure from an earlier report, and it is then out of date.
-_NOT_ALWAYS_DRAWN = ("attention", "curves", "curves_[0-9]*", "intervals*", "doses*", "pairs*")
+_NOT_ALWAYS_DRAWN = (
+    "attention",
+    "history",
+    "parts",
+    "curves",
+    "curves_[0-9]*",
+    "intervals*",
+    "doses*",
+    "pairs*",
+)
 
 
 class _Image(NamedTuple):

@@ -23,10 +23,16 @@ from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.levers import is_ours
 from plateau_jax.levers.arguments import Departure, Moment, Observation, StartContext
 from plateau_jax.levers.arms import Arm
-from plateau_jax.levers.base import Lever, code_key, overrides, traced_doses, with_doses
+from plateau_jax.levers.base import (
+    FORWARD_HOOKS,
+    Lever,
+    code_key,
+    overrides,
+    traced_doses,
+    with_doses,
+)
 from plateau_jax.models import probing
 from plateau_jax.models.base import OwnModel
-from plateau_jax.models.tap import listening
 from plateau_jax.optimizers import AdamW
 from plateau_jax.report.progress import say
 from plateau_jax.store import code
@@ -108,9 +114,7 @@ def _hash_model(experiment: Experiment) -> str | None:
         return None
 
     def apply(params: Any, tokens: jax.Array, key: jax.Array) -> Any:
-        rows = tokens if experiment.has_rows else None
-        with listening(lambda scores: scores.values, rows):  # leaves our softmax out
-            return model.apply(params, tokens, None), model.apply(params, tokens, key)
+        return model.apply(params, tokens, None), model.apply(params, tokens, key)
 
     tokens: Any = experiment.batch_shapes
     if experiment.has_rows:
@@ -171,7 +175,7 @@ def _hash_lever(lever: Lever, seen: Observation) -> list[str]:
     hashes = [repr(lever), code.fingerprint(type(lever))]
     for hook, *arguments in calls:
         if overrides(lever, hook):
-            is_in_loss = hook in ("scores", "weights", "loss")
+            is_in_loss = hook in FORWARD_HOOKS
             inputs = (hook, doses, *arguments)
             hashes.append(fingerprints.of_computation(call_hook, *inputs, with_gradient=is_in_loss))
     if overrides(lever, "reshape"):

@@ -1,7 +1,9 @@
 """The weights that a branch test keeps: at each branch's end, and on request along the way."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,7 +12,6 @@ from plateau_jax.engine import checkpoints
 from plateau_jax.engine.runner import Log
 from plateau_jax.errors import UsageError, spell_setting, unknown
 from plateau_jax.store.run_folder import RunFolder, names_in
-from plateau_jax.verdict.curves import Curve
 from plateau_jax.verdict.metric import Metric
 from plateau_jax.verdict.results import BranchResult
 
@@ -65,22 +66,36 @@ def read(test: RunFolder, branch: BranchResult, update: int | str | None) -> Any
     return checkpoints.select(arrays["params"], info["indices"].index(index))
 
 
-def read_all(test: RunFolder) -> Iterator[tuple[Curve, int, Any]]:
-    """Yields every set of weights that a test kept, after its branch's curve and its update."""
+class Place(NamedTuple):
+    """Where one set of weights is stored."""
+
+    store: checkpoints.Store
+    number: int
+    branch: int | None  # its index in a checkpoint that stacks several branches
+
+
+def places_of(test: RunFolder) -> dict[tuple[str, int], dict[int, Place]]:
+    """Returns where a test kept weights: by arm and order, and then by update."""
+    places: dict[tuple[str, int], dict[int, Place]] = collections.defaultdict(dict)
     for folder in _parts(test):
         curves = folder.curves()
         kept, final = (checkpoints.Store(at) for at in (folder.kept_weights, folder.final_weights))
-        if not final.updates():
-            raise UsageError(f"{final.folder} is missing. Copy the run with its checkpoints.")
         for update in kept.updates():
-            arrays, info = kept.restore(update)
-            for place, index in enumerate(info["indices"]):
-                if update < curves[index].updates[-1]:
-                    yield curves[index], update, checkpoints.select(arrays["params"], place)
-        arrays, _ = final.restore(final.updates()[-1])
+            for place, index in enumerate(kept.restore(update)[1]["indices"]):
+                places[curves[index].arm, curves[index].number][update] = Place(kept, update, place)
         for index, curve in enumerate(curves):
-            if not curve.diverged:
-                yield curve, int(curve.updates[-1]), checkpoints.select(arrays["params"], index)
+            if final.updates() and not curve.diverged:
+                end = Place(final, final.updates()[-1], index)
+                places[curve.arm, curve.number][int(curve.updates[-1])] = end
+    return dict(places)
+
+
+def load_each(places: Iterable[Place]) -> Iterator[Any]:
+    """Yields weights. A checkpoint is restored once for the places in it that stand together."""
+    restore = functools.lru_cache(1)(lambda store, number: store.restore(number)[0]["params"])
+    for store, number, branch in places:
+        params = restore(store, number)
+        yield params if branch is None else checkpoints.select(params, branch)
 
 
 def _parts(test: RunFolder) -> list[RunFolder]:

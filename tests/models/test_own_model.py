@@ -165,7 +165,6 @@ BAD_MODELS = {
     "gives 8 logits, and the task has 32": from_apply(lambda p, t: p["embed"][t]),
     "one row depend on the others": from_apply(lambda p, t: p["embed"][t].cumsum(0) @ p["head"]),
     r"test_own_model\.py, line \d+: KeyError": from_apply(lambda p, t: p["typo"]),
-    "inside the model's own jit": functions(softmax=jax.jit(pj.tap)),
     "gives probabilities": from_apply(lambda p, t: jax.nn.softmax(p["embed"][t] @ p["head"])),
     "keeps batch_stats": pj.Model.from_linen(Stateful()),
 }

@@ -8,9 +8,15 @@ import pytest
 from circuits import EXPERIMENT, circuit
 from helpers import tiny
 
-from plateau_jax.reads.lookup import draw_quiz, read_each
+from plateau_jax.reads.jax_model import JaxModel, draw_quiz
+from plateau_jax.reads.lookup import read_quiz
 
 CASES = list(itertools.product([False, True], repeat=2))  # whether it matches, and copies
+
+
+def read_each(experiment, quiz, weights):
+    model = JaxModel.of(experiment)
+    return [read_quiz(model.holding(params), quiz) for params in weights]
 
 
 @pytest.fixture(scope="module")

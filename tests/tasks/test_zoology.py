@@ -17,7 +17,7 @@ import plateau_jax as pj
 from plateau_jax import keys
 from plateau_jax.engine.scoring import score
 from plateau_jax.levers.attention import source_surprise
-from plateau_jax.reads.lookup import draw_quiz
+from plateau_jax.reads.jax_model import draw_quiz
 from plateau_jax.training.sources import plateau_of
 
 # A train run of the earlier task, without its checkpoints. It cannot be made again.
