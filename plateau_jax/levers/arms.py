@@ -62,7 +62,8 @@ def known_levers(experiment: Experiment | None) -> dict[str, type[Lever]]:
 
 def _nameable(experiment: Experiment | None) -> dict[str, type[Lever]]:
     """Adds the levers that the caller's script defines. Those hide no other."""
-    return DEFINED | known_levers(experiment)
+    known = known_levers(experiment)
+    return known | DEFINED | known
 
 
 def read_arms(

@@ -41,6 +41,7 @@ class Rules:
 
     @property
     def censoring_time(self) -> float:
+        """The cap, or infinity with none."""
         return math.inf if self.cap is None else self.cap
 
     @property

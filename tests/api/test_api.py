@@ -65,7 +65,7 @@ def test_the_documented_methods_and_the_types_that_others_hold_are_on_the_page()
 
 
 def marked(module):
-    trains_a_preset = module.endswith(("commands.train", "commands.branch_test"))
+    trains_a_preset = module.endswith(("api.train", "api.branch_test"))
     return pytest.param(module, marks=[pytest.mark.slow] if trains_a_preset else [])
 
 

@@ -72,7 +72,10 @@ def test_a_stuck_run_its_recommended_test_and_that_tests_diagnosis(run, monkeypa
     assert sorted(run.path.rglob("*")) == before
     json.loads((diagnosis.path / "result.json").read_text(), parse_constant=pytest.fail)
     frame, page = diagnosis.to_frame(), (diagnosis.path / "report.html").read_text()
-    assert frame["update"].tolist() == [*range(50, 501, 50)] * 2 and page.count("<img") == 2
+    assert frame["update"].tolist() == [*range(50, 501, 50)] * 2 and page.count("<img") == 3
+    heads = diagnosis.to_frame("heads")
+    assert len(heads) == 2 * len(frame) and {"previous_token", "induction", "match"} <= {*heads}
+    assert {d["missing_part"] for d in diagnosis.diagnoses} == {"previous_token_head"}
     drawn = diagnosis.plot().axes[2].lines[0].get_ydata()
     assert list(drawn) == frame.query("seed == 1").forced_lead.tolist()
 

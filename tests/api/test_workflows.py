@@ -185,7 +185,7 @@ def test_a_checkpoint_that_has_taken_off_is_refused(run, tmp_path):
         shutil.rmtree(copy / "resume")  # or the curves would come from there
         pj.load(copy).to_frame()
     (copy / "result.json").unlink()
-    with pytest.raises(pj.UsageError, match=r"accuracy is 1.000.* checkpoint=.*update=350"):
+    with pytest.raises(pj.UsageError, match=r"accuracy is 1.000.* checkpoint=.*update=.*350'"):
         pj.branch_test(f"{copy}:seed=1,update=450", ["repeats"], out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

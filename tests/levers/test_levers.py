@@ -251,8 +251,8 @@ def test_a_schedule_is_checked_in_every_interval_and_not_just_on_average():
 @pytest.mark.parametrize(
     ("arm", "message"),
     [
-        ("sharpen", "no attention tap"),
-        ("attention_dropout", "no attention tap"),
+        ("sharpen", "attention cannot be seen"),
+        ("attention_dropout", "attention cannot be seen"),
         ("half_rate", "not known which matrices are the copy half"),
         ("weight_noise", "hidden matrices are not known"),
         ("muon", "hidden matrices are not known"),

@@ -161,7 +161,7 @@ BAD_MODELS = {
     "is not causal": functions(softmax=jax.nn.softmax),
     r"returns \(\d+, 32\)": from_apply(lambda p, t: p["embed"][t[:, -1]] @ p["head"]),
     "returns tuple": from_apply(lambda p, t: (p["embed"][t] @ p["head"],)),
-    r"pj\.tap takes scores of shape": functions(softmax=lambda scores: pj.tap(scores[0])),
+    r"pj\.tap takes scores of shape": functions(softmax=lambda scores: pj.tap(scores[..., :1])),
     "gives 8 logits, and the task has 32": from_apply(lambda p, t: p["embed"][t]),
     "one row depend on the others": from_apply(lambda p, t: p["embed"][t].cumsum(0) @ p["head"]),
     r"test_own_model\.py, line \d+: KeyError": from_apply(lambda p, t: p["typo"]),

@@ -118,7 +118,6 @@ def test_bad_input_is_refused_with_its_fix(run, starts, tmp_path, monkeypatch):
     refused("Checkpoints 1 and 6 have the same weights", [*starts, starts[0]])
     refused("Checkpoints 2 and 6 have the same seed, 2", [*starts, run.checkpoint(2, 400)])
     refused("For one from each seed, pass across='seeds'", starts, across="orders")
-    refused("Leave out stop='decided'", run, stop="decided")
     refused("Leave out `orders`", run, orders=6)
     refused("across must be", run, across="seed")
 

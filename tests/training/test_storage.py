@@ -191,7 +191,7 @@ def test_a_job_that_cannot_fit_is_refused_before_its_weights_are_made(monkeypatc
 
 def test_a_figure_takes_any_title_and_its_pdf_logs_nothing(caplog):
     caplog.set_level(logging.INFO)
-    assert canvas.to_pdf(canvas.new_figure(3, 2, "my run_$lr_$wd.csv")) and not caplog.records
+    assert canvas.to_pdf(canvas.Sheet("my run_$lr_$wd.csv", 2).figure) and not caplog.records
 
 
 @pytest.mark.parametrize("left", ["folders", "a stray file"])
