@@ -25,7 +25,7 @@ class Instruction(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """One launch. Its bytes are those that it reads and writes, as if the card had no cache."""
+    """One launch. Its bytes are those that it reads and writes, as if the GPU had no cache."""
 
     instruction: Instruction
     products: int

@@ -29,7 +29,7 @@ JSON = _command.text("json", None, "A file to write the figures to, after each p
 
 _MOST_BYTES = 18e9
 _BLOCK = 47  # updates in a block; no other loop of the program has so many turns
-# NVIDIA's figures for the card, as the text of XLA's GpuTargetConfigProto.
+# NVIDIA's figures for the GPU, as the text of XLA's GpuTargetConfigProto.
 _RTX_4090 = """
 platform_name: "CUDA"  device_description_str: "NVIDIA GeForce RTX 4090"
 runtime_version { major: 13 }  dnn_version_info { major: 9 minor: 12 }
@@ -51,14 +51,14 @@ def main() -> None:
         raise unknown("task", task, ARMS)
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # that check needs a driver
     is_absent = devices.is_cpu()
-    card = absent_card() if is_absent else jax.local_devices()[0]
-    figures = {"card": card.device_kind, "is_absent": is_absent, "jax": jax.__version__}
+    gpu = absent_gpu() if is_absent else jax.local_devices()[0]
+    figures = {"gpu": gpu.device_kind, "is_absent": is_absent, "jax": jax.__version__}
     programs: list[dict[str, Any]] = []
     for task in TASK.value or ARMS:
         for arm in (ARMS[task], "muon"):
             for precision in ("float32", "bfloat16"):
                 say(f"Compiling {task} with {arm} in {precision}.")
-                programs.append(_count(task, arm, precision, card))
+                programs.append(_count(task, arm, precision, gpu))
                 if JSON.value:
                     text = json.dumps(figures | {"programs": programs}, indent=2)
                     pathlib.Path(JSON.value).write_text(text + "\n")
@@ -66,10 +66,10 @@ def main() -> None:
     sys.exit(any(program["memory_bytes"] > _MOST_BYTES for program in programs))
 
 
-def _count(task: str, arm: str, precision: str, card: Any) -> dict[str, Any]:
+def _count(task: str, arm: str, precision: str, gpu: Any) -> dict[str, Any]:
     """Counts what one update of all six branches costs, leaving evaluation out."""
     experiment = pj.preset(task, "paper", {"precision": precision})
-    program = program_of(experiment, [card], arm)
+    program = program_of(experiment, [gpu], arm)
     program.block = _BLOCK
     start = devices.run_once(experiment.init, keys.root("weights"))
     program.compile(program.shared_state(*start), 0)
@@ -111,16 +111,18 @@ def _summarise(figures: dict[str, Any], programs: list[dict[str, Any]]) -> Summa
         )
     context = ["These are the compiler's figures, with exact replay on. Nothing ran."]
     if figures["is_absent"]:
-        context.append("The card is not there, so its kernels are untuned.")
+        context.append("The GPU is not there, so its kernels are untuned.")
     notes = [
-        "GB moved is what the kernels read and write, as if the card had no cache. Waits are loops "
-        "and jumps that stop the card until the host has read their condition."
+        "GB moved is what the kernels read and write, as if the GPU had no cache. Waits are loops "
+        "and jumps that stop the GPU until the host has read their condition."
     ]
-    title = f"The paper tests, compiled for {figures['card']} by JAX {figures['jax']}"
-    return Summary(title, context, [Table("One update of six branches", header, rows)], notes)
+    title = f"The paper tests, compiled for {figures['gpu']} by JAX {figures['jax']}"
+    return Summary(
+        title, [], [Table("One update of six branches", header, rows)], [*context, *notes]
+    )
 
 
-def absent_card() -> Any:
+def absent_gpu() -> Any:
     try:
         found = topologies.get_topology_desc("", "cuda", target_config=_RTX_4090, topology="1x1x1")
     except NotImplementedError:

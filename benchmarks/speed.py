@@ -62,7 +62,7 @@ def main() -> None:
         raise unknown("precision", PRECISION.value, _PRECISIONS)
     if PEERS.value and not importlib.util.find_spec("torch"):
         raise UsageError('The peer needs PyTorch: pip install ".[benchmark]", or pass --nopeers.')
-    # The peer uses one card, so we do too.
+    # The peer uses one GPU, so we do too.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     machine = _machine()
     usual = _CASES[2:] if QUICK.value and machine["is_gpu"] else _CASES
@@ -244,7 +244,7 @@ def _summarise(figures: dict[str, Any]) -> Summary:
         f"The matmul peak at {figures['precision']} is {machine['peak_flops'] / 1e9:,.0f} GFLOP/s."
     )
     context = [f"Processor: {machine['processor']}.", peak]
-    return Summary(f"Six branches on {machine['device']}, {versions}", context, tables, findings)
+    return Summary(f"Six branches on {machine['device']}, {versions}", findings, tables, context)
 
 
 if __name__ == "__main__":

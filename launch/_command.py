@@ -13,11 +13,24 @@ from absl import flags
 from plateau_jax.config import parse_value
 from plateau_jax.errors import Stopped, Terms, UsageError, how_to_install, unknown, using_terms
 
+PROGRAM = "python -m launch."  # what a command's name follows; the console script sets its own
+COMMANDS = {
+    "diagnose": "Says whether a run or a log is stuck, and what to try.",
+    "branch_test": "Tests a fix against controls, from one stuck checkpoint.",
+    "search": "Finds the best of many fixes, and tests it.",
+    "train": "Trains seeds from scratch, and keeps checkpoints to branch from.",
+    "judge": "Gives the verdict on branches that you ran yourself, from their logs.",
+    "check": "Checks your own experiment file before a long run.",
+    "heads": "Scores the attention heads of Hugging Face models.",
+    "list": "Lists every verdict under a folder.",
+    "report": "Pools tests that ran apart, or draws one run's report again.",
+    "reproduce": "Runs the post's studies, and checks its claims.",
+}
 FLAGS = flags.FlagValues()  # absl's global ones are left to the user's experiment file
 STARTED = time.monotonic()  # --time_limit covers the imports too
 _BAD_INPUT, _STOPPED_EARLY, _INTERRUPTED, _PIPE_CLOSED = 2, 75, 130, 141
 _DISK_FIX = (
-    "Check that path, and its disk's free space. The same command goes on from the last save."
+    "Check that path, and its disk's free space. The same command resumes from the last save."
 )
 
 
@@ -25,6 +38,10 @@ class _FlagTerms(Terms):
     """Names options in messages as a shell user types them."""
 
     is_python = False
+
+    @property
+    def program(self) -> str:
+        return PROGRAM
 
     def argument(self, name: str, value: Any) -> str:
         flag = {"arms": "arm", "studies": "study"}.get(name, name)
@@ -36,10 +53,21 @@ class _FlagTerms(Terms):
         return f"--set={path}={_as_typed(value)}"
 
     def command(self, name: str) -> str:
-        return "launch.report" if name == "pool" else f"launch.{name}"
+        return PROGRAM.removeprefix("python -m ") + ("report" if name == "pool" else name)
 
     def lever_list(self) -> str:
         return "--arm=help"
+
+
+def list_commands() -> str:
+    lines = [f"  {name:<12} {summary}" for name, summary in COMMANDS.items()]
+    return "\n".join(
+        [
+            f"Usage: {PROGRAM}COMMAND [FLAGS]. Each command has --help.\n",
+            *lines,
+            f"\nA first test, which takes under a minute: {PROGRAM}branch_test --arm=muon",
+        ]
+    )
 
 
 def _as_typed(value: Any) -> str:
@@ -102,7 +130,7 @@ def run(main: Callable[..., None], *, takes_arguments: bool = False) -> None:
         _exit(str(stop), _STOPPED_EARLY)
     except KeyboardInterrupt as stop:
         _exit(
-            str(stop) or "Interrupted. The same command goes on from the last save.", _INTERRUPTED
+            str(stop) or "Interrupted. The same command resumes from the last save.", _INTERRUPTED
         )
     finally:
         signal.signal(signal.SIGTERM, earlier)
@@ -110,7 +138,7 @@ def run(main: Callable[..., None], *, takes_arguments: bool = False) -> None:
 
 def _terminate(*_: object) -> None:
     """Outside training, which saves first, nothing is unsaved. An exception might be swallowed."""
-    print("Stopped. The same command goes on from the last save.", file=sys.stderr, flush=True)
+    print("Stopped. The same command resumes from the last save.", file=sys.stderr, flush=True)
     os._exit(_STOPPED_EARLY)
 
 
@@ -139,7 +167,7 @@ def _parse(argv: Sequence[str], takes_arguments: bool) -> list[str]:
 
 
 def _print_help() -> None:
-    print(sys.modules["__main__"].__doc__)
+    print(str(sys.modules["__main__"].__doc__).replace("python -m launch.", f"  {PROGRAM}"))
     for flag in (FLAGS[name] for name in sorted(FLAGS)):
         words = flag.help.partition(";\n")[0]  # absl adds a line on repeating
         print(f"  --{flag.name}\n{flags.text_wrap(words, 88, indent=' ' * 6)}")
@@ -147,5 +175,5 @@ def _print_help() -> None:
 
 
 def _exit(message: str, status: int) -> None:
-    print(message, file=sys.stderr)
+    print(message.replace("python -m launch.", PROGRAM), file=sys.stderr)
     sys.exit(status)

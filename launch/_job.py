@@ -1,6 +1,5 @@
 """The flags of every command that trains. It imports no JAX."""
 
-import shlex
 import sys
 import time
 from typing import Any
@@ -36,6 +35,7 @@ def suggest_paper_size() -> None:
     from plateau_jax import devices
 
     if not PRESET.value and not devices.is_cpu():
-        module = getattr(sys.modules["__main__"].__spec__, "name", "launch")
-        command = shlex.join(["python", "-m", module, *sys.argv[1:], "--preset=paper"])
+        from plateau_jax.store.provenance import typed_command
+
+        command = f"{typed_command()} --preset=paper"
         print(f"For the post's size, run: {command}", file=sys.stderr)

@@ -37,7 +37,7 @@ class Damaged(UsageError):
 class Stopped(RuntimeError):
     """Raised when a job has saved and stopped early, at its time limit or on SIGTERM.
 
-    Nothing is lost: make the same call again, and it goes on from the save.
+    Nothing is lost: make the same call again, and it resumes from the save.
     """
 
 
@@ -48,6 +48,11 @@ class Terms:
     """
 
     is_python = True
+
+    @property
+    def program(self) -> str:
+        """What a command's name follows, in a shell."""
+        return "python -m launch."
 
     def argument(self, name: str, value: Any) -> str:
         return f"`{name}`" if value is None else f"{name}={value!r}"
@@ -78,6 +83,10 @@ def using_terms(terms: Terms) -> Iterator[None]:
 
 def caller_is_python() -> bool:
     return _terms.get().is_python
+
+
+def program() -> str:
+    return _terms.get().program
 
 
 def spell_argument(name: str, value: Any = None) -> str:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs `python -m launch.COMMAND FLAGS...`, and goes on after pre-emption or the time limit:
+# Runs `python -m launch.COMMAND FLAGS...`, and resumes after pre-emption or the time limit:
 #
 #   sbatch slurm/job.sbatch branch_test --arm=muon --out=runs/muon
 #

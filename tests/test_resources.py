@@ -41,7 +41,7 @@ def test_the_lowest_grant_of_memory_counts(cgroups, monkeypatch):
 
 def test_a_job_over_its_grant_is_refused(cgroups):
     if not devices.is_cpu():
-        pytest.skip("a card has its own limit")
+        pytest.skip("a GPU has its own limit")
     (cgroups / "memory.max").write_text("300000000\n")
     devices.require_room(2.9e8)
     with pytest.raises(pj.UsageError, match=r"0\.31 GB of memory, and its container allows 0\.30"):

@@ -24,12 +24,12 @@ from plateau_jax.verdict.results import Result, RunState
 
 _FEEDS = {
     Half.MATCH: {
-        "repeats": "gives the match more events in a row",
-        "muon": "gives small directions more of each step",
-        "length_ramp": "starts with an easier match",
+        "repeats": "puts more repeated keys in each row",
+        "muon": "gives the gradient's weak directions more of each step",
+        "length_ramp": "starts with shorter rows",
     },
     Half.COPY: {
-        "muon": "gives small directions more of each step",
+        "muon": "gives the gradient's weak directions more of each step",
         "half_rate:half=copy": "trains the copy path faster",
     },
     Half.UNCLEAR: {"muon": "acts on both halves"},
@@ -43,22 +43,14 @@ _ON_ANY_TASK = {
     "weight_decay": "sets the weight decay",
     "grokfast": "amplifies the slow part of the gradient",
 }
-_AIMS = {
-    Half.MATCH: "To feed the match",
-    Half.COPY: "To feed the copy path",
-    Half.UNCLEAR: "With no clear half",
+_IN_THE_POST = {
+    "mqar": "In the post, repeats, muon and length_ramp passed on this task. These failed: "
+    "weight_noise, score_noise, attention_dropout, shrink_perturb, sharpen, short_rows, fixed_map, "
+    "staged_length, half_rate and a higher learning rate.",
+    "graded": "In the post, muon helped on this task. These failed: more_mentions, "
+    "dense_restatements and reuse_words.",
 }
-_IN_THE_POST = (
-    "In the post, repeats, muon and length_ramp passed on MQAR, and muon helped on the graded "
-    "language. These failed: weight_noise, score_noise, attention_dropout, shrink_perturb, "
-    "sharpen, short_rows, fixed_map, staged_length, half_rate and a higher AdamW rate on MQAR; "
-    "more_mentions, dense_restatements and reuse_words on the graded language."
-)
-_EVIDENCE = (
-    "All of that is from two synthetic tasks, and only at small from more than one checkpoint. No "
-    "run had a slow copy path, Muon's gain did not hold on the post's nearby settings, and a read "
-    "does not show which half sets the clock. Only a branch test says whether a fix works here."
-)
+_EVIDENCE = "A read shows which half is behind. Only a branch test shows whether a fix works."
 
 
 class Measured(NamedTuple):
@@ -94,19 +86,19 @@ def with_advice(
             advice += [sentence for sentence, _ in tests]
             steps += [step for _, step in tests]
         if tests and result.goal is None:
-            notes = [_IN_THE_POST, _describe_measured(), _EVIDENCE, *notes]
+            notes = [*_known_results(experiment), _EVIDENCE, *notes]
         steps += _more_training(run, experiment, result.diagnoses)
     return dataclasses.replace(result, advice=advice, commands=steps, notes=notes)
 
 
-def _describe_measured() -> str:
-    sentences = []
-    for (task, preset), (sooner, not_sooner) in MEASURED.items():
-        sentence = f"on {task} at {preset}, {' and '.join(sooner)} took off sooner"
-        sentences.append(
-            sentence + f", and {' and '.join(not_sooner)} did not pass" * bool(not_sooner)
-        )
-    return f"We measured this: {'; '.join(sentences)}."
+def _known_results(experiment: Experiment) -> list[str]:
+    """Says what the post found, and what we did, if the experiment is on one of its tasks."""
+    task = str(presets.task_flag(experiment))
+    known = [_IN_THE_POST[task]] if task in _IN_THE_POST else []
+    if measured := MEASURED.get((task, str(experiment.preset))):
+        others = f", and {' and '.join(measured.not_sooner)} did not" * bool(measured.not_sooner)
+        known.append(f"In our runs at this size, {' and '.join(measured.sooner)} helped{others}.")
+    return known
 
 
 def _remarks(result: DiagnosisResult) -> list[str]:
@@ -117,10 +109,11 @@ def _remarks(result: DiagnosisResult) -> list[str]:
     ]
     if result.guess_share is not None and shares and min(shares) < (1 + result.guess_share) / 2:
         remarks.append(
-            "Where few predictions come from the row, the model guesses and does not yet copy. "
-            "That is the plateau's early stretch, or a collapse. If it lasts, lower the rate."
+            "The model often predicts values that are not in the row, so it has not learned to "
+            "copy "
+            "yet, or has collapsed. If that lasts, lower the learning rate."
         )
-    if any(run.state == RunState.SECOND_LEVEL for run in runs):
+    if result.one_word_level and any(run.state == RunState.SECOND_LEVEL for run in runs):
         remarks.append(
             "A second level near the one-word or partial-match level may be a match on part of "
             "the description. The post saw one near 0.77, and has no fix for it."
@@ -131,7 +124,8 @@ def _remarks(result: DiagnosisResult) -> list[str]:
         )
     if any(run.trusted is False for run in runs):
         remarks.append(
-            "Where a control fails, forcing does not isolate the copy path: ignore that lead."
+            "A check on the forced lead failed, so that read does not measure copying in this "
+            "model."
         )
     return remarks
 
@@ -183,10 +177,9 @@ def _tests(
         command = str(
             call_of("branch_test", checkpoint=str(start), experiment=code, arms=list(arms))
         )
-        reasons = "; ".join(f"{arm} {why}" for arm, why in arms.items())
+        reasons = "; ".join(f"{arm}, which {why}" for arm, why in arms.items())
         purpose = f"To test that from seed {start.seed}'s plateau:"
-        aim = "What people try first" if experiment.metric else _AIMS[half]
-        tests.append((f"{aim}: {reasons}.", NextStep(purpose, command)))
+        tests.append((f"Worth testing: {reasons}.", NextStep(purpose, command)))
     return tests
 
 
@@ -244,7 +237,7 @@ def _more_training(
         cap = max(experiment.baseline.branch_at, 2 * reached)
         same = {"arms": list(job["arms"]), "early_check": job.get("early_check")}
         command = str(changed(train, **same, cap=cap, out=run.path))
-        steps.append(NextStep("To train on, toward the plateau:", command))
+        steps.append(NextStep("To train further, toward the plateau:", command))
     plateau = run.parse(Plateau, config["plateau"])
     for curve in curves:
         seed = early.get((curve.arm, curve.number))

@@ -58,9 +58,9 @@ def check(experiment: Experiment | Task | PathLike, arms: Arms = ()) -> Summary:
     context = [_describe_task(experiment), _describe_model(experiment)]
     return Summary(
         title=f"Check of {jobs.title(experiment)}",
-        context=[*context, f"Arms that fit: {', '.join(usable)}."],
-        tables=[Table("Locked", ["arms", "because"], locked)] if locked else [],
-        findings=[_describe_reads(experiment), *findings],
+        findings=["The experiment is ready to train.", *findings],
+        tables=[Table("Arms that it cannot take:", ["arms", "because"], locked)],
+        context=[*context, _describe_reads(experiment), f"Arms that fit: {', '.join(usable)}."],
     )
 
 

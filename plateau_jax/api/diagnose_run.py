@@ -18,6 +18,7 @@ from plateau_jax.api.runs import Diagnosis, Run, publish
 from plateau_jax.diagnosis.halves import CircuitReads
 from plateau_jax.diagnosis.plateau import Plateau
 from plateau_jax.diagnosis.results import (
+    NO_LOOKUP,
     DiagnosisResult,
     HeadScores,
     RunDiagnosis,
@@ -161,7 +162,7 @@ def _find_subjects(
             raise UsageError(f"{run.path} has no {key} to choose. Name {' or '.join(allowed)}.")
     test = run.result(Result) if is_test else None
     if not curves or (is_test and test is None):
-        raise UsageError(f"{run.path} has not got far enough. Repeat its command to go on.")
+        raise UsageError(f"{run.path} has not got far enough. Repeat its command to resume.")
 
     of_arm = {index: curve for index, curve in enumerate(curves) if arm in (None, curve.arm)}
     if not of_arm:
@@ -304,7 +305,7 @@ def _obstacle(
 ) -> str | None:
     """Says why no weights can be read, so that the curves have to do."""
     if plateau.stated:
-        return "the reads are for a lookup in rows of tokens, judged by its accuracy"
+        return NO_LOOKUP
     if plateau.is_fitted:
         return "the reads need a task that gives roles, in a third array, `referent`"
     if experiment is None:

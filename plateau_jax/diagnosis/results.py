@@ -19,6 +19,7 @@ from plateau_jax.verdict.results import Account, RunState, Status
 _LAST_STRETCH = 1 / 6  # of the usual wait: the post's 2,000 updates before takeoff
 NO_LOGGED_READS = "the log has no columns forced_lead and preference"
 _LEAST_PREVIOUS_TOKEN = 0.5  # the score from which a head counts as a previous-token head
+NO_LOOKUP = "the reads are for a lookup in rows of tokens, judged by its accuracy"
 _TOO_EARLY = "it is too early to tell"
 
 

@@ -137,7 +137,7 @@ def _resume_or_start(job: Job, start: State, saves: checkpoints.Store) -> tuple[
     state = checkpoints.fit(arrays, start)
     log = Log(**log_fields)
     log.resumed_from.append(log.clock)
-    say(f"{job.title}: going on from the save at update {log.clock:,}.")
+    say(f"{job.title}: resuming from the save at update {log.clock:,}.")
     return state, log
 
 

@@ -50,7 +50,7 @@ class Stopper:
 
     def stop(self, where: str) -> NoReturn:
         """Raises `KeyboardInterrupt` after Ctrl-C, and else `Stopped`."""
-        message = f"Saved and stopped {where}. The same command goes on from there."
+        message = f"Saved and stopped {where}. The same command resumes from there."
         raise KeyboardInterrupt(message) if self._signal == signal.SIGINT else Stopped(message)
 
     @contextlib.contextmanager

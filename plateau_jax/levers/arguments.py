@@ -297,7 +297,7 @@ class Evidence:
         return Check(ACTED, treated, control, wanted, bool(has_acted or is_unread))
 
     def differs(self) -> bool:
-        """Compares the two branches' losses. Runs replay exactly, so only a lever can part them.
+        """Compares the two branches' losses. Runs replay exactly, so only a lever changes them.
 
         Returns:
             Whether any training or evaluation loss differs from the control's.

@@ -170,7 +170,7 @@ def _require_schedule(experiment: Experiment, paths: Sequence[str]) -> None:
             )
         if is_off.any():
             raise UsageError(
-                f"learning_rate is not the schedule that the optimizer gives {path}: they part "
+                f"learning_rate is not the schedule that the optimizer gives {path}: they differ "
                 f"by its step {CLOCKS[is_off.argmax()]:,}. State that one: {how}."
             )
 

@@ -33,7 +33,7 @@ def rate_gain(seen: Observation) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Rate(Lever):
-    """Multiplies the learning rate by `factor`. The schedule and the optimizer's moments go on.
+    """Multiplies the learning rate by `factor`. The schedule and the optimizer's moments are kept.
 
     Attributes:
         factor: The multiplier of every step, its weight decay included.
@@ -89,7 +89,7 @@ def decay_applied(seen: Observation) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class WeightDecay(Lever):
-    """Sets the decoupled weight decay to `decay`, as in AdamW. The optimizer's moments go on.
+    """Sets the decoupled weight decay to `decay`, as in AdamW. The optimizer's moments are kept.
 
     It acts on the weights that the optimizer decays, or on all of them if it decays none.
 

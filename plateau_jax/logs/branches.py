@@ -133,7 +133,7 @@ def _from_curves(
     histories.require_stuck(logged, branch_at, control, metric)
     no_test = histories.earlier_takeoff(logged, branch_at, metric, hold)
     if not any(logs.own_runs):  # whose branches may be slow to differ, or differ at once
-        histories.require_parted(logged, branch_at)
+        histories.require_divergence(logged, branch_at)
         no_test = no_test or histories.unshared_start(logged, branch_at, control, metric)
 
     is_placed = options.retention is not None or options.retention_from is not None

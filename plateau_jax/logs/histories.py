@@ -72,7 +72,7 @@ def _end_of_history(history: pd.Series, tables: Tables) -> int | None:
     if history.iloc[-3:].nunique() == 1:
         raise UsageError(
             f"The logs agree until step {history.index[-1]}, and are flat there, so they may have "
-            f"parted before. {_ask_for_branch_point()}"
+            f"differ before. {_ask_for_branch_point()}"
         )
     return int(history.index[-1])
 
@@ -127,7 +127,7 @@ def require_stuck(tables: Tables, branch_at: int, control: str, metric: Metric) 
             )
 
 
-def require_parted(tables: Tables, branch_at: int) -> None:
+def require_divergence(tables: Tables, branch_at: int) -> None:
     """Refuses a branch point that lies inside the history that all logs share."""
     history = _shared_history(tables)
     shared_after = history[history.index > branch_at]

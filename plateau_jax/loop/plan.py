@@ -102,7 +102,7 @@ class Plan(Settings):
         return limits.rules(metric, Evaluation(self.every, hold=self.hold))
 
     def as_job(self) -> dict[str, Any]:
-        """Returns what must be the same for a call to go on in an earlier one's folder."""
+        """Returns what must be the same for a call to resume in an earlier one's folder."""
         job = {"kind": "branch_loop", **vars(self), "control": CONTROL}
         job["metric"] = self.metric.name
         job["goal"] = self.metric.goal if self.metric.is_stated else None

@@ -230,7 +230,7 @@ class Campaign:
                 seed["hidden_rms"] = float(rms(hidden))
 
     def _store_unfinished(self, job: Seeds | Test, spec: Spec, records: Sequence[Record]) -> None:
-        """Keeps what a run has shown so far, so that it counts even if it never goes on."""
+        """Keeps what a run has shown so far, so that it counts even if it never resumes."""
         if spec.folder.is_finished or not records:
             return
         fields: dict[str, Any] = {}

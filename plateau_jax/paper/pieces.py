@@ -85,7 +85,7 @@ def _write(folder: RunFolder, job: Job, content: bytes, outgrown: Sequence[pathl
 
 
 def _trace(records: Sequence[Record], until: int) -> str:
-    """Returns a hash that only the same run gives, however far it has gone on since."""
+    """Returns a hash that only the same run gives, however far it has trained since."""
     return fingerprint({"records": [record for record in records if record["update"] <= until]})
 
 

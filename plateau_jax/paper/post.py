@@ -30,6 +30,7 @@ STUDIES = {
 }
 JOBS = jobs_of(claim for study in STUDIES.values() for claim in study.claims)
 
+_MOST_PRINTED = 8  # claims; the page has them all
 _NEVER_TRIED = (Skipped.OTHER_PRESET, Skipped.JOB_MISSING)
 _HEADER = ("outcome", "claim", "the post", "ours", "agrees if")
 _NOTES = (
@@ -98,7 +99,7 @@ def summarise_campaign(
             continue
         table = Table("", _HEADER, [_row(line) for line in lines], is_prose=True)
         shown = [figure for figure in study.figures if figure in figures]
-        sections.append(Summary(f"{study.title} ({name})", [], [table], [], figures=shown))
+        sections.append(Summary(f"{study.title} ({name})", [], [table], figures=shown))
 
     agree, disagree, undecided, not_run = tally(claims).values()
     finding = (
@@ -114,7 +115,13 @@ def summarise_campaign(
         notes.append(_SMALL)
     table = Table("Claims by study", ["study", *OUTCOMES], counts)
     title = f"Reproduction of the post: {config['title']}"
-    return Summary(title, [], [table], [finding], notes, sections=sections)
+    tried = [line for line in claims if _why_skipped(line) not in _NEVER_TRIED]
+    if len(tried) > _MOST_PRINTED:
+        return Summary(title, [finding], [table], notes=notes, sections=sections)
+    stated = [
+        f"{c['outcome'].upper()}: {c['says']} Ours: {c['ours'] or c['reason']}" for c in tried
+    ]
+    return Summary(title, [finding, *stated], details=[table], notes=notes, sections=sections)
 
 
 def _why_skipped(line: Json) -> Skipped | None:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from plateau_jax.errors import caller_is_python
+from plateau_jax.errors import caller_is_python, program
 from plateau_jax.verdict.results import Call
 
 # The settings that have an argument of their own.
@@ -16,7 +16,7 @@ _REPEATED = {"arms": "arm", "checkpoint": "checkpoint"}  # flags that are given 
 
 def call_of(function: str, **arguments: Any) -> Call:
     """Returns a call with these arguments, leaving out those that are None or empty."""
-    return changed(Call(function, caller_is_python(), {}), **arguments)
+    return changed(Call(function, caller_is_python(), {}, program()), **arguments)
 
 
 def changed(call: Call, **arguments: Any) -> Call:
@@ -35,7 +35,7 @@ def changed(call: Call, **arguments: Any) -> Call:
                 if call.in_python
                 else shlex.join(_as_flags(name, value))
             )
-    return Call(call.function, call.in_python, words)
+    return Call(call.function, call.in_python, words, call.program)
 
 
 def setting_flags(settings: Mapping[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 from plateau_jax.diagnosis.halves import Half, Part, RunReads
 from plateau_jax.diagnosis.results import (
     NO_LOGGED_READS,
+    NO_LOOKUP,
     DiagnosisResult,
     HeadScores,
     HeadsResult,
@@ -16,19 +17,25 @@ from plateau_jax.diagnosis.results import (
 from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read
 from plateau_jax.verdict.curves import CONTROL
 from plateau_jax.verdict.metric import Metric
+from plateau_jax.verdict.results import RunState
 
 _HEAD_KINDS = {"previous_token": "previous-token head", "induction": "induction head"}
+_STATES = {
+    RunState.BEFORE_PLATEAU: "not yet on a plateau",
+    RunState.ON_PLATEAU: "stuck on a plateau",
+    RunState.IMPROVING: "still improving",
+    RunState.TOOK_OFF: "past its plateau",
+    RunState.SECOND_LEVEL: "stuck on a second plateau",
+    RunState.LEARNED: "done learning",
+}
 _HALVES = {
-    Half.MATCH: "The match is slow",
-    Half.COPY: "The copy path is slow",
-    Half.UNCLEAR: "No half is clearly slow",
+    Half.MATCH: "The slow half of the lookup is the match: the model can copy a value when it is "
+    "made to look at it, but its attention does not find the right one.",
+    Half.COPY: "The slow half of the lookup is the copy: attention finds the right value, but that "
+    "value does not reach the output.",
 }
-_PARTS = {
-    Part.PREVIOUS_TOKEN_HEAD: "The missing part is the previous-token head, which the match needs: "
-    "no head carries a key to the value after it.",
-    Part.MATCH: "The missing part is the match: no head looks at the right value.",
-    Part.COPY: "The missing part is the copy: what a head finds does not reach the output.",
-}
+_NO_PREVIOUS_TOKEN_HEAD = "It lacks a previous-token head, which the match is built on."
+_MOST_STATED = 3  # runs; with more, the table has the others
 
 
 def summarise_heads(title: str, result: HeadsResult) -> Summary:
@@ -42,7 +49,7 @@ def summarise_heads(title: str, result: HeadsResult) -> Summary:
         findings.append(f"The best {kind}s of {name}, as layer.head: {listed}.")
     tables = [Table("", ["model", *_head_cells(last)], rows)] * (len(rows) > 1)
     note = "A score is the share of a head's attention that goes where such a head would look."
-    return Summary(title, [], tables, findings, [note])
+    return Summary(title, findings, tables, [note])
 
 
 def _head_cells(scores: HeadScores) -> dict[str, str]:
@@ -54,57 +61,57 @@ def _head_cells(scores: HeadScores) -> dict[str, str]:
 
 
 def summarise_diagnosis(title: str, result: DiagnosisResult) -> Summary:
+    """Reports the runs that are stuck first."""
     runs = result.diagnoses
-    read = [run for run in runs if run.reads]
-    if result.read:
-        return _summarise_logs(title, result)
-    tables = [_table("Curves", runs, _curve_cells(runs, Metric.of(result)))]
-    kinds = list(read[0].reads) if read else []
-    for kind in kinds:
-        heading = "Reads" if len(kinds) == 1 else f"Reads on {kind} questions"
-        cells = [_read_cells(run.reads[kind]) for run in read]
-        tables.append(_table(f"{heading}: in the chosen layer, and the best head", read, cells))
-
-    scored = [run for run in runs if run.heads]
-    cells = [_head_cells(run.heads[-1]) for run in scored]
-    tables.append(_table("Head scores, at the last checkpoint", scored, cells))
-    kind = result.kind or ""
-    heading = "Each layer, between bars, at the last of those updates"
-    tables.append(_table(heading, read, [_layer_cells(run.reads[kind]) for run in read]))
-    heading = "Controls on the forced lead"
-    tables.append(_table(heading, read, [_control_cells(run.reads[kind]) for run in read]))
-    settled = [run for run in read if run.plateau_start]
-    heading = "The post's summaries: forced lead, and the shares of the match's rise"
-    tables.append(_table(heading, settled, [_post_cells(run.reads[kind]) for run in settled]))
+    names = [_name_in_a_log(run, runs) if result.read else name_of(run, runs) for run in runs]
+    metric = shown_metric(result)
+    stated = sorted(
+        zip(names, runs, strict=True), key=lambda pair: pair[1].state != RunState.ON_PLATEAU
+    )
+    findings = [_state_finding(name, run) for name, run in stated]
+    if len(runs) > _MOST_STATED:
+        stuck = sum(run.state == RunState.ON_PLATEAU for run in runs)
+        findings.insert(0, f"{stuck} of {len(runs)} runs are stuck on a plateau.")
+    shown = 2 if len(runs) > _MOST_STATED else len(runs)
+    cells = _curve_cells(runs, metric, "step" if result.read else "update")
+    rows = [[name, *own.values()] for name, own in zip(names, cells, strict=True)]
+    reasons = [
+        f"{name}: {run.slow_half_reason}."
+        for name, run in stated
+        if run.slow_half_reason != NO_LOGGED_READS and result.goal is None
+    ]
     return Summary(
-        title=f"Diagnosis of {result.run}: {title}",
-        context=_describe_levels(result),
-        tables=[table for table in tables if table.rows],
-        findings=[*(_state_finding(run, result) for run in runs), *result.advice],
-        notes=result.notes,
+        title=f"Diagnosis of {title}" if result.read else f"Diagnosis of {result.run}: {title}",
+        findings=[*findings[:shown], *result.advice],
+        tables=[Table("", ["run", *cells[0]], rows)] * (len(runs) > 1),
+        context=how_read(result.read),
         commands=[(step.purpose, step.command) for step in result.commands],
+        details=_tables_of_reads(result),
+        notes=[*findings[shown:], *reasons, *_describe_levels(result), *result.notes],
     )
 
 
-def _summarise_logs(title: str, result: DiagnosisResult) -> Summary:
-    runs = result.diagnoses
-    metric = shown_metric(result)
-    rows = []
-    findings = []
-    for run, cells in zip(runs, _curve_cells(runs, metric), strict=True):
-        # A log's name need hold no seed, so one is shown only where it tells two runs apart.
-        has_twin = sum(other.arm == run.arm for other in runs) > 1
-        name = f"{run.arm} {run.seed}" if has_twin else run.arm
-        rows.append([name] * (len(runs) > 1) + list(cells.values()))
-        finding = f"{run.state.upper()}: {run.reason}."
-        if len(runs) > 1:
-            finding = f"{name}: {finding}"
-        if run.slow_half_reason != NO_LOGGED_READS:
-            finding += f" {_describe_reads(run)}"
-        findings.append(finding)
-    table = Table("Curves", [""] * (len(runs) > 1) + ["step", *list(cells)[1:]], rows)
-    findings += result.advice
-    return Summary(f"Diagnosis of {title}", how_read(result.read), [table], findings, result.notes)
+def _tables_of_reads(result: DiagnosisResult) -> list[Table]:
+    runs, kind = result.diagnoses, result.kind or ""
+    read = [run for run in runs if run.reads]
+    scored = [run for run in runs if run.heads]
+    settled = [run for run in read if run.plateau_start]
+    tables = []
+    for each in read[0].reads if read else ():
+        heading = "The reads" if len(read[0].reads) == 1 else f"The reads on {each} questions"
+        cells = [_read_cells(run.reads[each]) for run in read]
+        tables.append(_table(f"{heading}, in the best layer and head", read, cells))
+    return [
+        *tables,
+        _table(
+            "Head scores at the last checkpoint", scored, [_head_cells(r.heads[-1]) for r in scored]
+        ),
+        _table(
+            "Each layer's reads, between bars", read, [_layer_cells(r.reads[kind]) for r in read]
+        ),
+        _table("Checks on the forced lead", read, [_control_cells(r.reads[kind]) for r in read]),
+        _table("Over the plateau", settled, [_post_cells(r.reads[kind]) for r in settled]),
+    ]
 
 
 def name_of(run: RunDiagnosis, among: Sequence[RunDiagnosis]) -> str:
@@ -115,67 +122,66 @@ def name_of(run: RunDiagnosis, among: Sequence[RunDiagnosis]) -> str:
     return f"{run.arm}, seed {run.seed}" if has_arms else f"seed {run.seed}"
 
 
+def _name_in_a_log(run: RunDiagnosis, among: Sequence[RunDiagnosis]) -> str:
+    """A log's name need hold no seed, so one is shown only where it tells two runs apart."""
+    if len(among) == 1:
+        return "The run"
+    return f"{run.arm} {run.seed}" if sum(other.arm == run.arm for other in among) > 1 else run.arm
+
+
 def _describe_levels(result: DiagnosisResult) -> list[str]:
+    if result.read or result.threshold is None:
+        return []
     metric = Metric.of(result)
-    assert result.threshold is not None  # only logs may have none
-    if metric.is_stated:
-        return [f"The goal is {metric.goal:g}. {define_takeoff(metric, result.threshold)}."]
+    lines = [f"Takeoff is the update from which {define_takeoff(metric, result.threshold)}."]
     levels = {
-        "stuck" if result.level_is_fitted else "copy": result.copy_level,
-        "shortcut": result.shortcut_level,
-        "one-word": result.one_word_level,
-        "partial-match": result.partial_match_level,
+        "is stuck" if result.level_is_fitted else "guesses among a row's values": result.copy_level,
+        "makes the best guess that needs no lookup": result.shortcut_level,
+        "matches one word of a description": result.one_word_level,
+        "matches all of a description but one word": result.partial_match_level,
     }
-    known = ", ".join(f"{name} {level:.3f}" for name, level in levels.items() if level is not None)
-    lines = [f"Levels: {known}. Takeoff is above {result.threshold:.3f}. ± is a standard error."]
-    if result.guess_share is not None:
-        lines.append(
-            "A model that copies takes its predictions from the row. One that guesses does so "
-            f"{result.guess_share:.2f} of the time."
-        )
+    for kind, level in levels.items():
+        lines += [] if level is None else [f"A model that {kind} scores {metric.show(level)}."]
+    for run in result.diagnoses:
+        if run.candidate_share is not None and result.guess_share is not None:
+            lines.append(
+                f"{name_of(run, result.diagnoses)}: {run.candidate_share:.0%} of its predictions "
+                "are "
+                f"values from the row. By chance, {result.guess_share:.0%} would be."
+            )
     return lines
 
 
-def _state_finding(run: RunDiagnosis, result: DiagnosisResult) -> str:
-    name = name_of(run, result.diagnoses)
-    if "," not in name:  # an arm's label keeps its case
+def _state_finding(name: str, run: RunDiagnosis) -> str:
+    if name.startswith("seed "):  # an arm's label keeps its case
         name = name.capitalize()
-    finding = f"{name}: {run.state.upper()}: {run.reason}."
-    if result.goal is not None:  # the task need be no lookup, so it has no halves
+    finding = (
+        f"{name} is {_STATES[run.state]}: {run.reason}."
+        if run.state in _STATES
+        else f"{name}: {run.reason}."
+    )
+    if run.state not in (RunState.ON_PLATEAU, RunState.SECOND_LEVEL):
         return finding
-    return f"{finding} {_describe_reads(run)}"
-
-
-def _describe_reads(run: RunDiagnosis) -> str:
-    part = f" {_PARTS[run.missing_part]}" if run.missing_part else ""
-    return f"{_HALVES[run.slow_half]}: {run.slow_half_reason}.{part}"
+    if run.slow_half in _HALVES:
+        lacks = f" {_NO_PREVIOUS_TOKEN_HEAD}" * (run.missing_part == Part.PREVIOUS_TOKEN_HEAD)
+        return f"{finding} {_HALVES[run.slow_half]}{lacks}"
+    is_lookup = run.slow_half_reason not in (NO_LOGGED_READS, NO_LOOKUP)
+    return finding + f" No half of the lookup is clearly slow: {run.slow_half_reason}." * is_lookup
 
 
 def _table(title: str, runs: Sequence[RunDiagnosis], cells: Sequence[Mapping[str, str]]) -> Table:
     """Makes a row for each run, from its cells by column."""
     rows = [[name_of(run, runs), *own.values()] for run, own in zip(runs, cells, strict=True)]
-    return Table(title, ["", *cells[0]] if cells else [], rows)
+    return Table(title, ["run", *cells[0]] if cells else [], rows)
 
 
-def _curve_cells(runs: Sequence[RunDiagnosis], metric: Metric) -> list[dict[str, str]]:
+def _curve_cells(runs: Sequence[RunDiagnosis], metric: Metric, unit: str) -> list[dict[str, str]]:
     rows = []
     for run in runs:
-        value = metric.show(run.accuracy)
-        if run.standard_error is not None:
-            value += f" ± {run.standard_error:.3f}"
-        row = {"update": count(run.update), "state": str(run.state), metric.name: value}
-        if any(each.candidate_share is not None for each in runs):
-            row["from the row"] = fixed(run.candidate_share, 2)
-        if any(each.loss_flat_from is not None for each in runs):
-            row["loss flat"] = count(run.loss_flat_from)
-        if any(each.plateau_start is not None for each in runs):
-            row["plateau start"] = count(run.plateau_start)
-        if any(each.threshold is not None for each in runs):
-            row["stuck at"] = metric.show(run.level)
-            row["threshold"] = metric.show(run.threshold)
-        row["takeoff"] = count(run.takeoff)
-        if any(each.second_level_from is not None for each in runs):
-            row["second level"] = count(run.second_level_from)
+        row = {"state": _STATES.get(run.state, "other"), f"last {unit}": count(run.update)}
+        row |= {metric.name: metric.show(run.accuracy), "takeoff": count(run.takeoff)}
+        if any(each.slow_half != Half.UNCLEAR for each in runs):
+            row["slow half"] = str(run.slow_half)
         rows.append(row)
     return rows
 
@@ -207,11 +213,11 @@ def _control_cells(reads: RunReads) -> dict[str, str]:
 
 def _post_cells(reads: RunReads) -> dict[str, str]:
     figures = {
-        "at the start": reads.forced_lead_at_start,
-        "midpoint": reads.forced_lead_at_midpoint,
-        "takeoff": reads.forced_lead_at_takeoff,
-        "rank correlation": reads.rank_correlation,
-        "first half": reads.early_share,
+        "forced lead at its start": reads.forced_lead_at_start,
+        "midway": reads.forced_lead_at_midpoint,
+        "at takeoff": reads.forced_lead_at_takeoff,
+        "its rank correlation with time": reads.rank_correlation,
+        "share of the match's rise in the first half": reads.early_share,
         "just before takeoff": reads.late_share,
     }
     return {title: fixed(figure, 2) for title, figure in figures.items()}

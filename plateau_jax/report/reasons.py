@@ -93,7 +93,10 @@ def family_notes(setup: Setup) -> list[str]:
         causes.append(f"looks at {', '.join(map(str, setup.looks))} {draws}")
     if setup.branch_points:
         causes.append(f"{setup.branch_points} branch points")
-    note = f"A pass needs a p_family of 0.05 or less. It allows for {', and for '.join(causes)}."
+    note = (
+        "A pass needs a corrected p of 0.05 or less. It is corrected for "
+        f"{', and for '.join(causes)}."
+    )
     return [note] if causes else []
 
 
@@ -156,7 +159,7 @@ class _Arm:
         in_updates = "" if verdict.unit == UPDATES else " updates"
         medians = f"median takeoff {_median(treated)} against {_median(control)}{in_updates}"
         counted_in = "" if verdict.unit == UPDATES else f" in {verdict.unit}"
-        sooner = f"sooner than the control{counted_in} ({medians})"
+        sooner = f"it took off sooner than the control{counted_in} ({medians})"
         match verdict.cause:
             case Cause.CONTROL_DIVERGED:
                 return f"the control diverged on {self._diverged(self.result.control)}"
@@ -217,7 +220,10 @@ class _Arm:
             case Cause.RETAINED:
                 return f"{sooner}, and the skill stayed with the fix off{self._where_kept()}"
             case Cause.MOSTLY_RETAINED:
-                return f"{sooner}; {self._misses()}, and one in {BRANCHES_PER_MISS} may"
+                return (
+                    f"{sooner}; {self._misses()}, which is within the one in {BRANCHES_PER_MISS} "
+                    "allowed"
+                )
             case Cause.NEEDS_GOAL:
                 return (
                     f"its {self.metric.name} moved and no control's did, but with no goal that "
@@ -229,7 +235,9 @@ class _Arm:
                     f"{hold * self.rules.every:,}" if self.rules.every else f"{hold} evaluations"
                 )
                 remedy = fix("retention").format(hold=hold, length=length)
-                return f"{sooner}, but with no whole retention check; {remedy}"
+                return (
+                    f"{sooner}, but nothing shows that the skill stays with the fix off; {remedy}"
+                )
             case Cause.FLOOR_OUT_OF_REACH:
                 return (
                     f"{sooner}, but {self._misses()}; {fix('longer_runs')}, or choose another "
@@ -265,7 +273,7 @@ class _Arm:
         more = "test it on more seeds" if self.result.starts else fix("more_runs")
         if self.result.looks:
             more = "test it across seeds" if not self.result.starts else more
-        return f"not clearly sooner than the control{counted_in} ({medians}); {more}"
+        return f"the test cannot tell whether it is faster{counted_in} ({medians}); {more}"
 
     def _where_kept(self) -> str:
         length = self.rules.retention
@@ -287,7 +295,7 @@ class _Arm:
 
         misses = [b for b in self.treated if b.skill in (Skill.LOST, Skill.UNFINISHED)]
         return (
-            f"{len(misses)} of {len(self.treated)} treated branches did not hold "
+            f"{len(misses)} of {len(self.treated)} treated branches did not end at "
             f"{self.metric.show(self.verdict.floor)} ({'; '.join(map(describe, misses))})"
         )
 

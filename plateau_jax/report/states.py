@@ -33,7 +33,7 @@ def explain(standing: Standing, unit: str = "update") -> str:
     loss = curve["loss"][np.isfinite(curve["loss"])]
     now = f"{name} is {show(values[-1])}"
     if facts.copy_level is not None:
-        now += f" against a copy level of {facts.copy_level:.3f}"
+        now += f", where guessing among a row's values gives {facts.copy_level:.3f}"
     flat = now
     if standing.flat_level is not None and metric.sign * standing.flat_level > facts.ceiling:
         flat = f"{name} is flat at {show(standing.flat_level)} since {at(standing.flat_since)}"
@@ -87,8 +87,6 @@ def explain(standing: Standing, unit: str = "update") -> str:
                     flat += f". If the task allows no better, say so with {spell_argument('goal')}"
             elif values[-1] < facts.floor:
                 flat += " (it is not copying yet, or has collapsed at too high a learning rate)"
-            else:
-                flat += f" (copying explains up to {facts.ceiling:.3f})"
             if facts.loss_falls_first and standing.loss_flat_from is not None:
                 return f"its loss levelled off at {at(standing.loss_flat_from)}, and {flat}"
             is_in_doubt = standing.never_moved and not (facts.is_ours or facts.began_stuck)
@@ -115,7 +113,7 @@ def explain(standing: Standing, unit: str = "update") -> str:
                 )
             return f"{story}; {now}"
         case Finding.SECOND_LEVEL if standing.takeoff is None:
-            return f"{flat}, above the copy level"
+            return f"{flat}, which is more than guessing gives"
         case Finding.SECOND_LEVEL:
             return f"it {was}passed {crossing} at {at(standing.takeoff)}; {flat}, short of the goal"
         case Finding.FELL_BACK:

@@ -11,8 +11,16 @@ from plateau_jax.diagnosis.seeds import RecipeResult, SeedResult, TrainResult
 from plateau_jax.errors import printable
 from plateau_jax.report import effects
 from plateau_jax.report.progress import duration
+from plateau_jax.report.reasons import failed_check
 from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read, number
-from plateau_jax.report.verdicts import describe_speedup, next_commands, state_verdict
+from plateau_jax.report.verdicts import (
+    describe_speedup,
+    describe_weights,
+    name_outcome,
+    next_commands,
+    rank_of,
+    state_verdict,
+)
 from plateau_jax.verdict.curves import TREATMENT, Curve
 from plateau_jax.verdict.metric import Metric
 from plateau_jax.verdict.results import (
@@ -34,26 +42,94 @@ from plateau_jax.verdict.results import (
 )
 
 _NO_VERDICT = (
-    "Recipes from scratch get no verdict, since each seed draws its own wait. A model's cost "
-    "counts the stalled seeds too, at the recipe's speed when timed alone."
+    "Runs from scratch get no verdict, since the wait varies too much from seed to seed. The cost "
+    "of "
+    "a model that learned includes the seeds that did not."
 )
+_STATUSES = {
+    Status.TOOK_OFF: "took off",
+    Status.CENSORED: "no takeoff",
+    Status.DIVERGED: "diverged",
+}
+_MOST_SENTENCES = 3  # with more arms, a table has their verdicts
+_MOST_LISTED = 8  # takeoffs in a cell
 
 
 def summarise_test(title: str, result: Result) -> Summary:
     """Reports a branch test, whichever source its curves came from."""
     metric = Metric.of(result)
-    tables = [_branches_table(result, metric), _checks_table(result.checks)]
-    tables.append(_gains_table(result.verdicts, metric))
+    verdicts = sorted(result.verdicts, key=rank_of)
+    details = [_branches_table(result, metric), _checks_table(result.checks)]
+    details.append(_gains_table(verdicts, metric))
     if result.starts:
-        tables.insert(0, _starts_table(result.starts, metric))
+        details.append(_starts_table(result.starts, metric))
+    findings = _state_verdicts(verdicts)
+    notes = [state for state in map(state_verdict, verdicts) if state not in findings]
+    notes += [f"{verdict.arm}: {note}" for verdict in verdicts for note in verdict.notes]
+    if result.branch_point:
+        notes.append(f"At the checkpoint, {result.branch_point.reason}.")
+    weights = [describe_weights(acted) for verdict in verdicts for acted in verdict.acted_on]
     return Summary(
-        title,
-        context=_describe_start(result, metric),
-        tables=[table for table in tables if table.rows],
-        findings=[state_verdict(verdict) for verdict in result.verdicts],
-        notes=result.notes,
-        commands=[command for verdict in result.verdicts for command in next_commands(verdict)],
+        f"{title}{_describe_start(result)}",
+        findings,
+        tables=[_arms_table(result, verdicts, metric)],
+        context=[*how_read(result.read), *dict.fromkeys(weights)],
+        commands=[command for verdict in verdicts for command in next_commands(verdict)],
+        details=details,
+        notes=[*notes, *result.notes],
     )
+
+
+def _state_verdicts(verdicts: Sequence[Verdict]) -> list[str]:
+    """Takes them best first. Of many, it states the best and those that did not run as meant."""
+    if len(verdicts) <= _MOST_SENTENCES:
+        return [*map(state_verdict, verdicts)]
+    passes = sum(verdict.outcome == Outcome.PASS for verdict in verdicts)
+    faulty = [verdict for verdict in verdicts[1:] if verdict.outcome == Outcome.NOT_DELIVERED]
+    tally = f"{passes or 'None'} of the {len(verdicts)} arms pass{'es' * (passes < 2)}."
+    return [f"{tally} The best is {state_verdict(verdicts[0])}", *map(state_verdict, faulty)]
+
+
+def _arms_table(result: Result, verdicts: Sequence[Verdict], metric: Metric) -> Table:
+    rows = []
+    for arm in (result.control, *(verdict.arm for verdict in verdicts)):
+        own = [branch for branch in result.branches if branch.arm == arm]
+        finals = [
+            branch.final for branch in own if branch.final is not None and not branch.stopped_in
+        ]
+        rows.append(
+            [
+                arm,
+                _list_takeoffs(own),
+                metric.show(statistics.median(finals)) if finals else "not reached",
+            ]
+        )
+    header = ["arm", f"takeoff on each {'seed' if result.starts else 'data order'}"]
+    header.append(f"final {metric.name}")
+    if len(verdicts) > _MOST_SENTENCES:
+        header += ["verdict", "speed-up (interval)"]
+        cells = [["", ""], *([name_outcome(v), describe_speedup(v.speedup)] for v in verdicts)]
+        rows = [[*row, *own] for row, own in zip(rows, cells, strict=True)]
+    title = "Takeoff: updates from the checkpoint until the plateau ends."
+    if result.threshold is not None and not result.starts:
+        title = (
+            "Takeoff: updates from the checkpoint until "
+            f"{define_takeoff(metric, result.threshold)}."
+        )
+    return Table(title, header, rows)
+
+
+def _list_takeoffs(branches: Sequence[BranchResult]) -> str:
+    def show(branch: BranchResult) -> str:
+        if branch.status == Status.DIVERGED:
+            return "diverged"
+        return f">{branch.waited:,}" if branch.takeoff is None else f"{branch.takeoff:,}"
+
+    if len(branches) <= _MOST_LISTED:
+        return "  ".join(map(show, branches))
+    ordered = sorted(branches, key=lambda branch: (branch.takeoff is None, branch.waited))
+    first, middle, last = (show(ordered[index]) for index in (0, len(ordered) // 2, -1))
+    return f"{first} to {last} (median {middle})" if first != last else first
 
 
 def summarise_search(title: str, result: SearchResult) -> Summary:
@@ -63,12 +139,12 @@ def summarise_search(title: str, result: SearchResult) -> Summary:
         heats = [heat for each in result.rounds for heat in each.heats if heat.arm == arm]
         rounds = sum(arm in each.ranking for each in result.rounds)
         rows.append([str(place), arm, str(rounds), _describe_heats(heats)])
-    table = Table("The race", ["rank", "arm", "rounds", "median takeoff (updates)"], rows)
+    race = Table("The race that chose it:", ["rank", "arm", "rounds run", "median takeoff"], rows)
     test = summarise_test(title, result)
-    findings = [f"The fastest of {len(rows)} arms is {result.winner}.", *test.findings]
+    findings = [f"The fastest of {len(rows)} arms, tested again on new data, is {test.findings[0]}"]
     if result.verdicts[0].outcome == Outcome.PASS:
-        findings.append(f"To do the same in your code: {result.change}")
-    return dataclasses.replace(test, findings=findings, tables=[table, *test.tables])
+        findings.append(f"In your own code: {result.change[0].lower()}{result.change[1:]}")
+    return dataclasses.replace(test, findings=findings, tables=[*test.tables, race])
 
 
 def _describe_heats(heats: Sequence[Heat]) -> str:
@@ -76,17 +152,30 @@ def _describe_heats(heats: Sequence[Heat]) -> str:
         return "diverged"
     least = statistics.median(heat.wait for heat in heats)
     most = statistics.median(h.wait if h.status == Status.TOOK_OFF else math.inf for h in heats)
-    return f"{least:,.0f}" + " or later" * (least < most)
+    return f"{'>' * (least < most)}{least:,.0f}"
 
 
 def summarise_branch_points(title: str, result: BranchPointsResult) -> Summary:
     """Reports each arm's verdict from each checkpoint, and then each test in a section."""
-    sections = []
-    for test in result.tests:
-        assert test.branch_point
-        sections.append(summarise_test(f"From update {test.branch_point.update:,}", test))
-    findings = [f"{each.title}: {finding}" for each in sections for finding in each.findings]
-    return Summary(title, [], [], findings, sections=sections)
+    sections = [summarise_test("Branch test", test) for test in result.tests]
+    best = min(result.verdicts, key=rank_of)
+    rows = [
+        [
+            verdict.arm,
+            count(verdict.branch_at),
+            name_outcome(verdict),
+            describe_speedup(verdict.speedup),
+        ]
+        for verdict in sorted(result.verdicts, key=lambda verdict: verdict.arm)
+    ]
+    table = Table(
+        "The speed-up compares the updates from each checkpoint until the plateau ends.",
+        ["arm", "from update", "verdict", "speed-up (90% interval)"],
+        rows,
+    )
+    finding = f"The best result is from update {count(best.branch_at)}, for {state_verdict(best)}"
+    context = list(dict.fromkeys(line for section in sections for line in section.context))
+    return Summary(title, [finding], [table], context, next_commands(best), sections=sections)
 
 
 def list_verdicts(rows: Sequence[Mapping[str, Any]], folder: str) -> str:
@@ -103,46 +192,62 @@ def list_verdicts(rows: Sequence[Mapping[str, Any]], folder: str) -> str:
 
 
 def summarise_pool(title: str, result: PoolResult) -> Summary:
-    """Reports where each run went, and then each test in a section of its own."""
-    rows = [[each.run, each.kind or "-", str(each.test or "-")] for each in result.inputs]
-    findings = [f"Left out: {each.run}. {each.problem}" for each in result.inputs if each.problem]
-    notes = [f"{each.run}: {each.remark}" for each in result.inputs if each.remark]
+    """Reports each test's verdicts, and where each run went."""
     sections = []
     for index, test in enumerate(result.tests, 1):
         section = summarise_test(f"Test {index}, on {test.title}", test)
         figures = [figure_name(name, index) for name in ("curves", *effects.available(test))]
         sections.append(dataclasses.replace(section, figures=figures))
-        if len(result.tests) > 1:
-            findings += [f"Test {index}. {finding}" for finding in section.findings]
-    table = Table("Runs", ["folder", "kind", "test"], rows)
-    return Summary(title, [], [table], findings, notes, sections=sections)
+    findings = [
+        f"Test {index}. " * (len(sections) > 1) + finding
+        for index, section in enumerate(sections, 1)
+        for finding in section.findings
+    ]
+    findings += [f"Left out: {each.run}. {each.problem}" for each in result.inputs if each.problem]
+    rows = [[each.run, each.kind or "-", str(each.test or "-")] for each in result.inputs]
+    runs = Table("Runs", ["folder", "command", "pooled into test"], rows)
+    remarks = [f"{each.run}: {each.remark}" for each in result.inputs if each.remark]
+    if len(sections) != 1:
+        return Summary(title, findings, [runs], remarks, sections=sections)
+    (only,) = sections
+    return dataclasses.replace(
+        only,
+        title=f"{title}: {result.tests[0].title}",
+        findings=findings,
+        context=[*only.context, *remarks],
+        details=[*only.details, runs],
+    )
 
 
-def summarise_training(title: str, result: TrainResult) -> Summary:
-    """Reports runs from scratch."""
-    level = result.copy_level
-    levels = f"Copy level {level:.3f}, shortcut level {fixed(result.shortcut_level)}."
-    metric = Metric.of(result)
+def summarise_training(title: str, result: TrainResult, diagnose: str) -> Summary:
+    """Reports runs from scratch. `diagnose` is the command that diagnoses them."""
+    metric, level = Metric.of(result), result.copy_level
     learned = (
         f"{result.learned_level:g}" if metric.is_accuracy else metric.show(result.learned_level)
     )
-    if metric.is_stated:
-        levels = f"Stuck level {metric.show(level)}, goal {metric.goal:g}."
-    elif result.level_is_fitted:
-        levels = f"The task gives no roles, so the curves' stuck level, {level:.3f}, stands in."
-    context = (
-        f"{levels} {define_takeoff(metric, result.threshold)}. "
-        f"A seed has learned once it holds {learned}."
+    levels = (
+        f"Guessing among a row's values scores {level:.3f}, and the best guess that needs no "
+        "lookup "
+        f"scores {fixed(result.shortcut_level)}."
     )
-    tables = [
-        _recipes_table(result.recipes),
-        _seeds_table(result.runs, metric),
-        _accuracies_table(result.runs),
-        _checks_table(result.checks),
-    ]
-    tables = [table for table in tables if table.rows]
-    notes = [*result.notes, _NO_VERDICT] if result.recipes else result.notes
-    return Summary(title, [context], tables, _count_takeoffs(result), notes)
+    if result.level_is_fitted:
+        levels = f"The stuck level of {metric.name} is {metric.show(level)}."
+    columns = (
+        f"Takeoff: the update from which {define_takeoff(metric, result.threshold)}. "
+        f"Learned: the update from which it holds {learned}."
+    )
+    return Summary(
+        title,
+        _count_takeoffs(result),
+        tables=[_seeds_table(columns, result.runs, metric)],
+        commands=[("To see whether a seed is stuck, and what to try:", diagnose)],
+        details=[
+            _recipes_table(result.recipes),
+            _accuracies_table(result.runs),
+            _checks_table(result.checks),
+        ],
+        notes=[levels, *result.notes, *[_NO_VERDICT] * bool(result.recipes)],
+    )
 
 
 def summarise_unfinished(
@@ -155,8 +260,7 @@ def summarise_unfinished(
         when = [count(last["update"]), last["phase"]]
         rows.append([curve.arm, str(curve.number), *when, metric.show(curve.last(metric.name))])
     table = Table("Latest evaluations", ["arm", counted_by, "update", "phase", metric.name], rows)
-    tables = [table] if rows else []
-    return Summary(title, [], tables, ["Not finished. Repeat the command to go on."])
+    return Summary(title, ["Not finished. Repeat the command to resume."], [table])
 
 
 def figure_name(kind: str, test: int) -> str:
@@ -169,22 +273,12 @@ def name_origin(start: BranchPoint) -> str:
     return f"{source} at update {start.update:,}"
 
 
-def _describe_start(result: Result, metric: Metric) -> list[str]:
+def _describe_start(result: Result) -> str:
     if result.starts:
-        return [
-            f"Across seeds: {len(result.starts)} starts, each with one control and one branch for "
-            f"each arm. Takeoff is a lasting {metric.name} {metric.beyond} its start's threshold, "
-            "in updates from there."
-        ]
-    context = how_read(result.read)
+        return f", from {len(result.starts)} stuck seeds"
     if result.branch_point:
-        start = result.branch_point
-        context.append(f"Branch point: {name_origin(start)}: {start.reason}.")
-    elif result.branch_at is not None:
-        context.append(f"Branch point: step {result.branch_at:,}. The control: {result.control}.")
-    if result.threshold is not None:
-        context.append(f"{define_takeoff(metric, result.threshold)}, in updates from there.")
-    return context
+        return f", from {name_origin(result.branch_point)}"
+    return "" if result.branch_at is None else f", from step {result.branch_at:,}"
 
 
 def _starts_table(starts: Sequence[SeedStart], metric: Metric) -> Table:
@@ -194,7 +288,9 @@ def _starts_table(starts: Sequence[SeedStart], metric: Metric) -> Table:
         if start.point:
             row += [count(start.point.update), start.point.run]
         rows.append(row)
-    return Table("Starts", ["seed", "threshold", "update", "from"][: len(rows[0])], rows)
+    return Table(
+        "Checkpoints", ["seed", "takeoff threshold", "update", "run"][: len(rows[0])], rows
+    )
 
 
 def _branches_table(result: Result, metric: Metric) -> Table:
@@ -210,14 +306,14 @@ def _branches_table(result: Result, metric: Metric) -> Table:
         row = [str(getattr(branch, name)) for name in names]
         row += [count(branch.takeoff), metric.show(branch.final), _describe_ending(branch)]
         rows.append([*row, str(branch.run)] if needs_run else row)
-    header = [*names, "takeoff", "final", "status"]
-    return Table("Branches", [*header, "run"] if needs_run else header, rows)
+    header = [*names, "takeoff", f"final {metric.name}", "how it ended"]
+    return Table("Each branch", [*header, "run"] if needs_run else header, rows)
 
 
 def _describe_ending(branch: BranchResult) -> str:
     if branch.stopped_in == TREATMENT:
         return f"stopped early, with no takeoff by {branch.waited:,}"
-    words = branch.status.replace("_", " ")
+    words = _STATUSES[branch.status]
     if branch.fell_at is not None:
         words += f", fell back at {branch.fell_at:,}"
     if branch.stopped_in:
@@ -236,9 +332,9 @@ def _checks_table(checks: Sequence[CheckResult]) -> Table:
     for check in checks:
         delivered = {True: "yes", False: "NO", None: ""}[check.delivered]
         means = [number(check.treated), number(check.control)]
-        rows.append([check.arm, check.measure, *means, delivered, check.wanted or ""])
-    header = ["arm", "measure", "treated", "control", "delivered", "wanted"]
-    return Table("Manipulation checks", header, rows)
+        rows.append([check.arm, check.measure, *means, check.wanted or "", delivered])
+    header = ["arm", "measure", "with the fix", "in the control", "should be", "as it should be"]
+    return Table("Checks that the fix really acted", header, rows)
 
 
 def _gains_table(verdicts: Sequence[Verdict], metric: Metric) -> Table:
@@ -250,17 +346,22 @@ def _gains_table(verdicts: Sequence[Verdict], metric: Metric) -> Table:
         if has_tokens:
             row += [_span(gain.tokens, "{:+,.0f}".format), _ratio(gain.token_ratio)]
         rows.append([*row, _describe_finals(verdict.finals, metric)])
-    header = ["arm", "updates", "ratio", *(["tokens", "ratio"] if has_tokens else [])]
-    title = "Gain: how much less the arm waited than the control, by medians"
-    return Table(title, [*header, f"end {metric.name}"], rows)
+    header = [
+        "arm",
+        "updates saved",
+        "speed-up",
+        *["tokens saved", "speed-up in tokens"] * has_tokens,
+    ]
+    title = "The arm's median takeoff, compared with the control's"
+    return Table(title, [*header, f"final {metric.name}"], rows)
 
 
 def _describe_finals(finals: Finals | None, metric: Metric) -> str:
     if finals is None:
         return "-"
-    apart = ", apart" if finals.separated else ""
+    apart = ", with no overlap" if finals.separated else ""
     ours, theirs = (_span(bounds, metric.show) for bounds in (finals.treated, finals.control))
-    return f"{ours} against {theirs}{apart}"
+    return f"{ours}, against the control's {theirs}{apart}"
 
 
 def _ratio(bounds: Bounds) -> str:
@@ -289,7 +390,8 @@ def _count_takeoffs(result: TrainResult) -> list[str]:
         if arm in recipes:
             finding += _describe_cost(recipes[arm])
         findings.append(f"{arm}: {finding}" if len(arms) > 1 else finding)
-    return findings
+    problems = (failed_check([c for c in result.checks if c.arm == arm]) for arm in arms)
+    return findings + [f"Warning: {problem}." for problem in problems if problem]
 
 
 def _describe_cost(recipe: RecipeResult) -> str:
@@ -312,21 +414,22 @@ def _recipes_table(recipes: Sequence[RecipeResult]) -> Table:
         ]
         for recipe in recipes
     ]
-    header = ["arm", "learned", "first at", "ms an update", "s a model", "movement", "weight RMS"]
-    return Table("Recipes", header, rows)
+    header = ["arm", "seeds that learned", "first learned at", "ms per update"]
+    header += ["seconds per learned model", "RMS of a step", "RMS of the weights"]
+    return Table("Cost of each arm", header, rows)
 
 
-def _seeds_table(runs: Sequence[SeedResult], metric: Metric) -> Table:
+def _seeds_table(title: str, runs: Sequence[SeedResult], metric: Metric) -> Table:
     cells = []
     for run in runs:
-        updates = [run.loss_flat_from, run.plateau_start, run.takeoff, run.learned_at]
-        status = run.status.replace("_", " ")
+        updates = [run.plateau_start or run.loss_flat_from, run.takeoff, run.learned_at]
+        final = "diverged" if run.status == Status.DIVERGED else metric.show(run.final)
         if run.stopped_at is not None:
-            status = f"missed the early check at {run.stopped_at:,}"
-        cells.append([*map(count, updates), metric.show(run.final), status])
-    header = ["loss flat from", "plateau start", "takeoff", "learned at", "final", "status"]
-    first = 1 if metric.is_stated else 0  # such a plateau needs no flat loss
-    return _by_seed("Seeds", runs, header[first:], [own[first:] for own in cells])
+            final += f" (missed the early check at {run.stopped_at:,})"
+        cells.append([*map(count, updates), final])
+    return _by_seed(
+        title, runs, ["plateau began", "takeoff", "learned", f"final {metric.name}"], cells
+    )
 
 
 def _accuracies_table(runs: Sequence[SeedResult]) -> Table:

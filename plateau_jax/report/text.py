@@ -29,41 +29,34 @@ class Table:
     is_prose: bool = False  # its cells are sentences, so where room is short they are stacked
 
     def to_text(self) -> str:
-        if self.is_prose:
-            return "\n".join(map(self._stacked, self.rows))
         lines = [[*map(printable, line)] for line in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
-    def _stacked(self, row: Sequence[str]) -> str:
-        named = (f"    {name}: {cell}" for name, cell in zip(self.header[2:], row[2:], strict=True))
-        lines = (f"{row[0].upper()}: {row[1]}", *named)
-        return "\n".join(
-            textwrap.fill(printable(line), _WIDTH, subsequent_indent=" " * 6) for line in lines
-        )
-
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """A report. It prints as text.
+    """A report. A terminal shows the answer, and `report.html` shows the details too.
 
     Attributes:
-        title: Its first line.
-        context: Paragraphs that say what was run.
-        tables: The figures.
-        findings: Paragraphs that say what they show.
-        notes: Caveats.
-        commands: Pairs of a purpose and the command for it.
+        title: What was run, in a few words.
+        findings: The answer, in paragraphs.
+        tables: The figures that matter most.
+        context: Paragraphs that say what those rest on.
+        commands: Pairs of a purpose and the command for it. A terminal shows the first.
+        details: Tables for the page alone.
+        notes: Caveats, for the page alone.
         sections: Further reports, such as one for each test of a pool.
         figures: The names of a section's figures. The page's other figures come first.
     """
 
     title: str
-    context: Sequence[str]
-    tables: Sequence[Table]
     findings: Sequence[str]
-    notes: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    context: Sequence[str] = ()
     commands: Sequence[tuple[str, str]] = ()
+    details: Sequence[Table] = ()
+    notes: Sequence[str] = ()
     sections: Sequence[Summary] = ()
     figures: Sequence[str] = ()
 
@@ -82,10 +75,9 @@ class Summary:
             fill = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False).fill
             return "\n".join(fill(printable(paragraph)) for paragraph in paragraphs)
 
-        tables = [f"{table.title}\n{table.to_text()}".lstrip("\n") for table in self.tables]
-        commands = ["\n  ".join(map(printable, pair)) for pair in self.commands]
-        blocks = [wrap([self.title, *self.context]), *tables, wrap(self.findings), *commands]
-        blocks += [wrap(self.notes), *(section.to_text() for section in self.sections)]
+        tables = [f"{wrap([t.title])}\n{t.to_text()}".lstrip("\n") for t in self.tables if t.rows]
+        commands = ["\n  ".join(map(printable, pair)) for pair in self.commands[:1]]
+        blocks = [wrap(self.findings), *tables, wrap([f"{self.title}.", *self.context]), *commands]
         return "\n\n".join(filter(None, blocks))
 
 
@@ -121,7 +113,8 @@ def level_name(is_fitted: bool) -> str:
 
 
 def define_takeoff(metric: Metric, threshold: float) -> str:
-    return f"Takeoff is a lasting {metric.name} {metric.beyond} {metric.show(threshold)}"
+    """Returns words such as "accuracy stays above 0.598"."""
+    return f"{metric.name} stays {metric.beyond} {metric.show(threshold)}"
 
 
 def how_read(account: Account | None) -> list[str]:

@@ -8,19 +8,54 @@ from plateau_jax.verdict.results import ActedOn, Cause, Outcome, Reading, Speedu
 
 
 def state_verdict(verdict: Verdict) -> str:
-    """Returns a paragraph that opens as "muon: 1.6 to 5.0 times as fast (90%). PASS, p = 0.05."."""
-    sign = "at most" if verdict.p_is_bound else "="
-    outcome = f"{verdict.outcome.upper()}, p {sign} {verdict.p_value:.3g}"
-    if verdict.p_family != verdict.p_value:
-        outcome += f", p_family {sign} {verdict.p_family:.3g}"
-    sentences = [f"{outcome}.", f"{verdict.reason[0].upper()}{verdict.reason[1:]}.", *verdict.notes]
+    """Returns the verdict in a sentence or two, which open as "muon: PASS."."""
+    opening = f"{verdict.arm}: {name_outcome(verdict)}."
+    reason = f"{verdict.reason[0].upper()}{verdict.reason[1:]}."
+    speedup = verdict.speedup
     # The takeoffs of an arm that diverged would read as a recommendation.
-    if verdict.reading and verdict.speedup and verdict.cause != Cause.ARM_DIVERGED:
-        reading = describe_reading(verdict.reading, verdict.speedup, verdict.confidence)
-        over_seeds = f", over {verdict.seeds} seeds" if verdict.seeds else ""
-        unit = "" if verdict.unit == UPDATES else f", counted in {verdict.unit}"
-        sentences.insert(0, f"{reading}{unit}{over_seeds}.")
-    return " ".join([f"{verdict.arm}:", *sentences, *map(describe_weights, verdict.acted_on)])
+    if not (speedup and (speedup.low or speedup.high)) or verdict.cause == Cause.ARM_DIVERGED:
+        return f"{opening} {reason}"
+    speed = _state_speed(verdict, speedup)
+    if verdict.cause == Cause.RETAINED:
+        return f"{opening} {speed}, and the model keeps the skill with the fix off."
+    if verdict.cause in (Cause.LATER, Cause.NO_GAIN):
+        too_little = ", and that is too little to matter" * (verdict.cause == Cause.NO_GAIN)
+        return f"{opening} {speed}{too_little}."
+    return (
+        f"{opening} {reason}"
+        if verdict.reading == Reading.UNCLEAR
+        else f"{opening} {reason} {speed}."
+    )
+
+
+def name_outcome(verdict: Verdict) -> str:
+    return verdict.outcome.upper().replace("_", " ")
+
+
+def _state_speed(verdict: Verdict, speedup: Speedup) -> str:
+    """Returns "It ends the plateau 1.8 times as fast as the control (90% interval: ...)"."""
+    is_slower = verdict.reading == Reading.HARMS
+    estimate, low, high = speedup.estimate, speedup.low, speedup.high
+    if is_slower:
+        estimate, low, high = (end and 1 / end for end in (estimate, high, low))
+    confidence = f"{100 * verdict.confidence:.3g}%"
+    if verdict.reading == Reading.NO_GAIN and high:
+        times, figures = f"at most {_rounded_up(high)}", [f"{confidence} interval"]
+    elif estimate:
+        times, figures = _times(estimate), [f"{confidence} interval: {_between(low, high)}"]
+    else:
+        times, figures = _between(low, high), [f"{confidence} interval"]
+    if verdict.reading == Reading.HELPS:
+        corrected = "corrected " * (verdict.p_family != verdict.p_value)
+        figures.append(
+            f"{corrected}p {'at most' if verdict.p_is_bound else '='} {verdict.p_family:.2g}"
+        )
+    claim = f"It ends the plateau {times} times as fast as the control"
+    if is_slower:
+        claim = f"It is {times} times as slow as the control to end the plateau"
+    unit = "" if verdict.unit == UPDATES else f", counted in {verdict.unit}"
+    seeds = f", over {verdict.seeds} seeds" if verdict.seeds else ""
+    return f"{claim}{unit}{seeds} ({'; '.join(figures)})"
 
 
 def describe_weights(acted: ActedOn) -> str:
@@ -46,12 +81,12 @@ def describe_reading(reading: Reading, speedup: Speedup, confidence: float) -> s
     elif reading == Reading.HARMS:
         words = f"{_between(high and 1 / high, low and 1 / low)} times as slow"
     elif reading == Reading.NO_GAIN and high:
-        words = f"at most {math.ceil(round(100 * high, 2)) / 100:g} times as fast"
+        words = f"at most {_rounded_up(high)} times as fast"
     else:
         words = f"{_between(low, high)} times as fast"
     if reading == Reading.UNCLEAR:
         words = f"cannot tell, {words}"
-    return f"{words} ({100 * confidence:.3g}%)"
+    return f"{words} ({100 * confidence:.3g}% interval)"
 
 
 def rank_of(verdict: Verdict) -> tuple[int, float]:
@@ -72,13 +107,17 @@ def describe_speedup(speedup: Speedup | None) -> str:
 def next_commands(verdict: Verdict) -> list[tuple[str, str]]:
     """Returns the tests that a verdict suggests, each after its purpose."""
     commands = []
-    if verdict.confirm:
-        commands.append((f"To confirm {verdict.arm} on fresh data orders:", verdict.confirm))
     if verdict.next_test and verdict.outcome == Outcome.PASS:
-        commands.append((f"To see whether {verdict.arm} holds across seeds:", verdict.next_test))
+        commands.append((f"To see whether {verdict.arm} helps other seeds too:", verdict.next_test))
     elif verdict.next_test:
         commands.append((f"To tell whether {verdict.arm} helps:", verdict.next_test))
+    if verdict.confirm:
+        commands.append((f"To confirm {verdict.arm} on new data orders:", verdict.confirm))
     return commands
+
+
+def _rounded_up(ratio: float) -> str:
+    return f"{math.ceil(round(100 * ratio, 2)) / 100:g}"
 
 
 def _between(low: float | None, high: float | None) -> str:

@@ -9,16 +9,22 @@ import sys
 from typing import Any
 
 import plateau_jax
+from plateau_jax.errors import program
 from plateau_jax.verdict.results import Call
 
 
 def provenance(call: Call | None) -> dict[str, Any]:
     """Returns those fields of `config.json`. A launcher's command is the one that was typed."""
-    command = call and str(call)
-    launcher = getattr(sys.modules["__main__"].__spec__, "name", None) or ""
-    if call and launcher.startswith("launch."):
-        command = shlex.join(["python", "-m", launcher, *sys.argv[1:]])
+    command = call and (typed_command() or str(call))
     return {"plateau_jax": plateau_jax.__version__, "command": command, "git_commit": _git_commit()}
+
+
+def typed_command() -> str | None:
+    """Returns the command that started this process, if it is one of ours."""
+    module = getattr(sys.modules["__main__"].__spec__, "name", None) or ""
+    if not module.startswith("launch."):
+        return None
+    return f"{program()}{shlex.join([module.removeprefix('launch.'), *sys.argv[1:]])}"
 
 
 @functools.cache

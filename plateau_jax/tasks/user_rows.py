@@ -170,7 +170,7 @@ def require_valid_values(
 
     refuse(
         (tokens < 0) | (tokens >= vocab_size),
-        f"is outside the vocabulary, 0 to {vocab_size - 1}. Mend the rows, or raise vocab_size.",
+        f"is outside the vocabulary, 0 to {vocab_size - 1}. Fix the rows, or raise vocab_size.",
     )
     refuse((is_answer != 0) & (is_answer != 1), "has an is_answer other than true or false.")
     is_answer = is_answer.astype(bool)

@@ -1,6 +1,6 @@
 """Runs a test across seeds: it finds stuck seeds, and trains one program for each look.
 
-A look's folder keeps its starts and its saves. A test that goes on after a stop goes through the
+A look's folder keeps its starts and its saves. A test that resumes after a stop goes through the
 looks again, and finds the finished ones there.
 """
 

@@ -198,7 +198,7 @@ class RunningTest:
         ]
 
     def _as_source(self, curves: Curves, points: Points) -> Source:
-        """Returns as much of the source as it takes to say which branches go on."""
+        """Returns as much of the source as it takes to say which branches continue."""
         spec, experiment = self.spec, self.spec.experiment
         arms = {arm.label: arm for arm in spec.arms}
         stuck = {seed: self._stuck_level(curves, seed) for seed in points}

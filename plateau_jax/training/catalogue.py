@@ -207,7 +207,7 @@ def open_foreign_start(given: Any, experiment: Experiment) -> tuple[Start, Exper
     metrics = evaluate_once(start.arrays["params"], experiment, start.arrays["optimizer"])
     value = metrics[metric.name]
     reading = f"{metric.name} is {metric.show(value)}"
-    level = "" if plateau.is_fitted else f" against a copy level of {plateau.levels.copy:.3f}"
+    level = "" if plateau.is_fitted else f", where guessing gives {plateau.levels.copy:.3f}"
     start.reason = reading + level
     if not np.isfinite([metrics["loss"], value]).all():
         problem = f"its {metric.name if np.isfinite(metrics['loss']) else 'loss'} is not finite"

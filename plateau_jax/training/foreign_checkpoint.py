@@ -125,13 +125,14 @@ def _require_schedule_can_resume(
     needs_step = not has_optimizer and optimizer_state.find(state, optimizer_state.is_clock)
     if (update is None and needs_step) or (update or 0) > MOST_UPDATES:
         raise UsageError(
-            f"{path} does not say at which update it was saved, and the schedule must go on from "
+            f"{path} does not say at which update it was saved, and the schedule must continue "
+            "from "
             f"there. Name it: {spell_argument('checkpoint', f'{path}:update=5500')}"
         )
     if needs_step and optimizer_state.find(state, optimizer_state.is_accumulator):
         raise UsageError(
             f"{path} has no optimizer state, and its step may count batches or accumulated steps, "
-            "so the schedule cannot go on from it. Save the optimizer's state too."
+            "so the schedule cannot continue from it. Save the optimizer's state too."
         )
 
 

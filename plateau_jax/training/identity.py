@@ -256,7 +256,7 @@ def find_folder(
         if out is not None:
             raise UsageError(
                 f"{problem} Nothing was changed, and its results and checkpoints stay usable. "
-                f"Go on with it under that software, or pass another {spell_argument('out')}."
+                f"Resume it under that software, or pass another {spell_argument('out')}."
             )
         say(f"Warning: {problem} Its checkpoints stay usable. This job starts afresh.")
     return job, folder

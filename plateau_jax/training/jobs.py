@@ -57,7 +57,7 @@ def announce(task: str) -> None:
     say(f"Device: {devices.describe()}. Task: {task}.")
     if devices.has_unused_gpu():
         say(
-            "Warning: this machine has an NVIDIA driver, but JAX cannot use the card. "
+            "Warning: this machine has an NVIDIA driver, but JAX cannot use the GPU. "
             'In the checkout, with Python 3.12 or later, run: pip install ".[cuda12]"'
         )
 
@@ -74,7 +74,7 @@ def platform() -> dict[str, Any]:
 
 
 def begin(spec: Spec, program: Program) -> None:
-    """Writes `config.json`. A run that goes on keeps the record of where it began."""
+    """Writes `config.json`. A run that resumes keeps the record of where it began."""
     experiment, folder = spec.experiment, spec.folder
     machine = platform() | {"tile_widths": program.tiles.widths}
     config = provenance(spec.call) | machine

@@ -31,13 +31,13 @@ IN_MEMORY = pathlib.Path("<memory>")  # stands for the folder of a `Start` that 
 class Start:
     """One checkpoint to branch from: weights that you have in memory, or a run's.
 
-    The arrays are copied, so your own training can go on. Pass it to `branch_test` with an
+    The arrays are copied, so your own training can continue. Pass it to `branch_test` with an
     `experiment`. `TrainRun.plateau_checkpoint` returns one too, which is the control's.
 
     Args:
         params: The weights: a pytree, Linen variables, an NNX module or an Equinox module.
         opt_state: The state of the experiment's optimizer. Default: fresh moments.
-        update: How many updates they have been trained for. A schedule goes on from there.
+        update: How many updates they have been trained for. A schedule continues from there.
 
     Attributes:
         run: The folder that holds it, if any does.

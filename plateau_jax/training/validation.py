@@ -153,7 +153,7 @@ def require_no_second_schedule(experiment: Experiment, arms: Sequence[Arm]) -> N
         if optimizer_state.find(state, optimizer_state.is_clock):
             raise UsageError(
                 f"The lever {lever.name} keeps an optimizer whose schedule would begin again at "
-                "the branch point, while the control's goes on. To change what the optimizer is "
+                "the branch point, while the control's continues. To change what the optimizer is "
                 "given, use the hook `gradients`. To schedule a rate, go by seen.update."
             )
 

@@ -356,16 +356,18 @@ class Call:
         function: Its name.
         in_python: Whether it was called from Python.
         words: Each argument, as it is typed.
+        program: What its name follows, in a shell.
     """
 
     function: str
     in_python: bool
     words: Mapping[str, str]
+    program: str = "python -m launch."
 
     def __str__(self) -> str:
         if self.in_python:
             return f"pj.{self.function}({', '.join(self.words.values())})"
-        return " ".join([f"python -m launch.{self.function}", *self.words.values()])
+        return " ".join([f"{self.program}{self.function}", *self.words.values()])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -457,7 +459,7 @@ class Timing:
         branch_updates: The updates trained, summed over branches.
         train_seconds: The time spent training.
         compile_seconds: The time spent compiling.
-        resumed_from: The updates at which it went on from a save.
+        resumed_from: The updates at which it resumed from a save.
     """
 
     branch_updates: int

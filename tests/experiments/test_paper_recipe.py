@@ -66,7 +66,9 @@ def test_a_run_of_the_first_recipe_resumes_and_is_branched_from_with_its_own_set
         del config["experiment"][path]
     (old.path / "config.json").write_text(json.dumps(config))
 
-    test = pj.branch_test(f"{old.path}:seed=1,update=10", "rate", cap=10, retention=0, out=tmp_path / "test")
+    test = pj.branch_test(
+        f"{old.path}:seed=1,update=10", "rate", cap=10, retention=0, out=tmp_path / "test"
+    )
     assert {path: test.config["experiment"][path] for path in FIRST} == FIRST
     assert metrics(train(old.path, 20, {})) == metrics(train(tmp_path / "whole", 20, FIRST))
     assert train(tmp_path / "new", 10, {}).config["experiment"]["model.tied_embeddings"]

@@ -56,7 +56,7 @@ class Run(Generic[_Result]):
     def details(self) -> _Result:
         """The whole result as typed objects, with the same names as in `result.json`."""
         if self.result is None:
-            raise UsageError(f"{self.path} has not finished. Repeat its command to go on.")
+            raise UsageError(f"{self.path} has not finished. Repeat its command to resume.")
         parsed: _Result = self._folder.parse(self._result_type, self.result)
         return parsed
 
@@ -105,9 +105,11 @@ class Run(Generic[_Result]):
             self._publish()
 
     def __repr__(self) -> str:
+        summary = self._summary()
         places = [f"Run folder: {self.path}"]
-        places += [f"Figure: {path}" for path in sorted(self.path.glob("figures/*.png"))]
-        return "\n".join([self._summary().to_text(), "", *map(printable, places)])
+        if (self.path / "report.html").exists():
+            places.append(f"Figures, details and notes: {self.path / 'report.html'}")
+        return "\n".join([summary.to_text(), "", *map(printable, places)])
 
     def _repr_html_(self) -> str:
         return text.fragment(self._summary(), self._figures())
