@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from plateau_jax.api.runs import RUN_TYPES
+from plateau_jax.api.results import RUN_TYPES
 from plateau_jax.errors import UsageError
 from plateau_jax.paper.reproduce import Reproduction
 from plateau_jax.store.run_folder import ENGINE_TESTS, PathLike, RunFolder

@@ -4,13 +4,15 @@ The model must call `scaled_dot_product_attention`, as nanoGPT, `nn.MultiheadAtt
 Face's decoders do. It runs in evaluation mode with no gradient, and is left as it was.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from plateau_jax.errors import UsageError
+from plateau_jax.config import Settings, setting
+from plateau_jax.errors import UsageError, users_code
 from plateau_jax.reads import heads, lookup
 from plateau_jax.reads.quiz import Questions, Rows, find_questions
 from plateau_jax.reads.torch_model import TorchModel
@@ -18,6 +20,13 @@ from plateau_jax.reads.torch_model import TorchModel
 _SCORES = ("previous_token", "induction")
 _LONG_ROWS = 100
 _SHORT_ROWS = 24  # for a model that does not say how long its rows may be
+
+
+@dataclasses.dataclass(frozen=True)
+class _Counts(Settings):
+    questions: int = setting(1, at_least=1)
+    vocab_size: int = setting(2, at_least=2)
+    length: int = setting(4, at_least=4)
 
 
 def reads(
@@ -45,7 +54,7 @@ def reads(
     Raises:
         UsageError: If the rows give no roles, or the model is not causal or shows no attention.
     """
-    readable = TorchModel(model)
+    readable, questions = TorchModel(model), _Counts(questions=questions).questions
     rows, found = _find_questions(tokens, is_answer, referent)
     chosen = np.random.default_rng(0).permutation(len(found.at))[:questions]
     chosen = chosen[np.argsort(found.at[chosen], kind="stable")]  # so a chunk has few lengths
@@ -81,13 +90,14 @@ def head_scores(
     if vocab_size is None:
         raise UsageError("The model has no config.vocab_size. Pass vocab_size= to head_scores.")
     context = getattr(config, "max_position_embeddings", getattr(config, "block_size", _SHORT_ROWS))
-    sample = heads.repeated_tokens(vocab_size, length or min(context, _LONG_ROWS))
+    counts = _Counts(vocab_size=vocab_size, length=length or min(context, _LONG_ROWS))
+    sample = heads.repeated_tokens(counts.vocab_size, counts.length)
     try:
         scores = heads.score_heads(readable, [sample])
     except UsageError as error:
         if error.__cause__ is None:
             raise
-        raise UsageError(f"{error} Pass a length= and a vocab_size= that it takes.") from error
+        raise UsageError(f"{error} Or pass a length= and a vocab_size= that it takes.") from error
     return _by_head(dict(zip(_SCORES, scores, strict=True)))
 
 
@@ -95,10 +105,11 @@ def _find_questions(tokens: Any, is_answer: Any, referent: Any) -> tuple[Rows, Q
     how = "Give each value that is shown, and each answer, the number of its key, from 1."
     if referent is None:
         raise UsageError(f"The reads need each token's role, in the array `referent`. {how}")
-    tokens, is_answer, referent = (
-        np.asarray(array.cpu() if torch.is_tensor(array) else array)
-        for array in (tokens, is_answer, referent)
-    )
+    with users_code("Reading the rows as arrays", "Pad them to one length."):
+        tokens, is_answer, referent = (
+            np.asarray(array.cpu() if torch.is_tensor(array) else array, int)
+            for array in (tokens, is_answer, referent)
+        )
     if not (tokens.ndim == 2 and tokens.shape == is_answer.shape == referent.shape):
         raise UsageError(
             "tokens, is_answer and referent must have one shape, (rows, length), not "
@@ -109,9 +120,10 @@ def _find_questions(tokens: Any, is_answer: Any, referent: Any) -> tuple[Rows, Q
     if not len(found.at):
         raise UsageError(f"No answer comes after two different values with a referent. {how}")
     answers = found.tokens[np.arange(len(found.at)), found.at + 1, None]
-    if not (found.is_source & (found.tokens == answers)).any(axis=1).all():
+    if not found.is_source.any(axis=1).all() or (found.is_source & (found.tokens != answers)).any():
         raise UsageError(
-            "An answer has no earlier position with its token and its referent. is_answer marks "
+            "Each answer's referent must be on earlier copies of its token, and on no other token. "
+            "is_answer marks "
             f"the token to be predicted, not the one that predicts it. {how}"
         )
     return rows, found

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import plateau_jax as pj
-from plateau_jax.api.runs import LoopTest
+from plateau_jax.api.results import LoopTest
 
 LIMITS = {"every": 10, "cap": 400, "retention": 30, "copy_level": 0.1}
 SPEEDS = {"fast": 3.0, "slow": 0.5}

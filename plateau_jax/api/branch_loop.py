@@ -6,7 +6,7 @@ from typing import Any
 
 import filelock
 
-from plateau_jax.api.runs import LoopTest, publish
+from plateau_jax.api.results import LoopTest, publish
 from plateau_jax.errors import UsageError
 from plateau_jax.loop.branch import Branch
 from plateau_jax.loop.kept import check_kept

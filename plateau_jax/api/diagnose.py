@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from plateau_jax.api.runs import Diagnosis, LoopTest, Run
+from plateau_jax.api.results import Diagnosis, LoopTest, Run
 from plateau_jax.errors import UsageError, spell_argument, spell_command
 from plateau_jax.store.run_folder import PathLike, RunFolder
 

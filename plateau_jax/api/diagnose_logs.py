@@ -9,7 +9,7 @@ import numpy as np
 
 from plateau_jax import config
 from plateau_jax.api.judge import folder_for_logs
-from plateau_jax.api.runs import Diagnosis, publish
+from plateau_jax.api.results import Diagnosis, publish
 from plateau_jax.diagnosis.plateau import Levels, copy_range
 from plateau_jax.diagnosis.results import DiagnosisResult, diagnosis_of, with_logged_reads
 from plateau_jax.diagnosis.rules import DiagnosisRules

@@ -14,7 +14,7 @@ import numpy as np
 
 from plateau_jax import config
 from plateau_jax.api.advice import with_advice
-from plateau_jax.api.runs import Diagnosis, Run, publish
+from plateau_jax.api.results import Diagnosis, Run, publish
 from plateau_jax.diagnosis.halves import CircuitReads
 from plateau_jax.diagnosis.plateau import Plateau
 from plateau_jax.diagnosis.results import (
@@ -81,6 +81,7 @@ def diagnose_run(
     """Takes the arguments of `diagnose`."""
     source, named, own_experiment = _open(run)
     stored = source.require_config()
+    source.require_one_test()
     if source.kind not in ("train", *ENGINE_TESTS):
         raise UsageError(
             f"{source.path} has no checkpoints. Pass a train run, a branch test or logs, such as "
@@ -360,7 +361,9 @@ def _map_attention(
     tokens, sources = quiz.example(kind)
     if len(tokens) > _MOST_TOKENS_MAPPED:
         return None
-    (weights,) = model.holding(next(_load(experiment, [place]))).attention(tokens[None])
+    row = np.pad(tokens, (0, experiment.row_length - len(tokens)))  # a model may take no other
+    (weights,) = model.holding(next(_load(experiment, [place]))).attention(row[None])
+    weights = weights[..., : len(tokens), : len(tokens)]
     if not math.isfinite(weights.sum()):
         return None
     return {

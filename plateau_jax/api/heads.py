@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
-from plateau_jax.api.runs import Heads, publish
+from plateau_jax.api.results import Heads, publish
 from plateau_jax.diagnosis.results import HeadScores, HeadsResult
-from plateau_jax.errors import UsageError, blaming
+from plateau_jax.errors import UsageError
 from plateau_jax.report.calls import call_of
 from plateau_jax.report.progress import say
 from plateau_jax.store.provenance import provenance
@@ -33,10 +33,8 @@ def heads(models: Sequence[PathLike] | PathLike, *, out: PathLike | None = None)
         The scores, with figures by layer and head and over the checkpoints.
 
     Raises:
-        UsageError: If a model cannot be loaded, is not causal, or shows no attention.
+        UsageError: If no model can be scored. Otherwise such a model is named, and left out.
     """
-    from plateau_jax import pytorch
-
     given = [os.fspath(m) for m in ([models] if isinstance(models, str | os.PathLike) else models)]
     if not given:
         raise UsageError(
@@ -48,18 +46,30 @@ def heads(models: Sequence[PathLike] | PathLike, *, out: PathLike | None = None)
     places = [str(pathlib.Path(m).resolve()) if pathlib.Path(m).exists() else m for m in given]
     folder = RunFolder(default_folder(name, {"models": places}) if out is None else out)
     folder.check(job)
-    scores = {}
+    scores, problems = {}, []
     for model in (checkpoint for each in given for checkpoint in _checkpoints_of(each)):
         say(f"Scoring {model}.")
-        with blaming(model):
-            table = pytorch.head_scores(_load(model)).pivot(index="layer", columns="head")
-        update = _UPDATE.search(model.rstrip("/"))
-        both = table["previous_token"].to_numpy(), table["induction"].to_numpy()
-        scores[model] = HeadScores.of(int(update[1]) if update else None, *both)
+        try:
+            scores[model] = _score(model)
+        except UsageError as error:  # a half-written checkpoint must not cost the others
+            problems.append(f"{model}: {error}")
+    if not scores:
+        raise UsageError(problems[0])
     with folder.claim(job):
         folder.begin(provenance(call_of("heads", models=given)) | {"title": title, "job": job})
-        folder.finish(HeadsResult(scores), None, publish)
+        folder.finish(HeadsResult(scores, problems), None, publish)
     return Heads(folder.path)
+
+
+def _score(model: str) -> HeadScores:
+    from plateau_jax import pytorch
+
+    table = pytorch.head_scores(_load(model)).pivot(index="layer", columns="head")
+    if table.isna().any(axis=None):
+        raise UsageError("its attention is NaN, so its training has diverged.")
+    update = _UPDATE.search(model.rstrip("/"))
+    both = table["previous_token"].to_numpy(), table["induction"].to_numpy()
+    return HeadScores.of(int(update[1]) if update else None, *both)
 
 
 def _checkpoints_of(model: str) -> list[str]:
@@ -79,8 +89,9 @@ def _load(model: str) -> Any:
     name, _, revision = (str(path), "", "") if path.exists() else model.partition("@")
     if path.exists() and not any(path.glob("*.safetensors")):
         raise UsageError(
-            "it is no folder with a .safetensors file. Other weights are pickles, which can run "
-            "code. Load those yourself, and call plateau_jax.pytorch.head_scores(model)."
+            "it has no .safetensors file. If it has .bin or .pt files, those are pickles, which "
+            "can run "
+            "code: load them yourself, and call plateau_jax.pytorch.head_scores(model)."
         )
     try:
         # Or for a model with no such file, transformers would ask the hub to convert it.

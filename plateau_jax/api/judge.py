@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from plateau_jax.api.runs import Judgement, Run, publish
+from plateau_jax.api.results import Judgement, Run, publish
 from plateau_jax.config import idle_additions
 from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.logs.branches import as_test

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plateau_jax.api.pooling import Group, Part, as_source, join
-from plateau_jax.api.runs import RUN_TYPES, BranchTest, Pooled, Run, publish
+from plateau_jax.api.results import RUN_TYPES, BranchTest, Pooled, Run, publish
 from plateau_jax.errors import UsageError
 from plateau_jax.report.calls import call_of
 from plateau_jax.report.reasons import with_reasons

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plateau_jax.api.branch_test import Checkpoint, list_named
-from plateau_jax.api.runs import Search, publish
+from plateau_jax.api.results import Search, publish
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.report.progress import watcher

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plateau_jax.api.runs import TrainRun, publish
+from plateau_jax.api.results import TrainRun, publish
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.report.progress import watcher

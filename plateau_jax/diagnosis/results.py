@@ -1,6 +1,7 @@
 """The result of a diagnosis: for each run, where it has got to and which half is slow."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from plateau_jax.verdict.results import Account, RunState, Status
 
 _LAST_STRETCH = 1 / 6  # of the usual wait: the post's 2,000 updates before takeoff
 NO_LOGGED_READS = "the log has no columns forced_lead and preference"
-_LEAST_PREVIOUS_TOKEN = 0.5  # the score from which a head counts as a previous-token head
+_LEAST_PREVIOUS_TOKEN = 0.4  # the score from which a head counts as a previous-token head
 NO_LOOKUP = "the reads are for a lookup in rows of tokens, judged by its accuracy"
 _TOO_EARLY = "it is too early to tell"
 
@@ -58,9 +59,11 @@ class HeadsResult:
 
     Attributes:
         models: The scores of each model, by its name or folder, in the order given.
+        left_out: Each model that could not be scored, and why.
     """
 
     models: Mapping[str, HeadScores]
+    left_out: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -250,12 +253,13 @@ def with_reads(
     half, reason = halves.slow_half(traces[kind], rule)
     if run.state == RunState.BEFORE_PLATEAU:
         half, reason = Half.UNCLEAR, _TOO_EARLY
-    previous_token = float(np.max(run.heads[-1].previous_token))
+    by_layer = run.heads[-1].previous_token
+    previous_token = np.max(by_layer[:-1] or 0.0)  # a head of the last layer can feed no match
     return dataclasses.replace(
         run,
         slow_half=half,
         slow_half_reason=reason,
-        missing_part=_missing_part(run, half, previous_token if is_induction else None),
+        missing_part=_missing_part(run, half, previous_token if is_induction else math.inf),
         candidate_share=reads[kind].checkpoints[-1].candidate_share,
         trusted=all(control.holds is not False for control in reads[kind].controls),
         reads=reads,
@@ -280,9 +284,11 @@ def with_logged_reads(run: RunDiagnosis, curve: Curve, rule: ReadRule) -> RunDia
 
 
 def _missing_part(run: RunDiagnosis, half: Half, previous_token: float | None) -> Part | None:
-    """A slow match may lack the head that it builds on, which hands each value its key."""
-    if half == Half.UNCLEAR or run.state not in (RunState.ON_PLATEAU, RunState.SECOND_LEVEL):
+    """Returns the first part that a stuck run lacks. `previous_token` is None if it is unknown."""
+    if run.state not in (RunState.ON_PLATEAU, RunState.SECOND_LEVEL):
         return None
-    if half == Half.MATCH and previous_token is not None and previous_token < _LEAST_PREVIOUS_TOKEN:
+    if half == Half.COPY:
+        return Part.COPY
+    if previous_token is not None and previous_token < _LEAST_PREVIOUS_TOKEN:
         return Part.PREVIOUS_TOKEN_HEAD
-    return Part(half.value)
+    return Part.MATCH if half == Half.MATCH and previous_token is not None else None

@@ -16,8 +16,8 @@ from plateau_jax.experiments.experiment import OPTIMIZER_CONTRACT, Experiment
 from plateau_jax.levers import following
 from plateau_jax.levers.arguments import Check, Evidence, Moment, Observation, mean
 from plateau_jax.levers.optimizers import OptimizerLever
-from plateau_jax.levers.weights import movement, put, take
-from plateau_jax.models.base import Params
+from plateau_jax.levers.weights import movement, part_names, put, take
+from plateau_jax.models.base import Params, path_name
 from plateau_jax.optimizers import state as optimizer_state
 
 
@@ -45,7 +45,7 @@ def peak_rate_given(seen: Observation) -> jax.Array:
     return rate / following.rate_share(seen)  # NaN, so no reading, at a share of 0
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Optimizer(OptimizerLever):
     """Trains all weights with a fresh `rule`: any optimizer of `optax` or `optax.contrib`.
 
@@ -56,7 +56,7 @@ class Optimizer(OptimizerLever):
         rule: The optimizer's name. Or a function from the learning rate to any transform, which is
             used as it is, with no weight decay added.
         lr: The peak learning rate. By default, the experiment's.
-        arguments: Pairs of a name and a value, for an optimizer that is given by name.
+        arguments: The other arguments of an optimizer that is given by name, as a dictionary.
         label: What results call a function. By default, its name.
 
     Example:
@@ -70,12 +70,13 @@ class Optimizer(OptimizerLever):
     measures = (movement, peak_rate_given)
     usual_rate_factor = 1
 
-    rule: Any = dataclasses.field(
-        default=None, kw_only=False, repr=False, metadata={"static": True}
-    )
+    rule: Any = dataclasses.field(default=None, kw_only=False, metadata={"static": True})
     lr: float | None = setting(None, above=0)
     arguments: Any = setting((), static=True)
     label: str | None = None
+
+    def __repr__(self) -> str:  # with no function's address, since a job's identity holds this
+        return f"Optimizer({', '.join(f'{key}={value!r}' for key, value in self.doses.items())})"
 
     @classmethod
     def from_doses(cls, doses: Mapping[str, Any]) -> Self:
@@ -95,9 +96,15 @@ class Optimizer(OptimizerLever):
     def validate(self) -> None:
         if self.rule is None or callable(self.rule):
             return
+        if not isinstance(self.rule, str):
+            raise UsageError(
+                "rule takes a name, or a function of the learning rate, as in "
+                "Optimizer(lambda learning_rate: optax.lion(learning_rate), lr=3e-4)."
+            )
+        object.__setattr__(self, "arguments", tuple(dict(self.arguments).items()))  # to be hashed
         if self.rule not in _rules():
             raise unknown("optimizer", str(self.rule), _rules())
-        known = ["lr", *list(inspect.signature(_rules()[self.rule]).parameters)[1:]]
+        known = ["lr", *_takes(self.rule)[1:]]
         for name, _ in self.arguments:
             if name not in known:
                 raise unknown(f"argument of {self.rule},", name, known)
@@ -105,24 +112,28 @@ class Optimizer(OptimizerLever):
     def resolve(self, experiment: Experiment) -> Self:
         if self.rule is None:
             raise UsageError("name the optimizer, as in optax:rule=lion,lr=3e-4.")
+        resolved = super().resolve(experiment)
         params = experiment.shapes[0]
         with users_code(f"The optimizer {self.doses['rule']}", OPTIMIZER_CONTRACT):
-            state = jax.eval_shape(self._at(1.0).init, params)
+            state = jax.eval_shape(self._at(1.0, experiment).init, params)
             jax.eval_shape(
-                lambda p, s, rate: self._at(rate).update(p, s, p, value=1.0), params, state, 1.0
+                lambda p, s, rate: self._at(rate, experiment).update(p, s, p, value=1.0),
+                params,
+                state,
+                1.0,
             )
         if optimizer_state.find(state, optimizer_state.is_schedule_free):
             raise UsageError(
                 "a schedule-free optimizer is scored by other weights than those that it trains, "
                 "which an arm cannot be. Make it the experiment's optimizer, with eval_params=."
             )
-        return super().resolve(experiment)
+        return resolved
 
     def describe(self, experiment: Experiment) -> dict[str, Any]:
-        return self.doses
+        return self.doses | ({"is_function": True} if callable(self.rule) else {})
 
     def init(self, params: Params, experiment: Experiment) -> Any:
-        return _State(self._at(self.lr).init(params), jnp.zeros(()), jnp.int32(-1))
+        return _State(self._at(self.lr, experiment).init(params), jnp.zeros(()), jnp.int32(-1))
 
     def update(
         self, updates: optax.Updates, seen: Observation, now: Moment
@@ -132,12 +143,12 @@ class Optimizer(OptimizerLever):
         trained = take(following.gradients_as_taken(seen), experiment, "all")
         # It gets the whole tree, which a mask of its own may expect.
         gradients = put(optax.tree.zeros_like(updates), experiment, "all", trained)
-        proposed, inner = self._at(rate).update(
+        proposed, inner = self._at(rate, experiment).update(
             gradients, now.state.inner, seen.params, value=seen.metrics["loss"]
         )
         steps = take(proposed, experiment, "all")
         for path, weights in take(seen.params, experiment, "all").items():
-            if self._keeps_decay:
+            if self._adds_decay:
                 steps[path] -= rate * following.decay_of(experiment, path) * weights
             steps[path] = jnp.where(rate > 0, steps[path], 0).astype(weights.dtype)
         inner = optax.tree.where(following.takes_step(seen), inner, now.state.inner)
@@ -150,15 +161,41 @@ class Optimizer(OptimizerLever):
         ]
 
     @property
-    def _keeps_decay(self) -> bool:
-        return not callable(self.rule) and not any("weight_decay" in k for k, _ in self.arguments)
+    def _adds_decay(self) -> bool:
+        """Whether we add the experiment's weight decay, since the named optimizer has none."""
+        return not callable(self.rule) and not any("weight_decay" in k for k in _takes(self.rule))
 
-    def _at(self, rate: Any) -> optax.GradientTransformationExtraArgs:
+    def _at(self, rate: Any, experiment: Experiment) -> optax.GradientTransformationExtraArgs:
         """Returns the optimizer at this learning rate, which may be traced."""
         rule, arguments = self.rule, dict(self.arguments)
         if not callable(rule):
-            rule = _rules()[rule]
-        if self._keeps_decay and "weight_decay" in inspect.signature(rule).parameters:
-            arguments["weight_decay"] = 0.0
+            rule, arguments = _rules()[rule], _with_decay(rule, arguments, experiment)
         transform = optax.with_extra_args_support(rule(rate, **arguments))
         return optimizer_state.with_raw_keys(transform)
+
+
+def _takes(rule: str) -> list[str]:
+    return list(inspect.signature(_rules()[rule]).parameters)
+
+
+def _with_decay(rule: str, arguments: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
+    """Gives the optimizer the experiment's weight decay, on the same weights, unless it has one."""
+    decay, mask = (
+        next((name for name in names if name in _takes(rule)), None)
+        for names in (("weight_decay", "weight_decay_rate"), ("weight_decay_mask", "mask"))
+    )
+    if decay is None or decay in arguments:
+        return arguments
+    decays = {path: following.decay_of(experiment, path) for path in part_names(experiment, "all")}
+    most = max(decays.values())
+    if any(0 < each < 0.99 * most or (most and not each and not mask) for each in decays.values()):
+        raise UsageError(
+            f"the experiment decays some weights more than others, which {rule} cannot. Give the "
+            f"arm its own {decay}=."
+        )
+    if min(decays.values()) < 0.99 * most:
+        is_decayed = jax.tree.map_with_path(
+            lambda path, _: bool(decays.get(path_name(path))), experiment.shapes[0]
+        )
+        return arguments | {decay: most, str(mask): lambda _: is_decayed}
+    return arguments | {decay: most}

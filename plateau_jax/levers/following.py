@@ -36,14 +36,19 @@ def adam_rate(experiment: Experiment, paths: Sequence[str]) -> float:
     behaviour = experiment.behaviour
     adams = [behaviour.trained[path].adam for path in paths]
     rate = max(adam.rate for adam in adams if adam)
-    schedule = experiment.schedule
-    if schedule:
-        # The rate was measured at one update, which may be beside the schedule's peak.
-        rate *= _peak(schedule) / _rates(schedule)[behaviour.busiest == CLOCKS].item()
+    rate *= _to_peak(experiment)
     stated = stated_rate(experiment)
     if stated and abs(rate / stated - 1) < 0.02:
         return stated  # which has no error of measurement
     return rate
+
+
+def _to_peak(experiment: Experiment) -> float:
+    """Returns the schedule's peak, over its rate at the update where the optimizer was measured."""
+    schedule = experiment.schedule
+    if not schedule:
+        return 1.0
+    return float(_peak(schedule) / _rates(schedule)[experiment.behaviour.busiest == CLOCKS].item())
 
 
 def is_paced(experiment: Experiment) -> bool:
@@ -96,7 +101,7 @@ def gradients_as_taken(seen: Observation) -> Params:
         if treatment.intake == "moment":
             gradients[path] = moments[path].astype(step.dtype) / treatment.gain
         elif treatment.intake == "step":
-            scale = treatment.gain * rate_share(seen)
+            scale = treatment.gain * _to_peak(seen.experiment) * rate_share(seen)
             gradients[path] = jnp.where(scale == 0, gradients[path], -step / scale)
     return jax.tree.unflatten(jax.tree.structure(steps), gradients.values())
 

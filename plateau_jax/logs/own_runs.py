@@ -39,6 +39,7 @@ def stored_test(sources: Sequence[LogSource], options: LogOptions) -> Source | N
         return None
     path = pathlib.Path(path)
     folder = RunFolder(path.parent if path.name == "metrics.jsonl" else path)
+    folder.require_one_test()
     stored = folder.result(Result) if folder.is_run and folder.kind in TEST_KINDS else None
     if stored is None:
         return None

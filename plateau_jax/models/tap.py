@@ -103,9 +103,10 @@ def tap(scores: jax.Array, *, causal: bool = True) -> jax.Array:
         )
     values = scores.astype(jnp.float32)
     positions_L = jnp.arange(length)
-    is_self = positions_L[:, None] == positions_L  # always visible, so that no softmax is empty
     is_causal = positions_L[:, None] >= positions_L if causal else True
-    visible = is_causal & (is_self | ~(values <= _MASKED))
+    visible = is_causal & ~(values <= _MASKED)
+    # A query that is masked everywhere sees itself, so that no softmax is empty.
+    visible |= (positions_L[:, None] == positions_L) & ~visible.any(axis=-1, keepdims=True)
     weights: jax.Array = MARKER.bind(jnp.where(values <= _MASKED, 0, values), visible)
     return weights.astype(scores.dtype)
 
@@ -119,6 +120,8 @@ def dot_product_attention(
     *,
     scale: float | None = None,
     is_causal: bool = False,
+    query_seq_lengths: jax.Array | None = None,
+    key_value_seq_lengths: jax.Array | None = None,
     local_window_size: int | tuple[int, int] | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
@@ -135,6 +138,8 @@ def dot_product_attention(
         mask: False where a query may not attend.
         scale: What the scores are multiplied by. Default: one over the square root of the size.
         is_causal: Whether to hide later positions.
+        query_seq_lengths: Each row's queries before its padding. The output is 0 after them.
+        key_value_seq_lengths: Each row's keys before its padding.
         local_window_size: How far a query sees: one number, or one to the left and one to the
             right.
         implementation: Ignored, since a fused kernel shows no attention weights.
@@ -152,9 +157,17 @@ def dot_product_attention(
     """
     length, heads, size = query.shape[-3:]
     if key.shape[-3] != length:
-        options = {"scale": scale, "is_causal": is_causal, "local_window_size": local_window_size}
-        return jax.nn.dot_product_attention(query, key, value, bias, mask, **options)  # type: ignore[call-overload]
-    key, value = (jnp.repeat(each, heads // each.shape[-2], axis=-2) for each in (key, value))
+        options: dict[str, Any] = {
+            "scale": scale,
+            "is_causal": is_causal,
+            "local_window_size": local_window_size,
+        }
+        options |= {
+            "query_seq_lengths": query_seq_lengths,
+            "key_value_seq_lengths": key_value_seq_lengths,
+        }
+        return jax.nn.dot_product_attention(query, key, value, bias, mask, **options)
+    key, value = _for_each_head(key, heads), _for_each_head(value, heads)
     scores = jnp.einsum("...qhk,...lhk->...hql", query, key, preferred_element_type=jnp.float32)
     scores *= size**-0.5 if scale is None else scale
     if bias is not None:
@@ -163,10 +176,17 @@ def dot_product_attention(
     left, right = np.broadcast_to(length if local_window_size is None else local_window_size, 2)
     visible = (back_LxL <= left) & (back_LxL >= (0 if is_causal else -right)) & (scores > _MASKED)
     if mask is not None:
-        visible = (visible & mask).reshape(scores.shape)
+        visible = (visible & (mask != 0)).reshape(scores.shape)
+    if key_value_seq_lengths is not None:
+        is_real_BxL = jnp.arange(length) < key_value_seq_lengths[:, None]
+        visible = (visible & is_real_BxL[:, None, None]).reshape(scores.shape)
     is_empty = ~visible.any(axis=-1, keepdims=True)  # such a query attends evenly, as in JAX's own
     weights = MARKER.bind(jnp.where(visible, scores, 0), visible | is_empty)
-    return jnp.einsum("...hql,...lhk->...qhk", weights.astype(value.dtype), value)
+    output = jnp.einsum("...hql,...lhk->...qhk", weights.astype(value.dtype), value)
+    if query_seq_lengths is None:
+        return output
+    is_real_BxL = jnp.arange(length) < query_seq_lengths[:, None]
+    return (output * is_real_BxL[..., None, None]).reshape(output.shape)
 
 
 def tapped_attention(
@@ -210,6 +230,7 @@ def tapped_attention(
         >>> import plateau_jax as pj
         >>> layer = nn.MultiHeadDotProductAttention(num_heads=2, attention_fn=pj.tapped_attention)
     """
+    key, value = _for_each_head(key, query.shape[-2]), _for_each_head(value, query.shape[-2])
     b = "b" if query.ndim == 4 else ""  # under the model's own `vmap` there is one row
     scores_BxHxLxL = jnp.einsum(f"{b}qhk,{b}lhk->{b}hql", query * query.shape[-1] ** -0.5, key)
     scores_BxHxLxL += 0 if bias is None else bias
@@ -221,3 +242,9 @@ def tapped_attention(
         is_kept = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, shape)
         weights *= is_kept / (1 - dropout_rate)
     return jnp.einsum(f"{b}hql,{b}lhk->{b}qhk", weights, value)
+
+
+def _for_each_head(shared: jax.Array, heads: int) -> jax.Array:
+    """Repeats the keys or the values that a group of query heads shares."""
+    groups = shared.shape[-2]
+    return shared if groups == heads else jnp.repeat(shared, heads // groups, axis=-2)

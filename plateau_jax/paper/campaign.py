@@ -16,7 +16,7 @@ import optax
 
 from plateau_jax import config, devices, keys
 from plateau_jax.api.diagnose_run import diagnose_run
-from plateau_jax.api.runs import BranchTest, Run, TrainRun, publish
+from plateau_jax.api.results import BranchTest, Run, TrainRun, publish
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.program import BranchSetup, Program
 from plateau_jax.engine.runner import time_update

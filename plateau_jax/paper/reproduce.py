@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from plateau_jax import config
-from plateau_jax.api.runs import Run, publish_as
+from plateau_jax.api.results import Run, publish_as
 from plateau_jax.engine.stopping import Stopper
 from plateau_jax.errors import UsageError, blaming, spell_argument, unknown
 from plateau_jax.paper import evidence, figures, pieces, post

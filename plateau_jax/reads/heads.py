@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plateau_jax.errors import UsageError
 from plateau_jax.reads.model import Readable
 from plateau_jax.reads.quiz import Rows
 
@@ -37,8 +36,6 @@ class Sample(NamedTuple):
 def repeated_tokens(vocab_size: int, length: int) -> Sample:
     """Returns rows of distinct random tokens, each followed by itself. They never vary."""
     period = min(length // 2, vocab_size)
-    if period < 2:
-        raise UsageError(f"Head scores need rows of 4 tokens or more, not {length}.")
     random = np.random.default_rng(0)
     rows = math.ceil(_REPEATED_TOKENS / (2 * period))
     tokens = np.tile([random.choice(vocab_size, period, replace=False) for _ in range(rows)], 2)

@@ -17,8 +17,10 @@ _FUSED_ATTENTION = F.scaled_dot_product_attention
 _NO_ATTENTION = (
     "The model never calls torch.nn.functional.scaled_dot_product_attention, so its attention "
     "cannot be seen. Call that in place of your softmax. Load a Hugging Face model with "
-    'attn_implementation="sdpa".'
+    'attn_implementation="sdpa". One that supports only eager attention cannot be read.'
 )
+_ANY_LENGTH = "Rows are cut short, so the model must slice any positions or mask to their length."
+_MASKED = -1e4  # models mask with anything from that to -inf
 
 
 class TorchModel:
@@ -39,7 +41,11 @@ class TorchModel:
             recorder = _Recorder(slice(-1, None), layer, allowed_NxL[rows, : at + 1])
             output = self._run(tokens_NxL[rows, : at + 1], recorder)
             output = output[0] if isinstance(output, tuple | list) else output
-            output = getattr(output, "logits", output)
+            output = (
+                output.get("logits")
+                if isinstance(output, dict)
+                else getattr(output, "logits", output)
+            )
             if not (
                 torch.is_tensor(output) and output.ndim in (2, 3) and len(output) == rows.sum()
             ):
@@ -48,6 +54,10 @@ class TorchModel:
                     "its last position. Load a Hugging Face model with AutoModelForCausalLM."
                 )
             logits.append((output[:, -1] if output.ndim == 3 else output).float().cpu())
+            if logits[-1].min() >= 0 and ((logits[-1].sum(1) - 1).abs() < 0.01).all():
+                raise UsageError(
+                    "The model gives probabilities. Drop its last softmax, to give logits."
+                )
             attention.append(F.pad(torch.stack(recorder.weights, 1)[..., 0, :], (0, unseen)))
         as_asked = np.argsort(np.argsort(at_N, kind="stable"))
         return torch.cat(logits).numpy()[as_asked], torch.cat(attention).numpy()[as_asked]
@@ -64,11 +74,16 @@ class TorchModel:
         tokens = torch.tensor(tokens_BxL, dtype=torch.long, device=device)
         on_rows = f"The model, on rows of {tokens.shape[1]} tokens up to {tokens_BxL.max()},"
         try:
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"), users_code(on_rows):
+            with (
+                torch.no_grad(),
+                torch.compiler.set_stance("force_eager"),
+                users_code(on_rows, _ANY_LENGTH),
+            ):
                 module.eval()
                 with recorder:
                     output = module(tokens)
         finally:
+            module.train(modes[module])  # which a layer may override, as LoRA's does
             for part, is_training in modes.items():
                 part.training = is_training
         if not recorder.weights:
@@ -101,7 +116,8 @@ class _Recorder(torch.overrides.TorchFunctionMode):
             return self._attend(*args, **kwargs)
         if function is F.multi_head_attention_forward:  # a mode cannot see the calls inside it
             with mock.patch.object(F, "scaled_dot_product_attention", self._attend):
-                return function(*args, **kwargs | {"need_weights": False})
+                output, _ = function(*args, **kwargs | {"need_weights": False})
+            return output, function(*args, **kwargs)[1] if kwargs.get("need_weights") else None
         return function(*args, **kwargs)
 
     def _attend(
@@ -119,22 +135,23 @@ class _Recorder(torch.overrides.TorchFunctionMode):
             key, value = (
                 x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value)
             )
-        scores = (
-            query.float() @ key.float().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-        )
+        with torch.autocast(query.device.type, enabled=False):
+            scores = query.float() @ key.float().mT
+        scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
         if scores.shape[-1] != scores.shape[-2]:
             raise UsageError(
                 "The model attends to a cache or to another sequence. Pass a decoder alone."
             )
-        unmasked = scores
         is_later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
-        if attn_mask is not None and attn_mask.dtype == torch.bool:
-            scores = scores.masked_fill(~attn_mask, -torch.inf)
-        elif attn_mask is not None:
-            scores = scores + attn_mask
-            unmasked = torch.where(attn_mask > -1e4, scores, unmasked)  # which keeps a bias
-        weights = (scores.masked_fill(is_later, -torch.inf) if is_causal else scores).softmax(-1)
-        if (weights[..., is_later] > 0).any():
+        if attn_mask is not None:
+            is_bool = attn_mask.dtype == torch.bool
+            scores = scores.masked_fill(~attn_mask, -torch.inf) if is_bool else scores + attn_mask
+        if is_causal:
+            scores = scores.masked_fill(is_later, -torch.inf)
+        is_masked = scores <= _MASKED
+        # A query that is masked everywhere, as on padding, attends to nothing.
+        weights = scores.softmax(-1).masked_fill(is_masked.all(-1, keepdim=True), 0)
+        if not is_masked[..., is_later].all() and not scores.isnan().any():
             raise UsageError(
                 "The model is not causal: its attention reaches later tokens, and so the answers. "
                 "Pass is_causal=True to its attention, or read a decoder."
@@ -142,7 +159,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         by_head = weights.view(len(weights), -1, *weights.shape[-2:])
         if len(self.weights) == self._layer:
             allowed = torch.as_tensor(self._allowed, device=scores.device)[:, None]
-            last = unmasked.reshape(by_head.shape)[:, :, -1]
+            last = scores.masked_fill(is_masked, 0).reshape(by_head.shape)[:, :, -1]
             by_head[:, :, -1] = last.masked_fill(~allowed, -torch.inf).softmax(-1)
         self.weights.append(by_head[:, :, self._queries].cpu().clone())
         return weights.to(value.dtype) @ value

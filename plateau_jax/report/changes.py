@@ -24,11 +24,21 @@ def describe_change(
     doses: Mapping[str, Mapping[str, Any]], summaries: Mapping[str, str], until: int | None
 ) -> str:
     """Takes each lever's doses and the start of its docstring, by the lever's name."""
-    changes = [_describe(name, own, summaries[name]) for name, own in doses.items()]
+    changes = [
+        _describe(
+            name,
+            {key: v for key, v in own.items() if (key, v) != ("until", until)},
+            summaries[name],
+        )
+        for name, own in doses.items()
+    ]
     sentence = f"At the stuck checkpoint, {'; and '.join(changes)}."
     if {*doses} <= {"reinit", "shrink_perturb", "swap_half", "nudge"}:
         return sentence
-    return f"{sentence} Undo that {f'after {until:,} updates' if until else 'after takeoff'}."
+    return (
+        f"{sentence} Undo that at "
+        f"takeoff{f', or after {until:,} updates if that is sooner' if until else ''}."
+    )
 
 
 def _describe(name: str, doses: Mapping[str, Any], summary: str) -> str:
@@ -36,6 +46,12 @@ def _describe(name: str, doses: Mapping[str, Any], summary: str) -> str:
     if template and {*re.findall(r"{(\w+)", template)} <= {*doses}:
         return template.format(**doses)
     stated = ", ".join(f"{key}={v!r}" for key, v in doses.items() if key not in ("rule", "lr"))
+    if name == "optax" and doses.get("is_function"):
+        return (
+            "switch to the optimizer that your function returns, with your schedule scaled to a "
+            f"peak of {doses['lr']:g}. "
+            "Keep your clipping, and add no weight decay of your own"
+        )
     if name == "optax":
         return (
             f"switch to a new {doses['rule']}({', '.join(filter(None, ['learning_rate', stated]))})"

@@ -47,6 +47,7 @@ def summarise_heads(title: str, result: HeadsResult) -> Summary:
         best = sorted(last.rows(), key=lambda row: -row[score])[:5]
         listed = ", ".join(f"{row['layer']}.{row['head']} ({row[score]:.2f})" for row in best)
         findings.append(f"The best {kind}s of {name}, as layer.head: {listed}.")
+    findings += [f"Left out: {problem}" for problem in result.left_out]
     tables = [Table("", ["model", *_head_cells(last)], rows)] * (len(rows) > 1)
     note = "A score is the share of a head's attention that goes where such a head would look."
     return Summary(title, findings, tables, [note])
@@ -162,11 +163,14 @@ def _state_finding(name: str, run: RunDiagnosis) -> str:
     )
     if run.state not in (RunState.ON_PLATEAU, RunState.SECOND_LEVEL):
         return finding
+    lacks = f" {_NO_PREVIOUS_TOKEN_HEAD}" * (run.missing_part == Part.PREVIOUS_TOKEN_HEAD)
     if run.slow_half in _HALVES:
-        lacks = f" {_NO_PREVIOUS_TOKEN_HEAD}" * (run.missing_part == Part.PREVIOUS_TOKEN_HEAD)
         return f"{finding} {_HALVES[run.slow_half]}{lacks}"
     is_lookup = run.slow_half_reason not in (NO_LOGGED_READS, NO_LOOKUP)
-    return finding + f" No half of the lookup is clearly slow: {run.slow_half_reason}." * is_lookup
+    return (
+        finding
+        + f" No half of the lookup is clearly slow: {run.slow_half_reason}.{lacks}" * is_lookup
+    )
 
 
 def _table(title: str, runs: Sequence[RunDiagnosis], cells: Sequence[Mapping[str, str]]) -> Table:

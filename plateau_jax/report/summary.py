@@ -10,6 +10,7 @@ from typing import Any
 from plateau_jax.diagnosis.seeds import RecipeResult, SeedResult, TrainResult
 from plateau_jax.errors import printable
 from plateau_jax.report import effects
+from plateau_jax.report.calls import changed
 from plateau_jax.report.progress import duration
 from plateau_jax.report.reasons import failed_check
 from plateau_jax.report.text import Summary, Table, count, define_takeoff, fixed, how_read, number
@@ -138,21 +139,36 @@ def summarise_search(title: str, result: SearchResult) -> Summary:
     for place, arm in enumerate(result.ranking, 1):
         heats = [heat for each in result.rounds for heat in each.heats if heat.arm == arm]
         rounds = sum(arm in each.ranking for each in result.rounds)
-        rows.append([str(place), arm, str(rounds), _describe_heats(heats)])
-    race = Table("The race that chose it:", ["rank", "arm", "rounds run", "median takeoff"], rows)
+        rows.append([str(place), arm, str(rounds), *_describe_heats(heats)])
+    race = Table(
+        "The race, in which each round stops its slower half early:",
+        ["rank", "arm", "rounds run", "took off in time", "their median takeoff"],
+        rows,
+    )
     test = summarise_test(title, result)
-    findings = [f"The fastest of {len(rows)} arms, tested again on new data, is {test.findings[0]}"]
+    winner = f"The fastest of {len(rows)} arms"
+    if not any(
+        h.status == Status.TOOK_OFF for h in result.rounds[0].heats if h.arm != result.control
+    ):
+        winner = f"None of the {len(rows)} arms took off by the cap. The one that came nearest"
+    findings = [f"{winner} was tested again, on new data. {test.findings[0]}"]
+    commands = list(test.commands)
     if result.verdicts[0].outcome == Outcome.PASS:
         findings.append(f"In your own code: {result.change[0].lower()}{result.change[1:]}")
-    return dataclasses.replace(test, findings=findings, tables=[*test.tables, race])
+    elif call := result.arms[result.winner].call:
+        unused = 1 + max(branch.order for branch in result.branches)
+        second = changed(call, arms=result.ranking[1:2], orders=6, first_order=unused)
+        commands.append(("To test the runner-up:", str(second)))
+    return dataclasses.replace(
+        test, findings=findings, tables=[*test.tables, race], commands=commands
+    )
 
 
-def _describe_heats(heats: Sequence[Heat]) -> str:
-    if any(heat.status == Status.DIVERGED for heat in heats):
-        return "diverged"
-    least = statistics.median(heat.wait for heat in heats)
-    most = statistics.median(h.wait if h.status == Status.TOOK_OFF else math.inf for h in heats)
-    return f"{'>' * (least < most)}{least:,.0f}"
+def _describe_heats(heats: Sequence[Heat]) -> list[str]:
+    waits = [heat.wait for heat in heats if heat.status == Status.TOOK_OFF]
+    diverged = ", and diverged" * any(heat.status == Status.DIVERGED for heat in heats)
+    median = f"{statistics.median(waits):,.0f}" if waits else "-"
+    return [f"{len(waits)} of {len(heats)}{diverged}", median]
 
 
 def summarise_branch_points(title: str, result: BranchPointsResult) -> Summary:

@@ -65,6 +65,15 @@ class RunFolder:
         """Returns the folder of the test from one of several checkpoints."""
         return RunFolder(self.path / f"from_{update}")
 
+    def require_one_test(self) -> None:
+        """Refuses a folder that only gathers the tests from several checkpoints."""
+        if self.is_run and self.kind == "branch_points":
+            tests = map(self.branch_point_test, self.require_config()["job"]["updates"])
+            raise UsageError(
+                f"{self.path} holds a test from each of several checkpoints. Name one: "
+                f"{', '.join(str(test.path) for test in tests)}"
+            )
+
     def config(self) -> dict[str, Any] | None:
         """Reads `config.json`. Returns None if this is not a run folder."""
         config = self._parse("config.json")

@@ -205,8 +205,6 @@ def check_arm(
         found = []
         for curve, beside in zip(treated, control, strict=True):
             evidence = Evidence(curve, beside)
-            if arm.until:
-                evidence = evidence._while_on(arm.until)
             found.append((curve, _check_lever(lever, arm, evidence, experiment)))
         failures = [(curve, checks) for curve, checks in found if _has_failed(checks)]
         curve, checks = (failures or found)[0]
@@ -232,7 +230,8 @@ def describe_doses(arms: Sequence[Arm], experiment: Experiment) -> dict[str, Any
     """Returns what each arm's levers are asked to do, as JSON."""
     doses = {}
     for arm in arms:
-        doses[arm.label] = {lever.name: lever.describe(experiment) for lever in arm.levers}
+        until = {"until": arm.until} if arm.until else {}
+        doses[arm.label] = {lever.name: lever.describe(experiment) | until for lever in arm.levers}
     return doses
 
 
@@ -257,7 +256,9 @@ def _has_failed(checks: Sequence[Check]) -> bool:
 
 def _check_lever(lever: Lever, arm: Arm, evidence: Evidence, experiment: Experiment) -> list[Check]:
     with users_code(f"The check of {lever.name}"):
-        checks = list(lever.check(evidence, experiment))
+        checks = list(
+            lever.check(evidence._while_on(arm.until) if arm.until else evidence, experiment)
+        )
         has_failed = _has_failed(checks)
     if lever is arm.levers[-1] and not has_failed:
         checks += _check_for_any_effect(arm, evidence)

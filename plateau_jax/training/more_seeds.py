@@ -15,6 +15,7 @@ import numpy as np
 from plateau_jax.diagnosis.seeds import TrainResult
 from plateau_jax.engine import checkpoints
 from plateau_jax.engine.stopping import Stopper
+from plateau_jax.errors import UsageError, spell_argument
 from plateau_jax.report.progress import say
 from plateau_jax.store.run_folder import RunFolder, differences
 from plateau_jax.training.from_scratch import run_training
@@ -41,6 +42,12 @@ def add_seeds(spec: Spec, stopper: Stopper) -> None:
     config = folder.require_config()
     apart = RunFolder(folder.path / f"seeds_{'_'.join(map(str, seeds))}"[:100])
     joined = RunFolder(apart.path / "joined")
+    result = folder.result(TrainResult)
+    if result and result.updates > spec.experiment.baseline.updates:
+        raise UsageError(
+            f"{folder.path} is at update {result.updates:,}, and its new seeds must train as far. "
+            f"Pass {spell_argument('cap', result.updates)}."
+        )
     with folder.claim(config["job"]):
         if not joined.is_finished:
             folder.require_saves()

@@ -35,7 +35,10 @@ def list_checkpoints(given: Checkpoints, *, is_across_seeds: bool) -> list[Any]:
     named = list(given) if isinstance(given, list | tuple) else [given]
     if len(named) > 1 and not is_across_seeds:
         across = spell_argument("across", "seeds")
-        raise UsageError(f"A search takes one checkpoint. For one from each seed, pass {across}.")
+        raise UsageError(
+            "A search takes one checkpoint, so name one update. For one from each seed, pass "
+            f"{across}."
+        )
     if len(set(map(is_foreign, named))) > 1:
         raise UsageError(
             "Some of these checkpoints are from your own loop, and some are not. "

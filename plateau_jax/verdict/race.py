@@ -42,7 +42,7 @@ def race(arms: Sequence[str], plan: Sequence[range], train: TrainRound) -> list[
     heats: list[Heat] = []
     for orders in plan:
         source = train(arms, orders)
-        latest = [_measure(source, branch, source.rules.hold) for branch in source.curves]
+        latest = [_measure(source, branch) for branch in source.curves]
         heats += latest
         ranking = sorted(arms, key=lambda arm: _score([h for h in heats if h.arm == arm]))
         rounds.append(Round(ranking, latest))
@@ -62,11 +62,7 @@ def next_legs(source: Source) -> list[Leg | None]:
 
     A branch ends at its takeoff, or once half of the arms' branches took off sooner than it can.
     """
-    heats = {
-        branch: _measure(source, branch, hold=1)  # a crossing counts before it is confirmed
-        for branch, curve in source.curves.items()
-        if curve
-    }
+    heats = {branch: _measure(source, branch) for branch, curve in source.curves.items() if curve}
     waits = sorted(
         heat.wait if heat.status == Status.TOOK_OFF else math.inf
         for heat in heats.values()
@@ -84,11 +80,11 @@ def next_legs(source: Source) -> list[Leg | None]:
     return legs
 
 
-def _measure(source: Source, branch: BranchId, hold: int) -> Heat:
+def _measure(source: Source, branch: BranchId) -> Heat:
     curve: Curve = source.curves[branch]
     rules = source.rules_of(branch)
     metric = rules.metric
-    takeoff = find_takeoff(curve, metric, hold, by=rules.censoring_time)
+    takeoff = find_takeoff(curve, metric, rules.hold, by=rules.censoring_time)
     wait = float(min(curve.updates[-1], rules.censoring_time))
     status = Status.DIVERGED if curve.diverged else Status.CENSORED
     if takeoff is not None and not curve.diverged:

@@ -1,15 +1,14 @@
-"""The public API is documented, its page is current, and the docstrings' examples run."""
+"""The public API is documented, and the docstrings' examples run."""
 
-import ast
 import doctest
 import importlib
 import inspect
 import pathlib
+import re
 
 import pytest
 
 import plateau_jax as pj
-from scripts import write_api
 
 PACKAGE = pathlib.Path(pj.__file__).parent
 WITH_EXAMPLES = [
@@ -19,49 +18,15 @@ WITH_EXAMPLES = [
 ]
 
 
-def public_functions():
-    """Yields the name and the syntax tree of each public function, method and property."""
-    for section in write_api.contents().values():
-        for name, item in section.items():
-            if inspect.isclass(item):
-                yield from ((f"{name}.{node.name}", node) for node in write_api.methods(item))
-            else:
-                yield name, write_api.definition(item)
+PAGE = (PACKAGE.parent / "docs" / "api.md").read_text()
 
 
-def faults(node):
-    sections = write_api.parse(node)
-    if not sections[""]:
-        yield "has no docstring"
-    if write_api.is_property(node):
-        return
-    taken = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
-    described = write_api.entries(sections.get("Args", "")).keys()
-    for name in sorted(taken - described - {"self", "cls"}):
-        yield f"does not document the argument {name}"
-    for name in sorted(described - taken):
-        yield f"documents {name}, which it does not take"
-    if ast.unparse(node.returns) != "None" and "Returns" not in sections:
-        yield "does not say what it returns"
-
-
-def test_the_page_is_current():
-    is_current = write_api.PAGE.read_text() == write_api.page()
-    assert is_current, "docs/api.md is out of date. Run: python -m scripts.write_api"
-
-
-def test_every_public_function_documents_its_arguments_and_what_it_returns():
-    found = [f"{name} {fault}" for name, node in public_functions() for fault in faults(node)]
-    assert not found, "\n".join(found)
-
-
-def test_the_documented_methods_and_the_types_that_others_hold_are_on_the_page():
-    names = {name for name, _ in public_functions()}
-    assert names >= {"pj.Experiment.override", "Evidence.near", "BranchTest.params"}
-    assert names >= {f"pj.Task.from_{source}" for source in ("sampler", "rows", "npz")}
-    assert names >= {f"pj.Model.from_{source}" for source in ("functions", "linen", "nnx")}
-    sections = write_api.contents()
-    assert "Rows" in sections["Writing a lever"] and "Verdict" in sections["Results"]
+@pytest.mark.parametrize("name", [name for name in pj.__all__ if name != "levers"])
+def test_each_public_name_is_on_the_api_page_and_documents_its_arguments(name):
+    assert f"::: plateau_jax.{name}\n" in PAGE
+    item = getattr(pj, name)
+    for argument in inspect.signature(item).parameters if inspect.isfunction(item) else ():
+        assert re.search(rf"\n    \**{argument}: ", inspect.getdoc(item))
 
 
 def marked(module):

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 import two_layers
-from helpers import Driver, branch, flat, tiny
+from helpers import Driver, assert_same_path, branch, flat, tiny
 
 import plateau_jax as pj
 from plateau_jax import keys
@@ -52,6 +52,7 @@ def test_an_optax_arm_takes_the_steps_of_a_plain_loop():
         "optax:rule=adamw": own,
         "optax:rule=adamw,b2=0.5,weight_decay=0": clipped(optax.adam(SCHEDULE, b2=0.5)),
         "optax:rule=lion,lr=3e-4": clipped(lion(3e-4, weight_decay=0.5)),
+        "optax:rule=lamb": clipped(optax.lamb(SCHEDULE, weight_decay=0.5)),
         pj.levers.Optimizer(lambda rate: optax.sgd(rate, 0.9)): clipped(optax.sgd(SCHEDULE, 0.9)),
     }
     driver = Driver(experiment, [branch(1, *arm.levers) for arm in arms_of(experiment, *plain)])
@@ -61,6 +62,15 @@ def test_an_optax_arm_takes_the_steps_of_a_plain_loop():
         moved = flat(plain_loop(experiment, optimizer, start, 20)) - flat(start)
         ours = flat(state.params, index) - flat(start)
         assert np.linalg.norm(ours - moved) < 1e-3 * np.linalg.norm(moved)
+
+
+def test_sgd_as_an_arm_is_the_control_under_clipping_and_a_sharp_schedule():
+    schedule = optax.warmup_exponential_decay_schedule(0, 1e-2, 750, 200, 0.5)
+    experiment = two_layers.experiment(clipped(optax.sgd(schedule)), learning_rate=schedule)
+    (arm,) = arms_of(experiment, "optax:rule=sgd")
+    driver = Driver(experiment, [branch(1), branch(1, *arm.levers)])
+    control, treated = (flat(driver.run(300)[0].params, index) for index in (0, 1))
+    assert_same_path(treated, control, flat(driver.shared[0]))
 
 
 def test_only_the_chosen_weights_change():

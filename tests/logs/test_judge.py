@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import plateau_jax as pj
-from plateau_jax.api.runs import Run
+from plateau_jax.api.results import Run
 from plateau_jax.verdict.conclude import conclude
 from plateau_jax.verdict.curves import BranchId, Curve
 from plateau_jax.verdict.metric import Metric

@@ -11,7 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 import plateau_jax as pj
-from plateau_jax.api import runs
+from plateau_jax.api import results as runs
 
 STEPS = np.arange(0, 1400, 100)
 ACCURACY = np.where(STEPS < 800, 0.1, 0.98) + np.random.default_rng(0).normal(0, 0.002, len(STEPS))

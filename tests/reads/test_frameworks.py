@@ -93,6 +93,10 @@ def test_our_attention_and_its_gradient_are_jaxs(is_causal, window):
 
     def results(attention):
         options = {"scale": 0.3, "is_causal": is_causal, "local_window_size": window}
+        if window == 2:
+            options |= dict.fromkeys(
+                ["query_seq_lengths", "key_value_seq_lengths"], jnp.array([6, 4])
+            )
         call = lambda *qkv: attention(*qkv, bias, mask, **options)  # noqa: E731
         output, pull_back = jax.vjp(call, q, k, v)
         return flat([output, pull_back(output)])
@@ -150,6 +154,38 @@ def test_the_reads_are_the_same_in_pytorch():
     for name, expected in reads_of(unrolled).items():
         by_head = np.broadcast_to(np.reshape(expected, (*np.shape(expected), 1, 1)[:2]), (2, HEADS))
         np.testing.assert_allclose(found[name], by_head.ravel(), atol=1e-4, err_msg=name)
+
+
+@pytest.mark.guarantee
+def test_a_model_is_read_under_autocast_and_padding_and_is_left_as_it_was():
+    torch = pytest.importorskip("torch")
+    from plateau_jax import pytorch
+
+    class Net(torch.nn.Module):
+        is_merged = False
+
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+        def forward(self, tokens):
+            x = torch.eye(VOCAB)[tokens][:, None]
+            mask = (
+                torch.ones(2 * [tokens.shape[1]], dtype=bool).tril() & (tokens > 3)[:, None, None]
+            )
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)[:, 0]
+
+    net = Net()
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        scores = pytorch.head_scores(net, vocab_size=VOCAB)
+    assert scores.equals(pytorch.head_scores(net, vocab_size=VOCAB)) and not net.is_merged
+    assert 0 < scores.previous_token[0] < 1
+
+
+def test_the_tap_keeps_a_masked_diagonal_masked():
+    is_visible = np.tri(4, k=-1, dtype=bool)
+    weights = pj.tap(jnp.where(is_visible, 0.0, -jnp.inf)[None])[0]
+    assert weights[2].tolist() == [0.5, 0.5, 0, 0] and weights[0].tolist() == [1, 0, 0, 0]
 
 
 @pytest.mark.guarantee
@@ -225,7 +261,7 @@ def test_a_trainers_checkpoints_are_scored_as_their_eager_attention_says(tmp_pat
         pj.heads(folder, out=tmp_path / "heads")
     assert not (tmp_path / "ran").exists()
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(pj.UsageError, match="pickles"):
+    with pytest.raises(pj.UsageError, match="safetensors file"):
         pj.heads(folder, out=tmp_path / "heads")
 
 

@@ -143,6 +143,8 @@ def test_a_run_takes_more_seeds_as_if_it_had_had_them(tmp_path):
     for cap in (70, 120):
         pj.train(EXPERIMENT, seeds=[2], cap=cap, out=tmp_path / "grown")
         whole = pj.train(EXPERIMENT, seeds=[1, 2], cap=cap, out=tmp_path / "whole")
+    with pytest.raises(pj.UsageError, match="cap=120"):
+        pj.train(EXPERIMENT, seeds=[1, 2], cap=100, out=tmp_path / "grown")
     grown = pj.train(EXPERIMENT, seeds=[1, 2], cap=150, out=tmp_path / "grown")
     whole = pj.train(EXPERIMENT, seeds=[1, 2], cap=150, out=whole.path)
     assert metrics(grown) == metrics(whole) and grown.runs == whole.runs
@@ -164,3 +166,18 @@ def test_a_lever_of_a_script_can_be_named_and_swept(baseline):
 
     report = pj.check(EXPERIMENT, "longer_in_a_script:factor=2/3")
     assert str(report).count("its check holds") == 2
+
+
+def test_a_pool_keeps_a_timed_arm_apart(baseline, tmp_path):
+    start = baseline.checkpoint(1, 100)
+    arms = {"rate:factor=4": 1, "rate:factor=4,until=5": 4}
+    tests = [
+        pj.branch_test(start, a, first_order=n, out=tmp_path / str(n)) for a, n in arms.items()
+    ]
+    assert [verdict.arm for verdict in pj.pool(tests, out=tmp_path / "pool").verdicts] == [*arms]
+
+
+@pytest.mark.parametrize("command", [pj.judge, pj.diagnose])
+def test_other_commands_are_sent_to_one_branch_point(from_two, command):
+    with pytest.raises(pj.UsageError, match="from_100"):
+        command(from_two.path)

@@ -18,7 +18,7 @@ from helpers import contents, launch, metrics, stop_at
 from test_any_task import lines
 
 import plateau_jax as pj
-from plateau_jax.api.runs import Run
+from plateau_jax.api.results import Run
 from plateau_jax.engine import runner
 from plateau_jax.report import canvas
 

@@ -5,6 +5,7 @@
 
 import dataclasses
 import math
+import types
 
 import numpy as np
 import pytest
@@ -30,6 +31,8 @@ MIXED = [2, 1.4, 1.2, *[1] * 8, *[0.7] * 5]
 class Trainer:
     """Stands in for the engine: it trains in lockstep, by the legs that the real code asks for."""
 
+    blips = types.MappingProxyType({})  # by arm: an evaluation that is high by chance
+
     def __init__(self, speedups, spread, seed, costs=()):
         self.rng, self.spread = np.random.default_rng(seed), spread
         self.speedups = {"control": 1} | {f"arm{n}": s for n, s in enumerate(speedups)}
@@ -53,6 +56,7 @@ class Trainer:
                     "phase": np.full(len(UPDATES), "", "U9"),
                     "train_examples": np.full(len(UPDATES), self.costs.get(arm, 1.0)),
                 }
+                columns[BranchId(arm, order)]["accuracy"][self.blips.get(arm, [])] = 0.9
         curves = dict.fromkeys(columns, Curve())
         while any(legs := legs_of(self.source(arms, curves))):
             for (name, curve), leg in zip(dict(curves).items(), legs, strict=True):
@@ -83,7 +87,7 @@ def slack(rate, trials):
 
 
 def sizes(quick):
-    return pytest.mark.parametrize("trials", [quick, pytest.param(100, marks=pytest.mark.slow)])
+    return pytest.mark.parametrize("trials", [quick, pytest.param(300, marks=pytest.mark.slow)])
 
 
 @sizes(12)
@@ -127,3 +131,9 @@ def test_the_race_ends_if_nothing_takes_off():
     trainer.speedups["control"] = 0.1
     rounds = trainer.race()
     assert len(rounds) == 1 and sorted(race.rank(rounds)) == sorted(trainer.arms)
+
+
+def test_one_lucky_evaluation_stops_no_rival():
+    trainer = Trainer([2, 0.4], 0.01, 0)
+    trainer.blips = {"arm0": 4}
+    assert race.rank(trainer.race()) == ["arm0", "arm1"]

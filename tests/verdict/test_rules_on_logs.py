@@ -6,7 +6,7 @@ import pytest
 from drawn import log, rise
 
 import plateau_jax as pj
-from plateau_jax.api.runs import Judgement
+from plateau_jax.api.results import Judgement
 
 
 @pytest.fixture(autouse=True)

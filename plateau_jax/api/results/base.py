@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 import functools
 import pathlib
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from plateau_jax.diagnosis.results import DiagnosisResult, shown_metric
+from plateau_jax.diagnosis.results import DiagnosisResult
 from plateau_jax.diagnosis.seeds import TrainResult
 from plateau_jax.errors import UsageError, printable, unknown
-from plateau_jax.report import effects, figures, summary, text
-from plateau_jax.report.diagnosis import summarise_diagnosis
+from plateau_jax.report import figures, text
 from plateau_jax.report.text import Summary
-from plateau_jax.store.formats import marks_of_arm, to_json
 from plateau_jax.store.run_folder import OWN_RUN, TEST_KINDS, PathLike, RunFolder
-from plateau_jax.verdict.curves import CONTROL, NO_TEST, UPDATES, Curve, join_curves
+from plateau_jax.verdict.curves import CONTROL, Curve, join_curves
 from plateau_jax.verdict.metric import Metric
-from plateau_jax.verdict.results import BranchResult, BranchPointsResult, Cause, Outcome, PoolResult, SearchResult, Result, Verdict
+from plateau_jax.verdict.results import (
+    Result,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
     from plateau_jax.experiments.experiment import Experiment
-    from plateau_jax.training.catalogue import Catalogue
-    from plateau_jax.training.start import Start
 
 _Result = TypeVar("_Result")
 _T = TypeVar("_T")
@@ -161,10 +157,16 @@ def levels_of(result: Result | TrainResult | DiagnosisResult) -> dict[str, Any]:
     }
 
 
-def choose_arms(items: Sequence[_T], arms: Sequence[str] | None, *, has_control: bool = True) -> list[_T]:
+def choose_arms(
+    items: Sequence[_T], arms: Sequence[str] | None, *, has_control: bool = True
+) -> list[_T]:
     """Keeps those of these arms, and those of the control, which come first."""
     labels = [typing.cast(Any, item).arm for item in items]
     wanted = labels if arms is None else [arms] if isinstance(arms, str) else list(arms)
+    if not has_control and not {*wanted} - {CONTROL}:
+        raise UsageError(
+            f"Name a treated arm to show. Choices: {', '.join(dict.fromkeys(labels))}."
+        )
     for arm in wanted:
         if arm not in labels and arm != CONTROL:
             raise unknown("arm", arm, dict.fromkeys(labels))
