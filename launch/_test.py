@@ -7,9 +7,8 @@ from launch import _command, _job, _training
 CHECKPOINT = _command.repeated(
     "checkpoint",
     "A launch.train folder to pick a plateau checkpoint from, or RUN:seed=2,update=750, or your "
-    "own Orbax checkpoint. update=500/1000 tests from each. Repeatable with --across=seeds. "
-    "Default: a baseline is trained once and "
-    "cached.",
+    "own Orbax checkpoint. In branch_test, update=500/1000 tests from each, and the flag can be "
+    "repeated with --across=seeds. Default: a baseline is trained once and cached.",
 )
 ACROSS = _command.text(
     "across",

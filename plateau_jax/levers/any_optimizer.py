@@ -169,7 +169,8 @@ class Optimizer(OptimizerLever):
         """Returns the optimizer at this learning rate, which may be traced."""
         rule, arguments = self.rule, dict(self.arguments)
         if not callable(rule):
-            rule, arguments = _rules()[rule], _with_decay(rule, arguments, experiment)
+            arguments = _with_decay(rule, arguments, experiment)
+            rule = _rules()[rule]
         transform = optax.with_extra_args_support(rule(rate, **arguments))
         return optimizer_state.with_raw_keys(transform)
 

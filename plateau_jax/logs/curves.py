@@ -19,13 +19,8 @@ from plateau_jax.verdict.metric import LoggedMetric, words_in
 Tables = Mapping[RunKey, pd.DataFrame]
 _Series = dict[str, pd.DataFrame]  # one run's `step` and `value`, by the normalised name
 
-_CARRIED = (
-    columns.TRAIN_TOKENS,
-    columns.TRAIN_EXAMPLES,
-    "forced_lead",
-    "preference",
-    "previous_token",
-)
+_READS = ("forced_lead", "preference", "previous_token")
+_CARRIED = (columns.TRAIN_TOKENS, columns.TRAIN_EXAMPLES, *_READS)
 _CLOSE = 0.05  # of a metric's size: two values that are this near tell the same story
 _IMPROVED = 0.2  # of its size: a model that ends so much better than it began has finite weights
 
@@ -290,6 +285,10 @@ def _beside(
     for role, known in {
         **columns.SPELLINGS,
         **{name: [name] for name in (*_CARRIED, columns.STOOD_STILL)},
+        **{
+            name: [name, *(f"{split}_{name}" for split in sorted(names.HELD_OUT))]
+            for name in _READS
+        },
     }.items():
         wanted[role] = [names.find(logged, known) or ""]
     wanted[IN_RETENTION] = [IN_RETENTION]

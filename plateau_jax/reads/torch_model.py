@@ -39,7 +39,7 @@ class TorchModel:
         for at in np.unique(at_N):
             rows, unseen = at_N == at, tokens_NxL.shape[1] - at - 1
             recorder = _Recorder(slice(-1, None), layer, allowed_NxL[rows, : at + 1])
-            output = self._run(tokens_NxL[rows, : at + 1], recorder)
+            output: Any = self._run(tokens_NxL[rows, : at + 1], recorder)
             output = output[0] if isinstance(output, tuple | list) else output
             output = (
                 output.get("logits")

@@ -88,7 +88,8 @@ def test_p_family_counts_the_arms_of_every_job_and_a_repeated_order_counts_once(
     assert pooled.result["duplicates"] == [
         {"run": "whole", "arm": a, "orders": [1, 2]} for a in ARMS
     ]
-    assert "Duplicate: whole" in str(pooled) and "allows for all 3" in " ".join(str(pooled).split())
+    page = (pooled.path / "report.html").read_text()
+    assert "Duplicate: whole" in page and "allows for all 3" in page
 
 
 @pytest.mark.parametrize(

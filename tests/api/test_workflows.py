@@ -73,7 +73,7 @@ def test_a_copied_folder_opens_with_its_weights_and_without(test, tmp_path):
     assert not np.array_equal(flat(copy.params("repeats", 1)), flat(copy.params("repeats", 2)))
     shutil.rmtree(copy.path / "checkpoints")
     bare = pj.load(copy.path)
-    assert "repeats: cannot tell. INCONCLUSIVE" in str(bare) and "<img" in bare._repr_html_()
+    assert "repeats: INCONCLUSIVE" in str(bare) and "<img" in bare._repr_html_()
     drawn = {line.get_label(): line.get_ydata() for line in bare.plot().axes[0].lines}
     for name in ("copy_level", "threshold"):
         level = test.result[name]
@@ -225,7 +225,7 @@ def test_the_report_leads_with_the_verdict_and_ends_with_a_command_that_repeats_
     run, test, monkeypatch, capsys
 ):
     page = (test.path / "report.html").read_text()
-    marks = ["repeats: cannot tell", "<img", ">Branches<", "Manipulation checks", "To repeat it"]
+    marks = ["repeats: INCONCLUSIVE", "<img", ">Each branch<", "really acted", "To repeat it"]
     assert sorted(marks, key=page.index) == marks and "http" not in re.sub('base64,.*"', "", page)
     for done in (run, test):
         call = (

@@ -112,7 +112,7 @@ UNEARNED = {
     "a last row that is only logged again": (
         pd.concat([CLEAN.assign(phase="treatment"), CLEAN[CLEAN.step == 6000]]),
         "inconclusive",
-        "no whole retention check",
+        "nothing shows that the skill stays",
     ),
     "a status on every row": (
         CLEAN.assign(state=np.where(IS_CONTROL, "Diverged (NaN)", "finished")),

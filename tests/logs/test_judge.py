@@ -87,7 +87,7 @@ def test_controls_that_stopped_early_cannot_lose():
 def test_a_glance_at_retention_is_no_check():
     glanced = CLEAN[(CLEAN.arm == "control") | (CLEAN.step <= 5250)]
     verdict, _, reason = outcome(glanced, retention_from=5000)
-    assert verdict == "inconclusive" and "no whole retention check" in reason
+    assert verdict == "inconclusive" and "nothing shows that the skill stays" in reason
 
 
 def test_a_finer_grid_is_no_head_start():
@@ -167,6 +167,10 @@ def test_logged_reads_name_the_slow_half_and_a_logged_gap_shows_memorising():
     stuck = logged.curves({"run": [None]})
     read = stuck.assign(forced_lead=stuck.step / 2000, preference=0.02)
     assert pj.diagnose(read, copy_level=0.1).diagnoses[0]["slow_half"] == "match"
+    prefixed = read.rename(
+        columns={"forced_lead": "eval_forced_lead", "preference": "val_preference"}
+    )
+    assert pj.diagnose(prefixed, copy_level=0.1).diagnoses[0]["slow_half"] == "match"
     gap = stuck.assign(val_loss=2.3, train_loss=2.3 * np.exp(-stuck.step / 1000))
     (diagnosis,) = pj.diagnose(gap, copy_level=0.1).diagnoses
     assert diagnosis["state"] == "other" and "memoris" in diagnosis["reason"]

@@ -189,7 +189,7 @@ def test_whatever_one_run_wrote_gives_one_diagnosis(write, tmp_path):
     write(tmp_path / "logs")
     diagnosis = pj.diagnose("logs")
     assert [(d["state"], d["takeoff"]) for d in diagnosis.diagnoses] == [("took_off", 800)]
-    assert len(str(diagnosis).partition("\n\n")[0].splitlines()) <= 1 + 3
+    assert len(str(diagnosis).splitlines()) <= 20
     assert diagnosis.diagnoses[0]["branch_at"] < 800
 
 

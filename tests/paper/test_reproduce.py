@@ -45,7 +45,8 @@ def test_every_claim_is_listed_and_a_test_that_could_not_tell_decides_none(first
     assert frame.reason["repeats", "sooner"].startswith("cannot tell")
     assert frame.reason["noise", "no_help"] == "the job noise has not been run"
     assert frame.outcome["lottery", "copy_level"] == "agrees"  # the shared baseline settles it
-    assert "Repeated keys (repeats)" in str(first) and "(noise)" not in str(first)
+    page = (first.path / "report.html").read_text()
+    assert "Repeated keys (repeats)" in page and "(noise)" not in page
     assert frame.reason["lottery", "spread"] == "it needs 3 seeds"
     assert all(digest["is_shortened"] for digest in first._digests.values())
     drawn = {path.name for path in first.path.glob("figures/*")}
@@ -82,7 +83,10 @@ def test_campaigns_join_and_extend_and_no_run_is_lost(first, tmp_path, monkeypat
     with pytest.MonkeyPatch.context() as patch, pytest.raises(pj.Stopped):
         stop_at(patch, 120)
         reproduce_seeds([1, 2, 3, 4], out)
-    assert takeoffs(out) == ">500; >500; >250; >250" and "ran seed 3, 4 again" in str(pj.load(out))
+    assert (
+        takeoffs(out) == ">500; >500; >250; >250"
+        and "ran seed 3, 4 again" in pj.load(out)._repr_html_()
+    )
     extended = reproduce_seeds([1, 2, 3, 4], out)
     assert takeoffs(out) == ">500; >500; >500; >500" and "ran seed" not in str(extended)
     assert len(extended.config["command"].splitlines()) == 3

@@ -67,7 +67,7 @@ def test_bare_weights_need_their_step_and_the_schedule_goes_on_from_it(arrays, t
         out = tmp_path / f"from_{update}"
         test = pj.branch_test(f"{path}:update={update}", "placebo", out=out, **options)
         assert (flat(test.params("control", 1)) != flat(arrays[0])).any() == moves
-    assert "fresh moments" in str(test) and "came with no curve" in str(test)
+    assert "fresh moments" in test._repr_html_() and "came with no curve" in test._repr_html_()
     read = pj.diagnose(test, settings={"reads.questions": 16}, out=tmp_path / "read").to_frame()
     assert read.forced_lead.notna().tolist() == [True] * 4
 

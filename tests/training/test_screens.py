@@ -55,7 +55,7 @@ def test_a_screen_is_one_program_after_its_pilot_and_every_lever_is_delivered(sc
 def test_a_decided_test_skips_the_retention_that_cannot_matter(screen):
     assert screen.to_frame()["update"].max() == 150  # the first regular evaluation after the cap
     assert {branch.stopped_in for branch in screen.branches} == {"retention"}
-    assert "censored, stopped early" in str(screen)
+    assert "no takeoff, stopped early" in screen._repr_html_()
 
 
 def test_swapped_weights_are_the_same_seeds_later_ones(run, screen):

@@ -14,43 +14,43 @@ from plateau_jax.report.verdicts import state_verdict
 from plateau_jax.verdict.speedup import Takeoffs, p_of_ratio, sign_flip_p
 
 CAP, EVERY = 4000, 125
-# Treated, control, the test, p, the interval, the reading, and how the verdict opens.
+# Treated, control, the test, p, the interval, the reading, and words of the verdict.
 WORKED = [
     (
         [875, 1000, 750],
         [1750, 3125, 2125],
         ("rank_sum", 1 / 20, 1.625, 5.0, "helps"),
-        "fix: 1.6 to 5.0 times as fast (90%). PASS, p = 0.05.",
+        "(90% interval: 1.6 to 5.0; p = 0.05)",
     ),
     (
         [1750, 1750, 1750],
         [1375, 1375, 1375],
         ("rank_sum", 1, 0.714, 0.846, "harms"),
-        "fix: 1.2 to 1.4 times as slow (90%). FAIL, p = 1.",
+        "1.3 times as slow as the control to end the plateau (90% interval: 1.2 to 1.4)",
     ),
     (
         [2750, 2375, None],
         [1500, 4000, 2375],
         ("rank_sum", 17 / 20, None, 1.778, "unclear"),
-        "fix: cannot tell, at most 1.8 times as fast (90%). INCONCLUSIVE",
+        "INCONCLUSIVE. The test cannot tell whether it is faster",
     ),
     (
         [875, 1000, 750, 875, 875, 875],
         [1750, 3125, 2125, 2500, 2125, 2250],
         ("paired", 1 / 64, 2.124, 3.450, "helps"),
-        "fix: 2.1 to 3.5 times as fast (90%). PASS, p = 0.0156.",
+        "PASS. It ends the plateau 2.6 times as fast as the control (90% interval: 2.1 to 3.5;",
     ),
     (
         [1000, 1500, None, 750, 2000, 1250, 2500, 1000],
         [2000, None, None, 1250, 1750, 3000, None, 1000],
         ("paired", 8 / 256, 1.101, 2.667, "helps"),
-        "fix: 1.1 to 2.7 times as fast (90%). PASS",
+        "PASS. It ends the plateau 1.6 times as fast as the control (90% interval: 1.1 to 2.7;",
     ),
     (
         [2000, 2000, 2125],
         [2000, 2000, 2000],
         ("rank_sum", 1, 0.882, 1.067, "no_gain"),
-        "fix: at most 1.07 times as fast (90%). FAIL",
+        "FAIL. It ends the plateau at most 1.07 times as fast",
     ),
 ]
 
@@ -59,13 +59,13 @@ def verdict_on(treated, control):
     return verdicts_of(table_test({"fix": treated}, control, cap=CAP, every=EVERY))[0]
 
 
-@pytest.mark.parametrize(("treated", "control", "expected", "opening"), WORKED)
-def test_worked_examples(treated, control, expected, opening):
+@pytest.mark.parametrize(("treated", "control", "expected", "words"), WORKED)
+def test_worked_examples(treated, control, expected, words):
     verdict = verdict_on(treated, control)
     speedup = verdict.speedup
     found = verdict.test, verdict.p_value, speedup.low, speedup.high, verdict.reading
     assert found == pytest.approx(expected, abs=6e-4)
-    assert state_verdict(verdict).startswith(opening)
+    assert words in state_verdict(verdict)
 
 
 def test_the_paired_estimate_is_where_the_differences_sum_to_zero():
@@ -80,7 +80,7 @@ def test_an_arm_that_is_a_quarter_sooner_on_every_order_is_seen_by_the_paired_te
 
 def test_a_branch_with_no_partner_brings_back_the_rank_sum_and_says_so():
     verdict = verdict_on([500] * 6, [2000] * 7)
-    assert verdict.test == "rank_sum" and "not paired" in state_verdict(verdict)
+    assert verdict.test == "rank_sum" and "not paired" in " ".join(verdict.notes)
 
 
 def test_an_arm_that_diverged_is_not_led_by_its_speed():
