@@ -83,7 +83,7 @@ def time_ours(name: str) -> float:
     (arm,) = resolve_arms(read_arms(ARMS[name], FROM_CHECKPOINT), experiment)
     roots = keys.raw_roots("order", [1, 2, 3])
     branches = [BranchSetup(root, levers) for levers in ((), arm.levers) for root in roots]
-    program = Program(experiment, branches, [experiment.evaluation.every])
+    program = Program(experiment, branches)
     state = program.shared_state(*devices.run_once(lambda: experiment.init(keys.root("weights"))))
     program.compile(state, 0)
     return runner.time_update(program, state, np.ones(6, bool), 2.0)

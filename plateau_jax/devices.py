@@ -115,7 +115,10 @@ def compiler_options(
         }
     if platform != "cpu":
         return {}
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has it
+    options: dict[str, Any] = {
+        "xla_cpu_prefer_vector_width": 512,  # where the CPU has it
+        "xla_backend_optimization_level": 1,  # higher levels compile longer, and run no faster
+    }
     if in_cache:
         options |= _ON_ONE_CORE
     # On JAX 0.12 the CPU's YNN fusions hold on to memory at each turn of a device loop. A small

@@ -8,6 +8,7 @@ placed, metrics = program.advance(placed, clock, updates, ...)  # again and agai
 state = program.fetch(placed)
 """
 
+import concurrent.futures
 import functools
 import math
 import time
@@ -105,6 +106,7 @@ class Program:
             self.groups.append(self._group(task, batch_size, slots=self._by_slot(levers)))
         self.untils = np.array([branch.until or math.inf for branch in branches])
         self._compiled: Any = None
+        self._ahead: concurrent.futures.Future[Any] | None = None
 
     def initial_state(
         self, params: Any, optimizer: Any, later: Mapping[int, Any] | None = None
@@ -116,13 +118,9 @@ class Program:
             optimizer: The optimizer's states, stacked by branch.
             later: By update, the weights that levers borrow from later checkpoints, stacked too.
         """
-        group = self._group(self.experiment.task, self.experiment.batch_size, slots=self._levers)
-
-        def start_each(*stacked: Any) -> Any:
-            return jax.lax.map(lambda own: start_branch(group, *own), stacked)
-
-        treatments = self._stack_treatments(first_update=0)
-        state = devices.run_once(start_each, params, treatments, dict(later or {}))
+        state = devices.run_once(
+            self._start_each, params, self._stack_treatments(0), dict(later or {})
+        )
         return State(*state)._replace(optimizer=optimizer)
 
     def shared_state(
@@ -142,6 +140,36 @@ class Program:
         """
         started = time.monotonic()
         self._treatments = self._stack_treatments(first_update)
+        if self._ahead:
+            self._compiled = self._ahead.result()
+        else:
+            self._compiled = devices.compile_lowered(self._lower(state))
+        return time.monotonic() - started
+
+    def compile_ahead(self, later: Iterable[int] = ()) -> None:
+        """Begins to compile on a thread, before there are weights. `compile` then waits for it."""
+
+        def stacked(shape: Any) -> np.ndarray:
+            return np.broadcast_to(np.zeros((), shape.dtype), (len(self.branches), *shape.shape))
+
+        params, optimizer = jax.tree.map(stacked, self.experiment.shapes)
+        self._treatments = self._stack_treatments(0)
+        shapes = jax.eval_shape(
+            self._start_each, params, self._treatments, dict.fromkeys(later, params)
+        )
+        state = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), State(*shapes))
+        lowered = self._lower(
+            state._replace(optimizer=optimizer)
+        )  # users' code stays on this thread
+        thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._ahead = thread.submit(lowered.compile)
+        thread.shutdown(wait=False)
+
+    def _start_each(self, *stacked: Any) -> Any:
+        group = self._group(self.experiment.task, self.experiment.batch_size, slots=self._levers)
+        return jax.lax.map(lambda own: start_branch(group, *own), stacked)
+
+    def _lower(self, state: State) -> jax.stages.Lowered:
         options = devices.compiler_options(
             self._platform,
             is_large=self._is_large,
@@ -157,9 +185,7 @@ class Program:
         nobody = np.zeros(len(self.branches), bool)
         tiles = self._tile_inputs(0, is_live=nobody, is_treated=nobody, is_due=nobody)
         call = Call(np.int32(0), np.int32(0), *self._rows)
-        lowered = advance.lower(self.tiles.split(state), tiles, call)
-        self._compiled = devices.compile_lowered(lowered)
-        return time.monotonic() - started
+        return advance.lower(self.tiles.split(state), tiles, call)
 
     def place(self, state: State) -> Placed:
         """Copies a state from the host to the devices."""

@@ -146,7 +146,8 @@ def _train(
 ) -> State:
     """Trains until every branch has ended or it is time to stop."""
     program = job.program
-    seconds_an_update, _ = prepare(job, state, log)
+    prepare(job, state, log)
+    seconds_an_update = math.inf  # so the first call is the shortest that there can be
     seconds_a_call = min(_SECONDS_A_CALL, stopper.between_saves)
     placed = program.place(state)
     legs = job.next_legs(log.curves)
@@ -172,12 +173,16 @@ def _train(
             if was_evaluated:
                 job.after_evaluation(log, functools.partial(program.fetch, placed))
                 legs = job.next_legs(log.curves)
-            else:
-                seconds_an_update = seconds / updates
             if not updates:
                 continue  # never stop before training, so that any time limit makes progress
 
+            # A call that evaluated gives only an upper bound.
+            seconds_an_update = min(
+                seconds / updates, seconds_an_update if was_evaluated else math.inf
+            )
             recent_calls.append((running * updates, seconds))
+            if len(recent_calls) == 2:  # the first call warmed up
+                say(f"{job.title}: {estimate(job, log, running / seconds_an_update)}.")
             recent_updates, recent_seconds = np.sum(recent_calls, axis=0)
             rate = recent_updates / recent_seconds
             left = _updates_left(legs, log.clock)
@@ -213,36 +218,30 @@ def _call(
     return placed, bool(is_due.any())
 
 
-def prepare(job: Job, state: State, log: Log) -> tuple[float, str]:
-    """Compiles, times a few updates on a copy of `state`, and says how long the job may take.
-
-    Returns:
-        The seconds that one update of every live branch takes, and the estimate in words.
-    """
-    program = job.program
-    experiment = program.experiment
-    legs = job.next_legs(log.curves)
+def prepare(job: Job, state: State, log: Log) -> None:
+    """Compiles the job's program, and checks that it fits in memory."""
     say(f"{job.title}: compiling.")
-    log.compile_seconds += program.compile(state, job.first_update)
-    devices.require_room(program.memory_bytes, program.tiles.devices)
+    log.compile_seconds += job.program.compile(state, job.first_update)
+    devices.require_room(job.program.memory_bytes, job.program.tiles.devices)
 
-    live = np.array([leg is not None for leg in legs])
-    seconds_an_update = time_update(program, state, live, 0.3 * _SECONDS_A_CALL)
-    rate = live.sum() / seconds_an_update
+
+def estimate(job: Job, log: Log, rate: float) -> str:
+    """Says how long the rest of the job may take, at `rate` branch updates a second."""
+    experiment = job.program.experiment
+    legs = job.next_legs(log.curves)
     left = _updates_left(legs, log.clock)
     # Besides the regular evaluations, a branch has one at its end, and one at clock 0.
-    evaluations = live.sum() * (1 if log.clock else 2) + left // experiment.evaluation.every
+    evaluations = (
+        _count_running(legs) * (1 if log.clock else 2) + left // experiment.evaluation.every
+    )
     seconds = (left + evaluations * evaluation_cost(experiment)) / rate
-
-    rounded_rate = float(f"{rate:.2g}")
-    estimate = (
-        f"at most {left:,} updates over all branches, at about {rounded_rate:,g} a second: "
+    words = (
+        f"at most {left:,} updates over all branches, at about {float(f'{rate:.2g}'):,g} a second: "
         f"up to {duration(seconds)}"
     )
     if job.updates_after:
-        estimate += f", and up to {duration(job.updates_after / rate)} more for the test"
-    say(f"{job.title}: {estimate}.")
-    return seconds_an_update, estimate
+        words += f", and up to {duration(job.updates_after / rate)} more for the test"
+    return words
 
 
 def time_update(program: Program, state: State, live: np.ndarray, least_seconds: float) -> float:

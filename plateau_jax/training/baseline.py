@@ -29,11 +29,16 @@ _RULE = {"plateau_jax": "0.1.0"}
 
 
 def with_baseline(
-    test: Spec, stopper: Stopper, read: Callable[[Catalogue], _T], seeds: Sequence[int] = ()
+    test: Spec,
+    stopper: Stopper,
+    read: Callable[[Catalogue], _T],
+    seeds: Sequence[int] = (),
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> _T:
     """Trains the baseline unless the cache has it, and holds it while `read` takes its weights.
 
-    A test across seeds names the `seeds`, and may ask for several baselines.
+    A test across seeds names the `seeds`, and may ask for several baselines. If there is training
+    to do, `meanwhile` is called first, to begin work that can overlap with it.
     """
     experiment = test.experiment.override({"baseline.seeds": seeds}) if seeds else test.experiment
     length = experiment.next_checkpoint(experiment.baseline.branch_at)
@@ -47,6 +52,8 @@ def with_baseline(
     test_updates = branches * (experiment.test.cap + experiment.test.retention)
 
     def train_and_read() -> _T:
+        if not baseline.folder.is_finished:
+            meanwhile()
         run_training(baseline, stopper, test_updates=test_updates)
         # The cache may hold a longer run. What came after the branch point must not sway a choice.
         return read(Catalogue(out, experiment, until=length, preferred=length))

@@ -63,7 +63,7 @@ def _run(test: RunningTest) -> Result:
     if spec.is_across_seeds:
         run_looks(test)
     else:
-        start = find_branch_point(spec, test.stopper)
+        start = find_branch_point(test)
         test.train({start.seed: start}, spec.job["arms"], spec.folder, keeper(spec, start))
     return with_reasons(conclude(test.source()))
 
@@ -75,8 +75,9 @@ def keeper(spec: Spec, start: Start) -> Callable[[], None]:
     return functools.partial(kept.save, start.update, start.arrays, to_json(start.point))
 
 
-def find_branch_point(spec: Spec, stopper: Stopper) -> Start:
+def find_branch_point(test: RunningTest) -> Start:
     """Returns the shared checkpoint: the folder's own copy, the one named, or a baseline's."""
+    spec = test.spec
     kept = checkpoints.Store(spec.folder.branch_point).newest()
     if kept:
         arrays, point = kept
@@ -87,7 +88,7 @@ def find_branch_point(spec: Spec, stopper: Stopper) -> Start:
     def read(baseline: Catalogue) -> Start:
         return with_borrowed(choose_start(baseline, spec.experiment), spec.borrowed)
 
-    return with_baseline(spec, stopper, read)
+    return with_baseline(spec, test.stopper, read, meanwhile=test.compile_ahead)
 
 
 def _planned_seeds(spec: Spec) -> Sequence[int]:

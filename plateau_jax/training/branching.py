@@ -19,6 +19,7 @@ from plateau_jax.errors import UsageError, spell_argument, spell_setting
 from plateau_jax.experiments.experiment import Experiment
 from plateau_jax.levers.arguments import Measure
 from plateau_jax.levers.arms import Arm, spell_arms
+from plateau_jax.levers.base import overrides
 from plateau_jax.optimizers import state as optimizer_state
 from plateau_jax.report.calls import changed
 from plateau_jax.report.progress import Watcher
@@ -81,6 +82,7 @@ class RunningTest:
         self._watch = watch
         self._plateau = sources.plateau_of(spec.experiment)
         self._curves: dict[BranchId, Curve] = {}
+        self._ahead: Program | None = None
         self.timings: list[Timing] = []
 
     def train(
@@ -124,6 +126,15 @@ class RunningTest:
         self._curves |= dict(zip(branches, log.curves, strict=True))
         self.timings.append(Timing(**log.timing))
 
+    def compile_ahead(self) -> None:
+        """Begins to compile a test from one checkpoint, while its baseline trains."""
+        levers = [lever for arm in self.spec.arms for lever in arm.levers]
+        # A calibrated dose depends on the checkpoint, and a search races before it tests.
+        is_known = not any(overrides(lever, "calibrate") for lever in levers)
+        if is_known and "rounds" not in self.spec.job and not self._ahead:
+            self._ahead = self.program([1], self.spec.job["arms"])
+            self._ahead.compile_ahead(self.spec.borrowed)
+
     def program(self, seeds: Iterable[Any], arms: Sequence[str]) -> Program:
         by_label = {arm.label: arm for arm in (Arm(CONTROL), *self.spec.arms)}
         branches = []
@@ -134,7 +145,7 @@ class RunningTest:
 
     def job(self, points: Points, arms: Sequence[str], folder: RunFolder) -> runner.Job:
         branches = self._branches(points, arms)
-        program = self.program(points, arms)
+        program = self._ahead or self.program(points, arms)
         keep_every = self.spec.experiment.test.keep_every
 
         def so_far(curves: Sequence[Curve]) -> Source:

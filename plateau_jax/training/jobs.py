@@ -104,7 +104,10 @@ def begin(spec: Spec, program: Program) -> None:
 def preview(spec: Spec, job: runner.Job, state: State, *more: str) -> Preview:
     """Lists the settings and the plan, with a time that is measured on a few updates."""
     program = job.program
-    _, estimate = runner.prepare(job, state, runner.Log([[] for _ in job.names]))
+    log, live = runner.Log([[] for _ in job.names]), np.ones(len(job.names), bool)
+    runner.prepare(job, state, log)
+    rate = len(live) / runner.time_update(program, state, live, _SECONDS_TIMED)
+    estimate = runner.estimate(job, log, rate)
     lines = ["Settings:"]
     for path, value in sorted(spec.experiment.describe().items()):
         lines.append(f"  {path} = {json.dumps(value)}")

@@ -93,9 +93,9 @@ def _find_race_start(test: RunningTest) -> Start:
     """Across seeds, the race takes the first stuck seed, and the winner's test leaves it out."""
     spec = test.spec
     if not spec.is_across_seeds:
-        return find_branch_point(spec, test.stopper)
+        return find_branch_point(test)
     if checkpoints.Store(spec.folder.branch_point).updates():
-        start = find_branch_point(spec, test.stopper)
+        start = find_branch_point(test)
     else:
         stuck, others = find_starts(test, 1 if test.looks else None)
         if not (stuck and test.looks):

@@ -89,7 +89,7 @@ def test_p_family_counts_the_arms_of_every_job_and_a_repeated_order_counts_once(
         {"run": "whole", "arm": a, "orders": [1, 2]} for a in ARMS
     ]
     page = (pooled.path / "report.html").read_text()
-    assert "Duplicate: whole" in page and "allows for all 3" in page
+    assert "Duplicate: whole" in page and "all 3 arms" in page
 
 
 @pytest.mark.parametrize(
