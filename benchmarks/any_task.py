@@ -1,4 +1,4 @@
-"""Times six branches of each `from_loss` example against a plain optax loop, run six times.
+"""Times six branches of a user's own model against a plain optax loop, run six times.
 
 python -m benchmarks.any_task
 
@@ -28,13 +28,15 @@ from plateau_jax.levers.base import FROM_CHECKPOINT
 from plateau_jax.tasks.base import batch_indices
 from plateau_jax.tasks.examples import count_examples, take
 
-ARMS = {"regression": "rate:factor=3", "grokking": "weight_decay:decay=1"}
-_UPDATES = 2000
-_REPEATS = 5
+ARMS = {"regression": "rate:factor=3", "grokking": "weight_decay:decay=1", "linen": "rate:factor=3"}
+_UPDATES = {"regression": 1000, "grokking": 2000, "linen": 4}
+_REPEATS = 3
 
 
 def open_example(name: str) -> dict[str, Any]:
-    return runpy.run_path(str(pathlib.Path(__file__).parents[1] / "examples" / f"{name}.py"))
+    here = pathlib.Path(__file__).parent
+    path = here / "linen_model.py" if name == "linen" else here.parent / "examples" / f"{name}.py"
+    return runpy.run_path(str(path))
 
 
 def plain_loop(example: Mapping[str, Any], experiment: pj.Experiment, updates: int) -> Any:
@@ -68,12 +70,12 @@ def time_theirs(name: str) -> float:
     example = open_example(name)
     experiment = example["experiment"]()
     start = experiment.init(keys.root("weights"))
-    loop = plain_loop(example, experiment, _UPDATES)
+    loop = plain_loop(example, experiment, _UPDATES[name])
     jax.block_until_ready(loop(*start, 0, 0))
     began = time.perf_counter()
     for order in range(6):
         jax.block_until_ready(loop(*start, order, 0))
-    return (time.perf_counter() - began) / _UPDATES
+    return (time.perf_counter() - began) / _UPDATES[name]
 
 
 def time_ours(name: str) -> float:
@@ -86,7 +88,7 @@ def time_ours(name: str) -> float:
     program = Program(experiment, branches)
     state = program.shared_state(*devices.run_once(lambda: experiment.init(keys.root("weights"))))
     program.compile(state, 0)
-    return runner.time_update(program, state, np.ones(6, bool), 2.0)
+    return runner.time_update(program, state, np.ones(6, bool), 1.0)
 
 
 def _in_a_process(function: Callable[[str], float], name: str) -> float:

@@ -81,8 +81,8 @@ def _use(method: str, args: Sequence[Any]) -> None:
 
 
 def _peak_bytes() -> int:
-    return _contender.device_bytes() or resident_bytes(resource.getrusage(resource.RUSAGE_SELF))
+    return _contender.device_bytes() or _resident_bytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
-def resident_bytes(usage: resource.struct_rusage) -> int:
+def _resident_bytes(usage: resource.struct_rusage) -> int:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
