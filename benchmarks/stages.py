@@ -56,7 +56,8 @@ def _watch_training(runner: Any) -> None:
 
 
 def _watch_report(store: Any) -> None:
-    store.RunFolder.finish = _timed("report", store.RunFolder.finish)
+    if hasattr(store.RunFolder, "finish"):  # an earlier release has none
+        store.RunFolder.finish = _timed("report", store.RunFolder.finish)
 
 
 def _watch_imports() -> None:

@@ -1,5 +1,6 @@
 """What the commands share: parsing, messages and exit statuses. It imports no JAX."""
 
+import gc
 import os
 import re
 import signal
@@ -111,6 +112,7 @@ def settings(
 
 def run(main: Callable[..., None], *, takes_arguments: bool = False) -> None:
     """Runs `main`, and turns each expected ending into a message."""
+    gc.set_threshold(100_000)  # at the default, collecting takes a quarter of JAX's time to trace
     earlier = signal.signal(signal.SIGTERM, _terminate)
     try:
         # Not absl's app.run, which turns on Orbax's INFO logs.
