@@ -43,7 +43,7 @@ def setup() -> None:
     package's only function that changes global JAX state, and it keeps any cache folder and number
     of devices that you have set. Call it before any JAX operation, which fixes the devices.
 
-    Example:
+    Examples:
         >>> import plateau_jax as pj
         >>> pj.setup()  # doctest: +SKIP
     """

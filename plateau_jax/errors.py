@@ -17,7 +17,7 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 class UsageError(ValueError):
     """Raised for bad input. It is a `ValueError`, and its message names the cause and the fix.
 
-    Example:
+    Examples:
         >>> import plateau_jax as pj
         >>> try:
         ...     pj.preset("mqar").override({"batch_size": 0})

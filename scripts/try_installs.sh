@@ -24,7 +24,7 @@ for python in ${PYTHONS:-python3.11 python3.12 python3.13}; do
     "$python" -m venv venv
     venv/bin/pip install --quiet "$package"
     test -f venv/lib/*/site-packages/plateau_jax/py.typed
-    venv/bin/python -m launch.branch_test --arm=reuse_words "$@" >result
+    venv/bin/plateau branch_test --arm=reuse_words "$@" >result
     echo "$(venv/bin/python --version), $package: $(grep -m1 '^reuse_words:' result)"
   done
 done

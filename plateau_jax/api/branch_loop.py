@@ -85,7 +85,7 @@ def branch_loop(
     Raises:
         UsageError: On bad input, or a mistake in the loop. Your own exceptions pass through.
 
-    Example:
+    Examples:
         >>> import random
         >>> import plateau_jax as pj
         >>> def run(branch):

@@ -81,7 +81,7 @@ def branch_test(
         UsageError: On bad input, before any training.
         Stopped: After saving, at the time limit or on SIGTERM.
 
-    Example:
+    Examples:
         >>> import plateau_jax as pj
         >>> test = pj.branch_test(arms=["muon"])
         >>> [(verdict.arm, verdict.outcome) for verdict in test.verdicts]

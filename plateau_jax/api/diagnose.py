@@ -64,7 +64,7 @@ def diagnose(
     Raises:
         UsageError: On bad input.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> import plateau_jax as pj
         >>> loss = [5.5, 5.1, 4.86, 4.85, 4.86, 4.84]

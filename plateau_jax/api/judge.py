@@ -84,7 +84,7 @@ def judge(
     Raises:
         UsageError: If a file cannot be read, or leaves doubt.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> import plateau_jax as pj
         >>> arms = ["control"] * 3 + ["fix"] * 3

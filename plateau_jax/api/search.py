@@ -71,7 +71,7 @@ def search(
         UsageError: On bad input, before any training.
         Stopped: After saving, at the time limit or on SIGTERM.
 
-    Example:
+    Examples:
         >>> import plateau_jax as pj
         >>> found = pj.search(arms=["muon", "rate:factor=2/4", "optax:rule=lion"])  # doctest: +SKIP
         >>> found.winner, found.verdicts[0].outcome  # doctest: +SKIP

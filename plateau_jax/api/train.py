@@ -58,7 +58,7 @@ def train(
         UsageError: On bad input, before any training.
         Stopped: After saving, at the time limit or on SIGTERM.
 
-    Example:
+    Examples:
         >>> import plateau_jax as pj
         >>> run = pj.train(task="mqar", seeds=[1], cap=1000)
         >>> run.plateau_checkpoint().state

@@ -102,7 +102,7 @@ class Experiment(Settings):
     Raises:
         UsageError: If a part has the wrong type, a setting is out of range, or two do not fit.
 
-    Example:
+    Examples:
         >>> import optax
         >>> import plateau_jax as pj
         >>> task = pj.preset("mqar").task
@@ -182,7 +182,7 @@ class Experiment(Settings):
             UsageError: If an argument is missing or of the wrong kind, or the data's arrays have
                 unequal lengths.
 
-        Example:
+        Examples:
             >>> import jax
             >>> import jax.numpy as jnp
             >>> import optax
@@ -241,7 +241,7 @@ class Experiment(Settings):
         Raises:
             UsageError: If a path is unknown, or a value is out of range.
 
-        Example:
+        Examples:
             >>> import plateau_jax as pj
             >>> pj.preset("mqar").override({"model.width": 64}).model.width
             64
@@ -255,7 +255,7 @@ class Experiment(Settings):
             Every setting by its dotted path, the name of each part, and hashes that identify a
             user's own task and model.
 
-        Example:
+        Examples:
             >>> import plateau_jax as pj
             >>> pj.preset("mqar").describe()["task"]
             'mqar'

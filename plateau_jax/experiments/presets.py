@@ -126,7 +126,7 @@ def preset(
         UsageError: If the task, the size or a setting is unknown, a value is out of range, or
             the file of rows cannot be read.
 
-    Example:
+    Examples:
         >>> import plateau_jax as pj
         >>> experiment = pj.preset("mqar", "small", {"model.width": 64})
         >>> experiment.model.width

@@ -59,7 +59,7 @@ class Optimizer(OptimizerLever):
         arguments: The other arguments of an optimizer that is given by name, as a dictionary.
         label: What results call a function. By default, its name.
 
-    Example:
+    Examples:
         >>> import optax
         >>> import plateau_jax as pj
         >>> lion = pj.levers.Optimizer(lambda learning_rate: optax.lion(learning_rate), lr=3e-4)

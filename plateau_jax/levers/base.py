@@ -80,7 +80,7 @@ class Lever(Settings):
         start_measures: Functions of a `Departure`, logged once at the branch point.
         is_rerun: Whether it stands in for a rerun, and so may train just as the control does.
 
-    Example:
+    Examples:
         >>> import dataclasses
         >>> import numpy as np
         >>> import plateau_jax as pj

@@ -129,7 +129,7 @@ class Muon(OptimizerLever):
     Attributes:
         lr: The peak learning rate. By default, three times the experiment's.
 
-    Example:
+    Examples:
         >>> import plateau_jax as pj
         >>> pj.levers.Muon(lr=1e-3).doses  # the same arm as "muon:lr=1e-3"
         {'lr': 0.001}

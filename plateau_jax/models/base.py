@@ -89,7 +89,7 @@ class Model(abc.ABC):
         Raises:
             UsageError: If `init` or `apply` is no function, or `parts` is not valid.
 
-        Example:
+        Examples:
             >>> import jax
             >>> import plateau_jax as pj
             >>> def init(key):
@@ -123,7 +123,7 @@ class Model(abc.ABC):
         Raises:
             UsageError: If `module` is no Linen module, or `parts` is not valid.
 
-        Example:
+        Examples:
             >>> import flax.linen as nn
             >>> import plateau_jax as pj
             >>> model = pj.Model.from_linen(nn.Sequential([nn.Embed(16, 32), nn.Dense(16)]))

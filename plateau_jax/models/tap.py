@@ -89,7 +89,7 @@ def tap(scores: jax.Array, *, causal: bool = True) -> jax.Array:
     Raises:
         UsageError: If the shape is wrong.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import jax.numpy as jnp
         >>> import plateau_jax as pj
@@ -148,7 +148,7 @@ def dot_product_attention(
         The attention output, with the shape of `query`. Attention from one sequence to another of
         a different length is left to JAX, and is not read.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import plateau_jax as pj
         >>> x = jnp.ones((1, 5, 2, 8))
@@ -225,7 +225,7 @@ def tapped_attention(
     Raises:
         UsageError: Where `tap` does.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn
         >>> import plateau_jax as pj
         >>> layer = nn.MultiHeadDotProductAttention(num_heads=2, attention_fn=pj.tapped_attention)

@@ -50,7 +50,7 @@ class Transformer(Settings, Model):
     Raises:
         UsageError: If a setting is out of range, or the width, heads and rank do not fit together.
 
-    Example:
+    Examples:
         >>> import plateau_jax as pj
         >>> attention_only = pj.Transformer(layers=2, width=32, heads=2, mlp_ratio=0)
     """

@@ -79,7 +79,7 @@ def muon(
     Returns:
         An optax transform. Its `init` raises `UsageError` for a leaf that is not 2-D.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import optax
         >>> import plateau_jax as pj

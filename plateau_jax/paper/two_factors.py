@@ -37,7 +37,7 @@ class TwoFactors(Settings):
     Raises:
         UsageError: If a value is not above 0, or the product does not start under the target.
 
-    Example:
+    Examples:
         >>> import plateau_jax as pj
         >>> round(pj.TwoFactors(a=0.01, b=0.01).wait(), 1)
         9.2

@@ -102,7 +102,7 @@ def _arms_table(result: Result, verdicts: Sequence[Verdict], metric: Metric) -> 
             [
                 arm,
                 _list_takeoffs(own),
-                metric.show(statistics.median(finals)) if finals else "not reached",
+                metric.show(statistics.median(finals)) if finals else "stopped early",
             ]
         )
     header = ["arm", f"takeoff on each {'seed' if result.starts else 'data order'}"]

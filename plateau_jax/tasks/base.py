@@ -111,7 +111,7 @@ class Task(abc.ABC):
         Raises:
             UsageError: If an argument has the wrong type or is out of range.
 
-        Example:
+        Examples:
             >>> import jax
             >>> import jax.numpy as jnp
             >>> import plateau_jax as pj
@@ -149,7 +149,7 @@ class Task(abc.ABC):
         Raises:
             UsageError: If an array has a wrong shape, type or value, or the rows cannot be split.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> import plateau_jax as pj
             >>> a, b = np.divmod(np.arange(49), 7)

@@ -243,7 +243,7 @@ def zoology_mqar(vocab_size: int = 256, length: int = 64, pairs: int = 4) -> Tas
     Raises:
         UsageError: If the length is odd, or the row or the vocabulary is too small for the pairs.
 
-    Example:
+    Examples:
         >>> import plateau_jax as pj
         >>> pj.zoology_mqar(vocab_size=512, length=128, pairs=8).name
         'zoology_mqar'

@@ -46,7 +46,11 @@ def title(experiment: Experiment) -> str:
     if experiment.file:
         origin = f"from {experiment.file.path.name}"
     words = f"{experiment.task.name}, {origin}"
-    changes = [f"{path}={v}" for path, v in presets.changes_from_preset(experiment).items()]
+    changes = [
+        f"{path}={value}"
+        for path, value in presets.changes_from_preset(experiment).items()
+        if path not in ("baseline.seeds", "baseline.updates")  # a result shows these anyway
+    ]
     if changes:
         words += f", with {', '.join(changes[:_MOST_CHANGES_NAMED])}"
     return f"{words} and more" if len(changes) > _MOST_CHANGES_NAMED else words

@@ -48,7 +48,7 @@ class Start:
         reason: The figures that say so.
         has_optimizer: Whether it holds the optimizer's state.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import plateau_jax as pj
         >>> pj.Start({"w": np.zeros(4)}, update=2000).update

@@ -75,7 +75,7 @@ class Metric:
         own_threshold: The threshold that `judge` was given, in place of the midway one.
         goal_is_inferred: True if `judge` was given no goal, and took it from the curves.
 
-    Example:
+    Examples:
         >>> import plateau_jax as pj
         >>> pj.Metric("loss", goal=0.0).goal
         0.0

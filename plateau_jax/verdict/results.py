@@ -21,7 +21,7 @@ class Word(enum.StrEnum):
 
 
 class RunState(Word):
-    """Where a run stands. `docs/glossary.md` explains each."""
+    """Where a run stands. `docs/method.md` explains each."""
 
     BEFORE_PLATEAU = enum.auto()
     ON_PLATEAU = enum.auto()

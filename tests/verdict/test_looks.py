@@ -1,6 +1,6 @@
 """Looks and Holm's method, on simulated takeoffs that have ties and censoring.
 
-`pytest -n0 -s -m slow tests/verdict/test_looks.py` prints the rates of `docs/seeds.md`.
+`pytest -n0 -s -m slow tests/verdict/test_looks.py` prints the rates of `docs/statistics.md`.
 """
 
 import dataclasses
