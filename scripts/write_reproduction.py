@@ -1,4 +1,4 @@
-"""Writes the tables and figures of `docs/reproduction.md`, and the README's counts, from `results/`.
+"""Writes the reproduction's tables and figures, and the README's counts, from `results/`.
 
 python -m scripts.write_reproduction
 
