@@ -25,11 +25,11 @@ from plateau_jax.verdict.results import Result, RunState
 _FEEDS = {
     Half.MATCH: {
         "repeats": "puts more repeated keys in each row",
-        "muon": "gives the gradient's weak directions more of each step",
+        "muon": "rescales each step so that weak gradient directions move as far as strong ones",
         "length_ramp": "starts with shorter rows",
     },
     Half.COPY: {
-        "muon": "gives the gradient's weak directions more of each step",
+        "muon": "rescales each step so that weak gradient directions move as far as strong ones",
         "half_rate:half=copy": "trains the copy path faster",
     },
     Half.UNCLEAR: {"muon": "acts on both halves"},

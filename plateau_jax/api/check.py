@@ -86,15 +86,16 @@ def _describe_model(experiment: Experiment) -> str:
     size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(experiment.shapes[0]))
     taps = len(experiment.tapped_layers)
     causal = "causal, with " if experiment.has_rows else ""
-    sentences = [f"Model: {causal}{size:,} weights and {taps} tapped layers."]
-    for part in ("hidden", "copy", "match"):
-        sentences.append(f"{part.title()}: {', '.join(part_names(experiment, part)) or 'none'}.")
+    sentences = [f"Model: {causal}{size:,} weights and {taps} attention layers that can be read."]
+    kinds = {"hidden": "Hidden", "copy": "Value and output", "match": "Query and key"}
+    for part, kind in kinds.items():
+        sentences.append(f"{kind} matrices: {', '.join(part_names(experiment, part)) or 'none'}.")
     return " ".join(sentences)
 
 
 def _describe_reads(experiment: Experiment) -> str:
     if experiment.metric:
-        return "diagnose can read the curves. The two reads are for the accuracy of a token task."
+        return "diagnose can read the curves. Reading the lookup circuit needs a task of tokens."
     missing = []
     if not experiment.task.has_roles:
         missing.append("the task's third array, `referent`")

@@ -75,8 +75,8 @@ class OptimizerLever(Lever):
             return self
         if rate is None:
             raise UsageError(
-                "an optax transform hides its learning rate, and the default dose follows it. "
-                "Type the dose, as in lr=1e-3, or pass learning_rate= to the Experiment."
+                "this arm needs your learning rate, which optax does not reveal. "
+                "Give the arm its own, as in lr=1e-3, or pass learning_rate= to the Experiment."
             )
         return dataclasses.replace(self, lr=float(f"{self.usual_rate_factor * rate:.12g}"))
 

@@ -12,9 +12,7 @@ _CHECK_CHANCE = (
     "A log cannot tell a plateau at chance from a dead run. To find out, check that the gradient "
     "norm is above 0 and that the weights change, or that the model can overfit one small batch"
 )
-_LOG_AN_ACCURACY = (
-    "log an accuracy too, and compare it with 1/N, which a guess among N candidates scores"
-)
+_LOG_AN_ACCURACY = "log an accuracy too, and compare it with chance (1/N for N choices)"
 
 
 def explain(standing: Standing, unit: str = "update") -> str:
@@ -33,7 +31,7 @@ def explain(standing: Standing, unit: str = "update") -> str:
     loss = curve["loss"][np.isfinite(curve["loss"])]
     now = f"{name} is {show(values[-1])}"
     if facts.copy_level is not None:
-        now += f", where guessing among a row's values gives {facts.copy_level:.3f}"
+        now += f", where guessing one of the input's values gives {facts.copy_level:.3f}"
     flat = now
     if standing.flat_level is not None and metric.sign * standing.flat_level > facts.ceiling:
         flat = f"{name} is flat at {show(standing.flat_level)} since {at(standing.flat_since)}"
@@ -69,11 +67,7 @@ def explain(standing: Standing, unit: str = "update") -> str:
         case Finding.STUCK_OR_CONVERGED:
             goal = spell_argument("goal")
             ask = f"pass as {goal} the value of a model that has learned the task"
-            hint = (
-                f". A loss alone cannot show which, so {_LOG_AN_ACCURACY}"
-                if metric.sign < 0 and not metric.full_scale
-                else ""
-            )
+            hint = f". Or {_LOG_AN_ACCURACY}" if metric.sign < 0 and not metric.full_scale else ""
             return f"{flat}. It may be stuck, or have learned all that it can: {ask}{hint}"
         case Finding.STUCK:
             if facts.copy_level is None:

@@ -438,14 +438,12 @@ def _recipes_table(recipes: Sequence[RecipeResult]) -> Table:
 def _seeds_table(title: str, runs: Sequence[SeedResult], metric: Metric) -> Table:
     cells = []
     for run in runs:
-        updates = [run.plateau_start or run.loss_flat_from, run.takeoff, run.learned_at]
+        updates = [run.takeoff, run.learned_at]
         final = "diverged" if run.status == Status.DIVERGED else metric.show(run.final)
         if run.stopped_at is not None:
             final += f" (missed the early check at {run.stopped_at:,})"
         cells.append([*map(count, updates), final])
-    return _by_seed(
-        title, runs, ["plateau began", "takeoff", "learned", f"final {metric.name}"], cells
-    )
+    return _by_seed(title, runs, ["takeoff", "learned", f"final {metric.name}"], cells)
 
 
 def _accuracies_table(runs: Sequence[SeedResult]) -> Table:

@@ -127,7 +127,7 @@ CASES = {
     "creeping up to a known copy level": (
         {"accuracy": TIME / 400, "loss": stairs(5.5, 1, 4.85, 39), "copy_level": 0.1},
         "on_plateau",
-        "guessing among a row",
+        "guessing one of the input",
     ),
     "under it with no loss": (
         {"accuracy": stairs(0.01, 20), "copy_level": 0.1},
