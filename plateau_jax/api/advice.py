@@ -178,7 +178,7 @@ def _tests(
             call_of("branch_test", checkpoint=str(start), experiment=code, arms=list(arms))
         )
         reasons = "; ".join(f"{arm}, which {why}" for arm, why in arms.items())
-        purpose = f"To test that from seed {start.seed}'s plateau:"
+        purpose = f"To test {' and '.join(arms)} from seed {start.seed}'s plateau:"
         tests.append((f"Worth testing: {reasons}.", NextStep(purpose, command)))
     return tests
 

@@ -59,7 +59,7 @@ def check(experiment: Experiment | Task | PathLike, arms: Arms = ()) -> Summary:
     return Summary(
         title=f"Check of {jobs.title(experiment)}",
         findings=["The experiment is ready to train.", *findings],
-        tables=[Table("Arms that it cannot take:", ["arms", "because"], locked)],
+        tables=[Table("Fixes that need more from you:", ["fixes", "what is needed"], locked)],
         context=[*context, _describe_reads(experiment), f"Arms that fit: {', '.join(usable)}."],
     )
 

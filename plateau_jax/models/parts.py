@@ -145,8 +145,7 @@ def find_parts(
         found[half] = [matrix for matrix in hidden if matrix.path in paths]
         if not found[half]:
             doubts[half] = (
-                f"it is not known which matrices are the {half} half. "
-                f"{_ask_for_halves(shapes, usage)}"
+                f"attention's {half} matrices were not found. {_ask_for_halves(shapes, usage)}"
             )
     every = traced | {matrix.path for matrix in hidden}
     return Found(found, doubts, sum(math.prod(shapes[path]) for path in every))

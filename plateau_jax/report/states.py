@@ -66,9 +66,9 @@ def explain(standing: Standing, unit: str = "update") -> str:
             return f"{now}, and its loss never fell: it is flat from the first row. {_CHECK_CHANCE}"
         case Finding.STUCK_OR_CONVERGED:
             goal = spell_argument("goal")
-            ask = f"pass as {goal} the value of a model that has learned the task"
+            ask = f"to tell which, pass {goal} with the value that a successful model reaches"
             hint = f". Or {_LOG_AN_ACCURACY}" if metric.sign < 0 and not metric.full_scale else ""
-            return f"{flat}. It may be stuck, or have learned all that it can: {ask}{hint}"
+            return f"{flat}. It may be stuck, or have learned all that it can; {ask}{hint}"
         case Finding.STUCK:
             if facts.copy_level is None:
                 aim = (
@@ -76,7 +76,7 @@ def explain(standing: Standing, unit: str = "update") -> str:
                     if metric.threshold is None or facts.is_ours
                     else metric.threshold
                 )
-                flat += f", short of {aim:g}"
+                flat += f", and has yet to reach {aim:g}"
                 if not (facts.has_stated_goal or standing.never_moved):
                     flat += f". If the task allows no better, say so with {spell_argument('goal')}"
             elif values[-1] < facts.floor:

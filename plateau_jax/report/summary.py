@@ -250,7 +250,7 @@ def summarise_training(title: str, result: TrainResult, diagnose: str) -> Summar
         levels = f"The stuck level of {metric.name} is {metric.show(level)}."
     columns = (
         f"Takeoff: the update from which {define_takeoff(metric, result.threshold)}. "
-        f"Learned: the update from which it holds {learned}."
+        f"Learned: the update from which it stays {metric.beyond} {learned}."
     )
     return Summary(
         title,

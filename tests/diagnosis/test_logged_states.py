@@ -90,7 +90,7 @@ CASES = {
     "stuck, in a log that begins late": (
         {"accuracy": stairs(0.1, 25), "loss": stairs(4, 1, 2.3, 24), "first": 100},
         "on_plateau",
-        "short of 1",
+        "has yet to reach 1",
     ),
     "a loss with two evaluations": ({"loss": [4, 3]}, "other", "too short"),
     "a guess between two of many tokens": (

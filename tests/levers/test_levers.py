@@ -253,7 +253,7 @@ def test_a_schedule_is_checked_in_every_interval_and_not_just_on_average():
     [
         ("sharpen", "attention cannot be seen"),
         ("attention_dropout", "attention cannot be seen"),
-        ("half_rate", "not known which matrices are the copy half"),
+        ("half_rate", "copy matrices were not found"),
         ("weight_noise", "hidden matrices are not known"),
         ("muon", "hidden matrices are not known"),
     ],
