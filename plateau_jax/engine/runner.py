@@ -236,7 +236,7 @@ def estimate(job: Job, log: Log, rate: float) -> str:
     )
     seconds = (left + evaluations * evaluation_cost(experiment)) / rate
     words = (
-        f"at most {left:,} updates, summed over {_count_running(legs)} runs, "
+        f"at most {left:,} updates left across {_count_running(legs)} runs, "
         f"at about {float(f'{rate:.2g}'):,g} a second: "
         f"up to {duration(seconds)}"
     )

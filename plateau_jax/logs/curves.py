@@ -111,7 +111,7 @@ def read_curves(logs: Logs, options: LogOptions, *, is_test: bool) -> Curves:
             tables[branch] = _end_at(tables[branch], step)
 
     kind = (
-        "an accuracy"
+        "read as an accuracy"
         if metric.is_accuracy
         else f"better when {'higher' if metric.sign > 0 else 'lower'}"
     )

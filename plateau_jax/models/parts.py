@@ -197,7 +197,7 @@ def _ask_for_halves(shapes: Mapping[str, tuple[int, ...]], usage: Usage) -> str:
         paths = ", ".join(list(usage.layouts)[:12])
         return (
             "Name the query and key matrices, and the value and output ones, as in "
-            f"parts={{'match': 'wq|wk', 'copy': 'wv|wo'}}. The paths: {paths}."
+            f"parts={{'match': 'wq|wk', 'copy': 'wv|wo'}}. Your hidden matrices are: {paths}."
         )
     shape = shapes[fused[0]]
     axis = max(axes, key=lambda axis: (shape[axis] == 3 and len(shape) > 3, shape[axis]))

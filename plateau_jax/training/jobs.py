@@ -43,9 +43,9 @@ _MOST_CHANGES_NAMED = 4
 def title(experiment: Experiment) -> str:
     """Names an experiment, as in `mqar, preset small, with test.cap=500`."""
     origin = f"preset {experiment.preset}" if experiment.preset else "own settings"
-    if experiment.file:
-        origin = f"from {experiment.file.path.name}"
     words = f"{experiment.task.name}, {origin}"
+    if experiment.file:
+        words = f"the experiment in {experiment.file.path.name}"
     changes = [
         f"{path}={value}"
         for path, value in presets.changes_from_preset(experiment).items()
