@@ -86,7 +86,7 @@ def _describe_model(experiment: Experiment) -> str:
     size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(experiment.shapes[0]))
     taps = len(experiment.tapped_layers)
     causal = "causal, with " if experiment.has_rows else ""
-    sentences = [f"Model: {causal}{size:,} weights and {taps} attention layers that can be read."]
+    sentences = [f"Model: {causal}{size:,} weights. Attention layers found: {taps}."]
     kinds = {"hidden": "Hidden", "copy": "Value and output", "match": "Query and key"}
     for part, kind in kinds.items():
         sentences.append(f"{kind} matrices: {', '.join(part_names(experiment, part)) or 'none'}.")

@@ -185,7 +185,7 @@ def _curve_cells(runs: Sequence[RunDiagnosis], metric: Metric, unit: str) -> lis
         row = {"state": _STATES.get(run.state, "other"), f"last {unit}": count(run.update)}
         row |= {metric.name: metric.show(run.accuracy), "takeoff": count(run.takeoff)}
         if any(each.slow_half != Half.UNCLEAR for each in runs):
-            row["slow half"] = str(run.slow_half)
+            row["slow half on the plateau"] = str(run.slow_half)
         rows.append(row)
     return rows
 
