@@ -95,7 +95,7 @@ def _describe_model(experiment: Experiment) -> str:
 
 def _describe_reads(experiment: Experiment) -> str:
     if experiment.metric:
-        return "diagnose can read the curves. Reading the lookup circuit needs a task of tokens."
+        return "A diagnosis can use only the curves, since reading the circuit needs a token task."
     missing = []
     if not experiment.task.has_roles:
         missing.append("the task's third array, `referent`")

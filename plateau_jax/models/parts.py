@@ -145,7 +145,8 @@ def find_parts(
         found[half] = [matrix for matrix in hidden if matrix.path in paths]
         if not found[half]:
             doubts[half] = (
-                f"this acts on one half of attention, but the {half} matrices were not found. {_ask_for_halves(shapes, usage)}"
+                f"the {half} matrices were not found in the model's attention. "
+                f"{_ask_for_halves(shapes, usage)}"
             )
     every = traced | {matrix.path for matrix in hidden}
     return Found(found, doubts, sum(math.prod(shapes[path]) for path in every))

@@ -99,7 +99,7 @@ def explain(standing: Standing, unit: str = "update") -> str:
         case Finding.TOOK_OFF if standing.takeoff is None:
             return f"{now}, past {crossing}, though no takeoff was confirmed"
         case Finding.TOOK_OFF:
-            story = f"it {was}passed {crossing} at {at(standing.takeoff)}"
+            story = f"its {name} {was}passed {crossing} at {at(standing.takeoff)}"
             if standing.flat_level is not None and metric.perfect is None:
                 return (
                     f"{story}; {flat}, where only {spell_argument('goal')} can say if it is stuck "

@@ -48,7 +48,7 @@ def test_a_falling_metric_goes_through_every_command(tmp_path):
     run = pj.train(experiment, seeds=[1], cap=200, out=tmp_path / "run")
     assert 90 <= run.details.runs[0].takeoff <= 140
     diagnosis = pj.diagnose(run, out=tmp_path / "diagnosis")
-    assert "it was flat at 4.27" in repr(diagnosis) and "rate:factor=3" in repr(diagnosis)
+    assert "its loss was flat at 4.27" in repr(diagnosis) and "rate:factor=3" in repr(diagnosis)
 
     limits = {"cap": 200, "retention": 30, "settings": {"test.keep_every": 50}}
     test = pj.branch_test(run, "rate", out=tmp_path / "test", **limits)
