@@ -15,6 +15,8 @@ def state_verdict(verdict: Verdict) -> str:
     # The takeoffs of an arm that diverged would read as a recommendation.
     if not (speedup and (speedup.low or speedup.high)) or verdict.cause == Cause.ARM_DIVERGED:
         return f"{opening} {reason}"
+    if verdict.reading == Reading.HARMS and not speedup.low and (speedup.high or 0) >= 1:
+        return f"{opening} {reason}"  # the cap hides how much later it is
     speed = _state_speed(verdict, speedup)
     if verdict.cause == Cause.RETAINED:
         return f"{opening} {speed}, and the model keeps the skill with the fix off."

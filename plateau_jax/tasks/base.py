@@ -303,7 +303,7 @@ class Sampled(Task):
         return {"vocab_size": self.vocab_size, "rows": rows}
 
     def code(self) -> str | None:
-        if getattr(self._sample, "__module__", "").startswith("plateau_jax."):
+        if str(getattr(self._sample, "__module__", "")).startswith("plateau_jax."):
             return None
         key = jax.eval_shape(lambda: keys.root("rows"))
         return fingerprints.of_computation(lambda key: self._sample(key, **self._knobs), key)
