@@ -115,10 +115,9 @@ def compiler_options(
         }
     if platform != "cpu":
         return {}
-    options: dict[str, Any] = {
-        "xla_cpu_prefer_vector_width": 512,  # where the CPU has it
-        "xla_backend_optimization_level": 1,  # higher levels compile longer, and run no faster
-    }
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has it
+    if "xla_backend_optimization_level" not in os.environ.get("XLA_FLAGS", ""):
+        options["xla_backend_optimization_level"] = 1  # more compiles longer, and runs no faster
     if in_cache:
         options |= _ON_ONE_CORE
     # On JAX 0.12 the CPU's YNN fusions hold on to memory at each turn of a device loop. A small

@@ -34,10 +34,8 @@ _FEEDS = {
     },
     Half.UNCLEAR: {"muon": "acts on both halves"},
 }
-_FEEDS_AT_SMALL = {  # these failed in the post, and passed on our small graded language
-    "more_mentions": "asks more questions a document",
-    "dense_restatements": "makes more of them restatements",
-}
+# This failed in the post, and passed on our small graded language.
+_FEEDS_AT_SMALL = {"dense_restatements": "makes more of a document's mentions restatements"}
 _ON_ANY_TASK = {
     "rate:factor=3": "triples the learning rate",
     "weight_decay": "sets the weight decay",
@@ -63,7 +61,7 @@ class Measured(NamedTuple):
 # By task and preset. A test holds this table to the evidence in `results/`.
 MEASURED = {
     ("mqar", "small"): Measured(("muon",), ("repeats", "length_ramp")),
-    ("graded", "small"): Measured(("more_mentions", "dense_restatements"), ("muon",)),
+    ("graded", "small"): Measured(("dense_restatements",), ("more_mentions", "muon")),
 }
 
 

@@ -112,7 +112,7 @@ def test_advice_says_what_was_measured_and_leaves_out_what_failed_on_the_preset(
     def advised(task, preset):
         return list(advice._arms_that_feed(Half.MATCH, pj.preset(task, preset)))
 
-    assert advised("graded", "small") == ["more_mentions", "dense_restatements"]
+    assert advised("graded", "small") == ["dense_restatements"]
     assert advised("mqar", "paper") == ["repeats", "muon", "length_ramp"]
 
 

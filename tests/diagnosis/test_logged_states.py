@@ -96,7 +96,7 @@ CASES = {
     "a guess between two of many tokens": (
         {"loss": stairs(10.8, 1, 0.69, 20), "goal": 0},
         "other",
-        "flat at 0.6.*pass as `goal`",
+        "flat at 0.6.*pass `goal`",
     ),
     "frozen": ({"accuracy": [0.02] * 25}, "on_plateau", "dead run"),
     "at chance, then copying": (
@@ -114,7 +114,7 @@ CASES = {
     "stalled again": ({"accuracy": stairs(0.1, 10, 0.7, 20)}, "second_level", "step 1,000"),
     "too short": ({"accuracy": [0.35, 0.5, 0.8]}, "other", "too short"),
     "a flat loss": ({"loss": stairs(4, 1, 2.3, 20)}, "other", "flat at 2.*`goal`.*1/N"),
-    "far from its goal": ({"loss": stairs(4, 1, 2.3, 20), "goal": 0.1}, "on_plateau", "of 0.1"),
+    "far from its goal": ({"loss": stairs(4, 1, 2.3, 20), "goal": 0.1}, "on_plateau", "reach 0.1"),
     "after a huge first fall": (
         {"loss": stairs(90, 1, 2.3, 20), "goal": 0.1},
         "on_plateau",

@@ -136,7 +136,7 @@ def test_logs_that_show_nothing_do_not_pass(table, outcome, words):
     judged = pj.judge(table, copy_level=0.1)
     assert judged.verdicts[0].outcome == outcome and words in judged.verdicts[0].reason
     assert verdict(pd.read_json(judged.path / "metrics.jsonl", lines=True)).outcome == outcome
-    if "retention check" not in words:  # which the flag below would state that there was
+    if "skill stays" not in words:  # the flag below would state that retention was checked
         assert verdict(pd.DataFrame(judged.branches), retention_floor=0.95).outcome == outcome
 
 
