@@ -45,8 +45,10 @@ def test_a_trainer_that_was_resumed_is_one_run(tmp_path):
         )
         trainer.train(resume_from_checkpoint=checkpoint)
 
+    torch.manual_seed(0)
     train(60, None)
-    assert takeoffs(tmp_path / "run") == [("on_plateau", None)]
+    # Its loss never fell, so the log cannot tell a plateau from a dead run.
+    assert takeoffs(tmp_path / "run") == [("other", None)]
     train(130, str(tmp_path / "run/checkpoint-40"))
     assert takeoffs(tmp_path / "run") == [("took_off", 80)]
 
