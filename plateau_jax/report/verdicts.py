@@ -15,8 +15,8 @@ def state_verdict(verdict: Verdict) -> str:
     # The takeoffs of an arm that diverged would read as a recommendation.
     if not (speedup and (speedup.low or speedup.high)) or verdict.cause == Cause.ARM_DIVERGED:
         return f"{opening} {reason}"
-    if verdict.reading == Reading.HARMS and not speedup.low and (speedup.high or 0) >= 1:
-        return f"{opening} {reason}"  # the cap hides how much later it is
+    if _cap_hides_delay(verdict.reading, speedup):
+        return f"{opening} {reason}"
     speed = _state_speed(verdict, speedup)
     if verdict.cause == Cause.RETAINED:
         return f"{opening} {speed}, and the model keeps the skill with the fix off."
@@ -78,7 +78,7 @@ def describe_reading(reading: Reading, speedup: Speedup, confidence: float) -> s
     low, high = speedup.low, speedup.high
     if low is None and high is None:
         return {Reading.HELPS: "sooner", Reading.HARMS: "later"}.get(reading, "cannot tell")
-    if reading == Reading.HARMS and low is None and high and high >= 1:
+    if _cap_hides_delay(reading, speedup):
         words = "later, by an amount that the cap hides"
     elif reading == Reading.HARMS:
         words = f"{_between(high and 1 / high, low and 1 / low)} times as slow"
@@ -116,6 +116,10 @@ def next_commands(verdict: Verdict) -> list[tuple[str, str]]:
     if verdict.confirm:
         commands.append((f"To confirm {verdict.arm} on new data orders:", verdict.confirm))
     return commands
+
+
+def _cap_hides_delay(reading: Reading | None, speedup: Speedup) -> bool:
+    return reading == Reading.HARMS and speedup.low is None and (speedup.high or 0) >= 1
 
 
 def _rounded_up(ratio: float) -> str:
